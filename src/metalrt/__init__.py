@@ -1,0 +1,1 @@
+"""A kernel runtime for LLM decode loops on Apple silicon."""

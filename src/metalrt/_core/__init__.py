@@ -1,0 +1,1 @@
+"""The Cython handles over libmetalrt, one noun to a module."""

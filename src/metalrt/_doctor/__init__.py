@@ -1,0 +1,1 @@
+"""Sample calls of every op, which between them reach every kernel, and their comparison."""

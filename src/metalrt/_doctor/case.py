@@ -1,0 +1,86 @@
+"""One sample call, and how to compare it with the reference on any kind of array."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from metalrt import ops, reference
+
+# Modules of this package, each with `cases() -> Iterator[Case]`.
+_FAMILIES = ("gdn", "topk", "indexer", "speculation")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A call of `metalrt.ops.<op>` on NumPy arrays.
+
+    Float results and states must meet `tolerance` in relative norm. Integers must be equal, so a
+    case keeps its scores further apart than their rounding.
+    """
+
+    op: str
+    label: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tolerance: float = 1e-5
+
+    def __str__(self) -> str:
+        return f"{self.op}[{self.label}]"
+
+
+def all_cases() -> Iterator[Case]:
+    for family in _FAMILIES:
+        yield from importlib.import_module(f"{__package__}.{family}").cases()
+
+
+def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies a function to each array in nested tuples, dicts and dataclasses."""
+    if hasattr(value, "shape") and not isinstance(value, np.generic):
+        return function(value)
+    if isinstance(value, tuple):
+        return tuple(map_arrays(function, item) for item in value)
+    if isinstance(value, dict):
+        return {key: map_arrays(function, item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+        return type(value)(**map_arrays(function, fields))
+    return value
+
+
+def arrays_in(value: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(array: Any) -> Any:
+        found.append(array)
+        return array
+
+    map_arrays(note, value)
+    return found
+
+
+def relative_error(result: Any, expected: Any) -> float:
+    """|result - expected| / |expected|; infinite if shapes, integers or non-finite values differ."""
+    exact = np.asarray(expected).dtype.kind in "iu"
+    result, expected = np.asarray(result, np.float64), np.asarray(expected, np.float64)
+    if result.shape != expected.shape:
+        return np.inf
+    close = np.isfinite(expected) & (not exact)
+    if not np.array_equal(result[~close], expected[~close], equal_nan=True):
+        return np.inf
+    difference = np.linalg.norm(result[close] - expected[close])
+    if not difference:
+        return 0.0
+    scale = np.linalg.norm(expected[close])
+    return float(difference / scale) if scale and np.isfinite(difference) else np.inf
+
+
+def measure(case: Case, put: Callable[[np.ndarray], Any], get: Callable[[Any], Any]) -> float:
+    """The worst error in a case's results and arguments, run on the arrays that `put` makes."""
+    args, kwargs = map_arrays(np.copy, (case.args, case.kwargs))
+    expected = arrays_in((getattr(reference, case.op)(*args, **kwargs), args, kwargs))
+    args, kwargs = map_arrays(lambda array: put(array.copy(order="K")), (case.args, case.kwargs))
+    results = arrays_in((getattr(ops, case.op)(*args, **kwargs), args, kwargs))
+    return max(relative_error(get(r), e) for r, e in zip(results, expected, strict=True))

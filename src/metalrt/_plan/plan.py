@@ -1,0 +1,51 @@
+"""A plan is plain data, so that any launcher can run it."""
+
+from typing import NamedTuple
+
+from metalrt._plan.tensor import Tensor
+from metalrt._shading.kernels import Kernel
+
+
+class Target(NamedTuple):
+    """What a planner may know about the device: enough to choose kernels and tile sizes."""
+
+    kind: str  # "metal", "cuda" or "cpu"
+    cores: int  # GPU cores or multiprocessors; an estimate on Metal, which does not report them
+    has_matrix: bool
+    has_bfloat: bool
+
+
+class Binding(NamedTuple):
+    """One pointer of a dispatch. Positions are bytes from the first element of array `slot`."""
+
+    slot: int
+    offset: int
+    low: int
+    high: int
+    written: bool
+
+
+class Dispatch(NamedTuple):
+    kernel: Kernel
+    params: bytes
+    groups: tuple[int, int, int]
+    bindings: tuple[Binding | None, ...]  # None: the kernel will not touch this pointer
+
+
+class Bound(NamedTuple):
+    """The range, ends included, for an argument's values when they come as a number or a list."""
+
+    slot: int
+    low: float
+    high: float
+    expectation: str
+
+
+class Plan(NamedTuple):
+    """Slots count the op's arguments, then its results, then the scratch arrays."""
+
+    dispatches: tuple[Dispatch, ...]
+    results: tuple[Tensor | None, ...]
+    scratch: tuple[Tensor, ...]
+    written: tuple[int, ...]  # the arguments and results that the op writes
+    bounds: tuple[Bound, ...]

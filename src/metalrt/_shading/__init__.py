@@ -1,0 +1,1 @@
+"""Reads the shader files, and turns them into what each compiler takes."""

@@ -1,0 +1,83 @@
+"""Moves test arrays to a device with their strides, between guard zones."""
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from metalrt import _dtypes
+from metalrt._doctor.case import map_arrays, relative_error
+
+FLOATS = _dtypes.FLOATS
+_GUARD = 256
+_POISON = 0xFF  # NaN in every float type, and -1 as an index
+
+
+def tolerance(dtype):
+    return 1e-5 if _dtypes.name_of(dtype) == "float32" else 5e-3
+
+
+def cast(array, dtype):
+    return np.asarray(array).astype(_dtypes.to_numpy(dtype))
+
+
+def normal(rng, shape, dtype="float32", scale=1.0):
+    return cast(rng.standard_normal(shape) * scale, dtype)
+
+
+def get(buffer):
+    """A NumPy copy of a Buffer, or of each one in a tuple or dataclass."""
+    return map_arrays(np.array, buffer)
+
+
+def assert_close(result, expected, limit):
+    error = relative_error(get(result), expected)
+    assert error <= limit, f"relative error {error:.3g} is over {limit:g}"
+
+
+def assert_same_bits(first, second):
+    first, second = get(first), get(second)
+    assert (first.shape, first.dtype) == (second.shape, second.dtype)
+    bits = f"u{first.itemsize}"
+    np.testing.assert_array_equal(first.view(bits), second.view(bits))
+
+
+class Guarded:
+    """Copies arrays to a device. `check` proves that no byte around or between them changed."""
+
+    def __init__(self, dev):
+        self.dev = dev
+        self._placed = []
+
+    def __call__(self, value):
+        """Takes an array, or arrays nested in tuples, dicts and dataclasses."""
+        return map_arrays(self._place, value)
+
+    def poisoned(self, shape, dtype="float32"):
+        """An output that holds NaN."""
+        array = np.empty(shape, _dtypes.to_numpy(dtype))
+        array.reshape(-1).view(np.uint8)[...] = _POISON
+        return self._place(array)
+
+    def _place(self, array):
+        address = array.__array_interface__["data"][0]
+        low, high = byte_bounds(array) if array.size else (address, address)
+        start = _GUARD + low % 16 + address - low
+        image = np.full(high - low + 2 * _GUARD + 16, _POISON, np.uint8)
+        layout = (array.shape, array.dtype, start, array.strides if array.size else None)
+        self._view(image, *layout)[...] = array
+        storage = "private" if self.dev.kind == "cuda" else "shared"
+        block = self.dev.array(image, storage=storage)
+        self._placed.append((block, layout))
+        return block._strided(array.shape, array.strides, start, array.dtype)
+
+    @staticmethod
+    def _view(image, shape, dtype, start, strides):
+        return np.ndarray(shape, dtype, image, start, strides)
+
+    def check(self):
+        for block, (shape, dtype, start, strides) in self._placed:
+            image = np.array(block)
+            self._view(image, shape, f"u{dtype.itemsize}", start, strides)[...] = (
+                256**dtype.itemsize - 1
+            )
+            assert (image == _POISON).all(), f"bytes outside an array of shape {shape} changed"
+        self._placed.clear()

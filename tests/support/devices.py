@@ -1,0 +1,31 @@
+"""The devices that the suite runs on: the CPU once per instruction set, Metal and CUDA."""
+
+import functools
+import os
+import platform
+from unittest import mock
+
+import pytest
+
+import metalrt
+
+SIMD = "neon" if platform.machine() in ("arm64", "aarch64") else "avx2"
+LABELS = ("cpu", "cpu-baseline", "metal", "cuda")
+
+
+@functools.cache
+def _baseline_cpu():
+    with mock.patch.dict(os.environ, METALRT_ISA="baseline"):
+        return metalrt.Device("cpu")
+
+
+def open_device(label):
+    """Only the lack of a real GPU skips a test: a missing stand-in Metal is a failure."""
+    if label == "cpu-baseline":
+        return _baseline_cpu()
+    try:
+        return metalrt.device(label)
+    except metalrt.NoDeviceError as error:
+        if label == "cuda" or (label == "metal" and platform.system() == "Darwin"):
+            pytest.skip(f"needs a real GPU: {error}")
+        raise
