@@ -1,0 +1,124 @@
+// What a CPU kernel starts from. The file kernels/NAME.cpp is built once per instruction set:
+//
+//     namespace {
+//     mrt_status run(Cpu cpu, const MyParams &p, const void *x, float *y) { ... }
+//     }
+//     MRT_KERNEL(NAME, run)
+//
+// The pointers are the op's arguments and then its results, null where absent or empty. A kernel
+// that fails has written nothing. Everything that it defines or includes must be in the unnamed
+// namespace: the linker keeps one copy of any other inline function, perhaps the AVX2 one.
+#pragma once
+
+#include "runtime.h"
+#include "vector_math.h"
+
+namespace {
+
+constexpr int64_t ceil_div(int64_t count, int64_t step) {
+    return (count + step - 1) / step;
+}
+constexpr int64_t round_up(int64_t count, int64_t step) {
+    return ceil_div(count, step) * step;
+}
+constexpr int64_t clamp(int64_t x, int64_t low, int64_t high) {
+    return x < low ? low : x > high ? high : x;
+}
+
+struct Cpu {
+    int threads;
+
+    // How many threads to use for work that would take one thread about this long.
+    int threads_for(double nanoseconds) const {
+        constexpr double LEAST_SHARE_NS = 1500;
+        return nanoseconds >= LEAST_SHARE_NS * threads ? threads
+                                                       : max(1, int(nanoseconds / LEAST_SHARE_NS));
+    }
+};
+
+// Calls body(part, thread) for each part below `count`, with thread < `threads`. Which thread gets
+// a part varies, so `thread` may only choose a slice of the workspace. A part should take a
+// microsecond or more.
+template <typename Body>
+void parallel(int threads, int64_t count, const Body &body) {
+    const mrt_cpu_task task = [](const void *context, int64_t part, int thread) {
+        (*static_cast<const Body *>(context))(part, thread);
+    };
+    if (threads > 1 && count > 1)
+        return mrt_cpu_parallel(threads, count, task, &body);
+    for (int64_t part = 0; part < count; ++part)
+        task(&body, part, 0);
+}
+
+// Hands out consecutive arrays, each on cache lines of its own. Without memory it only measures.
+class Arena {
+  public:
+    explicit Arena(void *memory = nullptr) : base(uintptr_t(memory)) {}
+
+    template <typename T>
+    T *take(int64_t count) {
+        const size_t start = used;
+        used += round_up(count * sizeof(T), MRT_CPU_LINE);
+        return reinterpret_cast<T *>(base + start);
+    }
+    size_t size() const { return used; }
+
+  private:
+    uintptr_t base;
+    size_t used = 0;
+};
+
+// A kernel's uninitialised working memory: one area for all its threads, and one for each. A kernel
+// makes one Workspace, before it writes anything, and returns MRT_ERROR_ALLOCATION if it is false.
+class Workspace {
+  public:
+    Workspace(size_t shared_bytes, int threads = 0, size_t bytes_each = 0)
+        : first(round_up(shared_bytes, MRT_CPU_LINE)), step(round_up(bytes_each, MRT_CPU_LINE)),
+          memory(static_cast<char *>(mrt_cpu_workspace(first + threads * step))) {}
+
+    explicit operator bool() const { return memory != nullptr; }
+    void *shared() const { return memory; }
+    void *of(int thread) const { return memory + first + thread * step; }
+
+  private:
+    size_t first, step;
+    char *memory;
+};
+
+// While one lives, this thread and the parts that it starts treat subnormal floats as zero, as
+// Apple's GPUs do. Some processors take a hundred cycles over each subnormal operation.
+struct FlushSubnormals {
+    FlushSubnormals() { mrt_fp_set_mode(MRT_FP_FLUSH); }
+    ~FlushSubnormals() { mrt_fp_set_mode(MRT_FP_IEEE); }
+};
+
+template <typename Function>
+struct Signature;
+
+template <typename Params, typename... Pointers>
+struct Signature<mrt_status(Cpu, const Params &, Pointers...)> {
+    using Function = mrt_status(Cpu, const Params &, Pointers...);
+
+    template <Function *function, int... I>
+    static mrt_status call(int threads, const void *params, void *const *pointers) {
+        if constexpr (sizeof...(I) < sizeof...(Pointers))
+            return call<function, I..., int(sizeof...(I))>(threads, params, pointers);
+        else
+            return function(Cpu{threads}, *static_cast<const Params *>(params),
+                            static_cast<Pointers>(pointers[I])...);
+    }
+
+    template <Function *function>
+    static constexpr mrt_cpu_kernel kernel() {
+        static_assert(sizeof...(Pointers) < MRT_MAX_ARGUMENTS && sizeof(Params) <= MRT_MAX_BYTES);
+        return {sizeof(Params), sizeof...(Pointers), call<function>};
+    }
+};
+
+} // namespace
+
+#define MRT_KERNEL_SYMBOL_(name, isa) mrt_kernel_##name##_##isa
+#define MRT_KERNEL_SYMBOL(name, isa) MRT_KERNEL_SYMBOL_(name, isa)
+#define MRT_KERNEL(name, function)                                                                 \
+    extern "C" constexpr mrt_cpu_kernel MRT_KERNEL_SYMBOL(name, MRT_ISA) =                         \
+        Signature<decltype(function)>::kernel<function>();
