@@ -41,6 +41,27 @@ inline Tile zero_tile() {
     return tile;
 }
 
+// The bits of two adjacent 16-bit elements. The first argument only chooses their type.
+#if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 800
+inline uint rounded_pair(half, float low, float high) {
+    uint pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+inline uint rounded_pair(bf16, float low, float high) {
+    uint pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+#else
+inline uint rounded_pair(half, float low, float high) {
+    return uint(as_type<ushort>(half(low))) | (uint(as_type<ushort>(half(high))) << 16);
+}
+inline uint rounded_pair(bf16, float low, float high) {
+    return uint(to_bf16(low)) | (uint(to_bf16(high)) << 16);
+}
+#endif
+
 // Threadgroup memory for Tiles::start.
 struct TileProbe {
     float cell[64];
@@ -176,11 +197,6 @@ struct TilePairs {
 };
 
 #define TILE_FORMAT(T, NAME)                                                                       \
-    inline uint tile_pair(T, float low, float high) {                                              \
-        uint pair;                                                                                 \
-        asm("cvt.rn." NAME "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));               \
-        return pair;                                                                               \
-    }                                                                                              \
     inline void tile_mma(T, Tile &sum, const TilePairs &a, const TilePairs &b) {                   \
         UNROLL for (int n = 0; n < 2; ++n) {                                                       \
             float *c = sum.e + 4 * n;                                                              \
@@ -207,7 +223,7 @@ struct Tiles<T, true> : TileUnit<false> {
     Factor left(const Tile &tile) const {
         Factor x;
         UNROLL for (int i = 0; i < 4; ++i) x.r[i] =
-            tile_pair(T(), tile.e[2 * i], tile.e[2 * i + 1]);
+            rounded_pair(T(), tile.e[2 * i], tile.e[2 * i + 1]);
         return x;
     }
     Factor left(const T *from, int stride) const {

@@ -1,0 +1,89 @@
+// How delta_scan moves a chunk of v and o, 16 columns wide, between device memory and tiles.
+#pragma once
+
+#include "delta_chunks.h"
+
+// Two adjacent elements, left as bits so that nothing waits for a load before it must.
+template <typename T>
+struct Pair {
+    uint bits;
+
+    void load(const device T *at) { bits = *(const device uint *)at; }
+    void set(T low, T high) {
+        bits = uint(as_type<ushort>(low)) | uint(as_type<ushort>(high)) << 16;
+    }
+    float get(int i) const { return to_float(as_type<T>(ushort(bits >> (16 * i)))); }
+    static void write(device T *at, float low, float high) {
+        *(device uint *)at = rounded_pair(T(0), low, high);
+    }
+};
+template <>
+struct Pair<float> {
+    float2 both;
+
+    void load(const device float *at) { both = *(const device float2 *)at; }
+    void set(float low, float high) { both = float2(low, high); }
+    float get(int i) const { return i ? both.y : both.x; }
+    static void write(device float *at, float low, float high) {
+        *(device float2 *)at = float2(low, high);
+    }
+};
+
+// Rows r and r + 8 of a tile stand for adjacent columns of v, since one lane holds both.
+inline int value_of_row(int row) {
+    return (row & 7) * 2 + (row >> 3);
+}
+
+// Where a lane's eight pairs of one chunk lie in v or o.
+struct PairPlaces {
+    int token[2], value[2];
+
+    int token_of(int pair) const { return token[pair & 1] + (pair >> 1) * 8; }
+    int value_of(int pair) const { return value[pair & 1]; }
+    // Its tile is pair / 4, and its second element is two further on.
+    static int element_of(int pair) { return (pair & 1) + (pair & 2) * 2; }
+};
+
+// `whole` says that the SIMD group's 16 columns exist, and can be accessed in pairs.
+template <typename T>
+inline void fetch_values(thread Pair<T> *pairs, const device T *v, long stride, PairPlaces places,
+                         int tokens, int values, bool whole) {
+    if (whole && tokens == CHUNK) {
+        UNROLL for (int i = 0; i < 8; ++i) {
+            pairs[i].load(v + places.token_of(i) * stride + places.value_of(i));
+        }
+        return;
+    }
+    UNROLL for (int i = 0; i < 8; ++i) {
+        const long index = places.token_of(i) * stride + places.value_of(i);
+        const int left = places.token_of(i) < tokens ? values - places.value_of(i) : 0;
+        pairs[i].set(left > 0 ? v[index] : T(0), left > 1 ? v[index + 1] : T(0));
+    }
+}
+
+template <typename T>
+inline void unpack_values(thread Tile *tiles, const thread Pair<T> *pairs) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+        tiles[i / 4].e[PairPlaces::element_of(i)] = pairs[i].get(0);
+        tiles[i / 4].e[PairPlaces::element_of(i) + 2] = pairs[i].get(1);
+    }
+}
+
+template <typename T>
+inline void store_outputs(device T *o, long stride, const thread Tile *tiles, PairPlaces places,
+                          int tokens, int values, bool whole) {
+    if (whole && tokens == CHUNK) {
+        UNROLL for (int i = 0; i < 8; ++i) {
+            const int e = PairPlaces::element_of(i);
+            Pair<T>::write(o + places.token_of(i) * stride + places.value_of(i), tiles[i / 4].e[e],
+                           tiles[i / 4].e[e + 2]);
+        }
+        return;
+    }
+    UNROLL for (int i = 0; i < 16; ++i) {
+        const int pair = i / 2, value = places.value_of(pair) + (i & 1);
+        if (places.token_of(pair) < tokens && value < values)
+            store(o + places.token_of(pair) * stride + value,
+                  tiles[pair / 4].e[PairPlaces::element_of(pair) + (i & 1) * 2]);
+    }
+}
