@@ -1,0 +1,76 @@
+"""Sample calls of the Gated DeltaNet ops."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from metalrt._batch import Batch
+from metalrt._doctor.case import Case
+from metalrt._doctor.gdn_inputs import Heads, conv_inputs, layer_inputs, rule_inputs, transposed
+from metalrt._dtypes import FLOATS
+
+_TUNED = Heads(1, 2, 128, 128)
+_NARROW = Heads(2, 4, 64, 32)
+_ODD = Heads(1, 2, 21, 35)
+_WIDE = Heads(1, 1, 256, 8)
+
+
+def _tolerance(dtype: str, sixteen_bit: float = 5e-3) -> float:
+    return 1e-5 if dtype == "float32" else sixteen_bit
+
+
+def _mixed_batch() -> Batch:
+    """A decode step, a prefill from zero, padding, and a window of which two tokens are kept."""
+    offsets, slots = np.array([0, 1, 71, 73, 78], np.int32), np.array([2, 0, -1, 3], np.int32)
+    return Batch(offsets=offsets, slots=slots, fresh=[0, 1, 0, 0], keep=[1, 70, 0, 2])
+
+
+def _gating_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
+    _, _, a, b, weights, _, _ = layer_inputs(rng, (2, 3), Heads(1, 11, 1, 1), dtype)
+    yield Case("gdn_gating", dtype, (a, b, weights.a_log, weights.dt_bias))
+    yield Case("compute_g_beta", dtype, (a, b, weights.dt_bias, -np.exp(weights.a_log)))
+
+
+def _conv_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
+    limit = _tolerance(dtype)
+    yield Case("causal_conv1d", f"step, {dtype}", conv_inputs(rng, (2, 1, 40), dtype), {}, limit)
+    x, weight, state = conv_inputs(rng, (1, 80, 40), dtype, history=3, slots=4)
+    options = {"batch": _mixed_batch(), "bias": weight[:, 0].copy()}
+    yield Case("causal_conv1d", f"mixed, {dtype}", (x, weight, transposed(state)), options, limit)
+    x, weight, state = conv_inputs(rng, (1, 37, 5), dtype, width=6)
+    yield Case("causal_conv1d", f"by channel, {dtype}", (transposed(x), weight, state), {}, limit)
+
+
+def _rule_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
+    limit = _tolerance(dtype)
+    options = {"qk_l2norm": True}
+    for heads, tokens in ((_TUNED, 1), (_NARROW, 3), (_ODD, 2), (_WIDE, 2)):
+        *inputs, state = rule_inputs(rng, (1, tokens), heads, dtype)
+        for layout, view in (("[K, V]", state), ("[V, K]", transposed(state))):
+            label = f"K = {heads.key_dim}, {layout}, {dtype}"
+            yield Case("gated_delta_rule", label, (*inputs, view), options, limit)
+    for heads in (_TUNED, _NARROW):
+        arguments = rule_inputs(rng, (1, 80), heads, dtype, slots=4)
+        label = f"mixed, K = {heads.key_dim}, {dtype}"
+        mixed = {"batch": _mixed_batch(), "head_map": "tiled"}
+        yield Case("gated_delta_rule", label, arguments, mixed, _tolerance(dtype, 1e-2))
+
+
+def _layer_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
+    limit = _tolerance(dtype)
+    for heads, tokens in ((_TUNED, 1), (_NARROW, 5), (_ODD, 2), (_WIDE, 2)):
+        *inputs, conv_state, state = layer_inputs(rng, (1, tokens), heads, dtype)
+        label = f"K = {heads.key_dim}, {dtype}"
+        yield Case("gdn_layer", f"[K, V], {label}", (*inputs, conv_state, state), {}, limit)
+        views = transposed(conv_state), transposed(state)
+        yield Case("gdn_layer", f"[V, K], {label}", (*inputs, *views), {}, limit)
+    arguments = layer_inputs(rng, (1, 80), _NARROW, dtype, slots=4)
+    options = {"batch": _mixed_batch()}
+    yield Case("gdn_layer", f"mixed, {dtype}", arguments, options, _tolerance(dtype, 1e-2))
+
+
+def cases() -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+    for family in (_gating_cases, _conv_cases, _rule_cases, _layer_cases):
+        for dtype in FLOATS:
+            yield from family(rng, dtype)
