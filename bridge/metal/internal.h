@@ -1,0 +1,61 @@
+/* The Metal back end: the entries of mrt_backend, and what they share.
+ *
+ * Handles hold Objective-C objects as retained void pointers. State structs hold them in strong
+ * fields, so they come from calloc, and those fields are set to nil before free. Every entry has
+ * its own autorelease pool, since the caller's thread may have none. */
+#ifndef METALRT_METAL_INTERNAL_H
+#define METALRT_METAL_INTERNAL_H
+
+#import <Foundation/Foundation.h>
+#import <Metal/Metal.h>
+
+#include <pthread.h>
+
+#include "backend.h"
+
+/* Whether the SDK declares what macOS 15 added. Each use also asks the running system, through
+ * respondsToSelector:, which the compiler does not count as a guard. */
+#define MRT_SDK_15 (__MAC_OS_X_VERSION_MAX_ALLOWED >= 150000)
+#pragma clang diagnostic ignored "-Wunguarded-availability-new"
+
+typedef struct {
+    id<MTLDevice> gpu;
+    id<MTLBuffer> placeholder; /* bound in place of an absent argument */
+    id residency;              /* an id<MTLResidencySet>, or nil */
+    uint64_t resident_bytes;
+    pthread_mutex_t residency_lock;
+} metal_device;
+
+static inline metal_device *metal_device_of(const mrt_device *device) {
+    return device->state;
+}
+
+static inline const char *metal_describe(NSError *error) {
+    const char *text = error.localizedDescription.UTF8String;
+    return text ? text : "Metal gave no reason";
+}
+
+/* Keeps the device's own buffers wired between runs, on systems that can; else these do nothing. */
+void metal_residency_open(metal_device *device);
+void metal_residency_attach(metal_device *device, id<MTLCommandQueue> queue);
+void metal_residency_add(metal_device *device, id<MTLBuffer> buffer);
+void metal_residency_remove(metal_device *device, id<MTLBuffer> buffer);
+void metal_residency_close(metal_device *device);
+
+mrt_status metal_buffer_create(mrt_buffer *buffer, mrt_storage storage);
+mrt_status metal_buffer_wrap(mrt_buffer *buffer, mrt_origin origin, void *memory);
+void metal_buffer_release(mrt_buffer *buffer);
+
+mrt_status metal_pipeline_create(mrt_pipeline *pipeline, const void *code, size_t size);
+void metal_pipeline_release(mrt_pipeline *pipeline);
+
+mrt_status metal_encoder_create(mrt_encoder *encoder);
+void metal_encoder_release(mrt_encoder *encoder);
+mrt_status metal_dispatch(mrt_encoder *encoder, const mrt_dispatch *dispatches, size_t count);
+mrt_status metal_submit(mrt_encoder *encoder, uint64_t ticket);
+uint64_t metal_completed(mrt_encoder *encoder);
+bool metal_wait(mrt_encoder *encoder, uint64_t ticket, uint32_t timeout_ms);
+mrt_status metal_take_failure(mrt_encoder *encoder);
+mrt_status metal_graph_time(const mrt_graph *graph, double *seconds);
+
+#endif
