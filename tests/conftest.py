@@ -1,23 +1,36 @@
+"""Nothing here imports metalrt at the top, since the stand-in Metal has to be loaded first."""
+
+import os
 import zlib
 
 import numpy as np
 import pytest
 
-from tests.support import devices
-from tests.support.arrays import Guarded
+from tests import standin
+
+LABELS = ("cpu", "cpu-baseline", "metal", "cuda")
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
         action="append",
-        choices=devices.LABELS,
+        choices=LABELS,
         help="run only the tests that take this device (may be repeated)",
     )
 
 
 def _labels(config):
-    return config.getoption("device") or devices.LABELS
+    return config.getoption("device") or LABELS
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "standin: needs the stand-in Metal; not collected on a Mac")
+    config.addinivalue_line("markers", "linux: needs Linux's tools; not collected on a Mac")
+    # Tests name the device that they want, and the default is the same on every machine.
+    os.environ["METALRT_DEVICE"] = "cpu"
+    if standin.IN_USE and "metal" in _labels(config):
+        standin.load()
 
 
 def pytest_generate_tests(metafunc):
@@ -31,17 +44,34 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    if not standin.IN_USE:
+        items[:] = [item for item in items if not _marked(item, "standin", "linux")]
     if config.getoption("device"):
         wanted = set(_labels(config))
         items[:] = [item for item in items if wanted & _devices_of(item)]
 
 
+def _marked(item, *names):
+    return any(item.get_closest_marker(name) for name in names)
+
+
 def _devices_of(item):
+    if _marked(item, "standin"):
+        return {"metal"}
     params = getattr(getattr(item, "callspec", None), "params", {})
-    return {params[name] for name in ("dev", "gpu", "cuda") if name in params} & set(devices.LABELS)
+    return {params[name] for name in ("dev", "gpu", "cuda") if name in params} & set(LABELS)
+
+
+@pytest.fixture(autouse=True)
+def _metal_rules_are_kept():
+    yield
+    if standin.loaded() and (violations := standin.take_violations()):
+        pytest.fail("\n".join(["Metal's rules were broken:", *violations]), pytrace=False)
 
 
 def _device(request):
+    from tests.support import devices
+
     device = devices.open_device(request.param)
     yield device
     device.synchronize()
@@ -55,6 +85,8 @@ cuda = pytest.fixture(_device, name="cuda")
 @pytest.fixture
 def put(dev):
     """Copies arrays to `dev`, and checks their guard zones when the test ends."""
+    from tests.support.arrays import Guarded
+
     guarded = Guarded(dev)
     yield guarded
     guarded.check()
