@@ -1,1 +1,33 @@
 """A kernel runtime for LLM decode loops on Apple silicon."""
+
+from metalrt import ops
+from metalrt._batch import Batch
+from metalrt._core.buffer import Buffer
+from metalrt._core.graph import Graph
+from metalrt._device import Device, device, devices
+from metalrt._errors import (
+    AllocationError,
+    CaptureError,
+    CompileError,
+    ExecutionError,
+    MetalRTError,
+    NoDeviceError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AllocationError",
+    "Batch",
+    "Buffer",
+    "CaptureError",
+    "CompileError",
+    "Device",
+    "ExecutionError",
+    "Graph",
+    "MetalRTError",
+    "NoDeviceError",
+    "device",
+    "devices",
+    "ops",
+]

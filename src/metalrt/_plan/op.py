@@ -36,19 +36,13 @@ class Result(NamedTuple):
     dtype: str
 
 
-class Op(ABC):
-    """An op's definition. `Launcher(definition)` makes it callable, and caches its plans.
-
-    On the CPU an op is the one kernel `cpu_kernel`. It takes struct `params`, then a pointer for
-    each argument and each result, in their order here.
-    """
+class Definition(ABC):
+    """Anything that can be planned. `Launcher(definition)` makes it callable, with a plan cache."""
 
     name: str
     arguments: tuple[Argument, ...]
     options: ClassVar[tuple[str, ...]] = ()  # None, bools, ints, floats and strings
     results: tuple[str, ...]
-    cpu_kernel: ClassVar[str]
-    params: ClassVar[str]
 
     @abstractmethod
     def check(self, call: Call) -> Sequence[Result | None]:
@@ -57,6 +51,21 @@ class Op(ABC):
     def written(self, call: Call) -> Sequence[Tensor]:
         """The states that this call writes."""
         return ()
+
+    @abstractmethod
+    def add_dispatches(self, planner: Planner, call: Call) -> None:
+        """Plans a checked call that has something to write."""
+
+
+class Op(Definition):
+    """An op with one kernel for the CPU and a plan for GPUs.
+
+    `cpu_kernel` takes struct `params`, then a pointer for each argument and each result, in their
+    order here.
+    """
+
+    cpu_kernel: ClassVar[str]
+    params: ClassVar[str]
 
     @abstractmethod
     def bind(self, planner: Planner, call: Call) -> None:
@@ -68,6 +77,22 @@ class Op(ABC):
     @abstractmethod
     def plan(self, planner: Planner, call: Call) -> None:
         """Adds the GPU's dispatches. Each byte of a result or state is written by just one."""
+
+    def add_dispatches(self, planner: Planner, call: Call) -> None:
+        fields = vars(call)
+        stageable = [arg.name for arg in self.arguments if arg.role is not Role.STATE]
+        for name in (*stageable, *self.results):
+            tensor = fields[name]
+            if tensor is not None and _needs_staging(tensor):
+                fields[name] = planner.staged(tensor)
+        self.bind(planner, call)
+        if planner.target.kind == "cpu":
+            names = (*(argument.name for argument in self.arguments), *self.results)
+            bindings = tuple([planner.bind(fields[name]) for name in names])
+            planner.call(self.cpu_kernel, pack(self.params, fields), bindings)
+        else:
+            self.plan(planner, call)
+        planner.finish()
 
 
 def _check_argument(argument: Argument, tensor: Tensor | None) -> None:
@@ -116,7 +141,7 @@ def _needs_staging(tensor: Tensor) -> bool:
 
 
 def _build(
-    op: Op, target: Target, tensors: Sequence[Tensor | None], options: Sequence[object]
+    op: Definition, target: Target, tensors: Sequence[Tensor | None], options: Sequence[object]
 ) -> Plan:
     call = Call()
     fields = vars(call)
@@ -137,30 +162,13 @@ def _build(
     slots = tuple(tensor.slot for tensor in written)
     planner = Planner(target, len(tensors), slots)
     if any(tensor.size for tensor in written):
-        _add_dispatches(op, planner, call)
+        op.add_dispatches(planner, call)
     scratch = tuple(planner.scratch_arrays)
     return Plan(tuple(planner.dispatches), tuple(results), scratch, slots, tuple(call.bounds))
 
 
-def _add_dispatches(op: Op, planner: Planner, call: Call) -> None:
-    fields = vars(call)
-    stageable = [argument.name for argument in op.arguments if argument.role is not Role.STATE]
-    for name in (*stageable, *op.results):
-        tensor = fields[name]
-        if tensor is not None and _needs_staging(tensor):
-            fields[name] = planner.staged(tensor)
-    op.bind(planner, call)
-    if planner.target.kind == "cpu":
-        names = (*(argument.name for argument in op.arguments), *op.results)
-        bindings = tuple([planner.bind(fields[name]) for name in names])
-        planner.call(op.cpu_kernel, pack(op.params, fields), bindings)
-    else:
-        op.plan(planner, call)
-    planner.finish()
-
-
 def make_plan(
-    op: Op, target: Target, tensors: Sequence[Tensor | None], options: Sequence[object]
+    op: Definition, target: Target, tensors: Sequence[Tensor | None], options: Sequence[object]
 ) -> Plan:
     """Checks a call and plans it. `tensors` are the arguments, then what came as `out`."""
     try:

@@ -1,0 +1,250 @@
+"""Calls an op: looks its plan up by the call's signature, makes the per-call checks, launches."""
+
+cimport cython
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcmp, memcpy
+
+from metalrt._core.layout cimport MAX_AXES, View, shape_of
+from metalrt._core.operands cimport Operands
+from metalrt._core.program cimport MAX_SLOTS, Limit, Program
+from metalrt._core.values cimport Values
+
+import numpy as np
+
+from metalrt._dtypes import NAMES
+from metalrt._plan.op import Role, make_plan
+from metalrt._plan.tensor import Tensor
+
+CACHE_LIMIT = 4096  # plans per device
+
+cdef enum:
+    _MAX_OPTIONS = 16
+    _KEY_WORDS = 2 + MAX_SLOTS * (1 + 2 * MAX_AXES) + 2 * _MAX_OPTIONS
+
+# Strings and targets stand in keys as small numbers. Only those of accepted calls are entered.
+cdef dict _numbers = {}
+cdef dict _hosted_programs = {}
+cdef uint64_t _launchers = 0
+cdef Operands _spare = None
+
+
+cdef struct Key:
+    uint64_t words[_KEY_WORDS]
+    size_t count
+    bint complete  # False if it leaves something out, and so must not find or store a plan
+
+
+cdef inline void _push(Key *key, uint64_t word) noexcept:
+    key.words[key.count] = word
+    key.count += 1
+
+
+cdef inline void _push_view(Key *key, const View *view) noexcept:
+    cdef int axis
+    if not view:
+        _push(key, 0)
+        return
+    _push(key, 1 | view.writable << 1 | view.dtype << 2 | view.address % 16 << 8 | view.ndim << 12)
+    for axis in range(view.ndim):
+        _push(key, view.shape[axis])
+        _push(key, view.strides[axis] if view.shape[axis] > 1 else 0)
+
+
+cdef int _push_named(Key *key, value) except -1:
+    number = _numbers.get(value)
+    key.complete &= number is not None
+    _push(key, number or 0)
+    return 0
+
+
+cdef int _push_option(Key *key, value) except -1:
+    """The type is part of the key: 1, 1.0 and True are equal, but are not checked alike."""
+    cdef int overflow = 0
+    cdef double number
+    cdef uint64_t bits
+    if value is None or value is False or value is True:
+        _push(key, 0 if value is None else 1 if value is False else 2)
+    elif type(value) is int:
+        _push(key, 3)
+        _push(key, PyLong_AsLongLongAndOverflow(value, &overflow))
+        key.complete &= not overflow
+    elif type(value) is float:
+        number = value
+        memcpy(&bits, &number, sizeof(bits))
+        _push(key, 4)
+        _push(key, bits)
+    elif type(value) is str:
+        _push(key, 5)
+        _push_named(key, value)
+    elif isinstance(value, np.generic) and type(value.item()) in (bool, int, float, str):
+        _push_option(key, value.item())
+    else:
+        key.complete = False
+    return 0
+
+
+cdef int64_t _digest(const Key *key) noexcept:
+    cdef uint64_t digest = 0
+    cdef size_t i
+    for i in range(key.count):
+        digest += (key.words[i] + i) * ((2 * i + 1) * <uint64_t>0x9E3779B97F4A7C15ULL)
+        digest = digest << 7 | digest >> 57
+    return digest >> 4
+
+
+cdef object _tensor(str name, int slot, const View *view):
+    if not view:
+        return None
+    strides = tuple([view.strides[a] if view.shape[a] > 1 else 0 for a in range(view.ndim)])
+    return Tensor(
+        name, slot, shape_of(view), strides, NAMES[view.dtype], view.address % 16, view.writable
+    )
+
+
+@cython.final
+cdef class Launcher:
+    """Makes an Op callable."""
+
+    cdef readonly object op
+    cdef str name
+    cdef tuple names  # of the slots
+    cdef tuple list_dtypes  # for each slot, what a list becomes, or None
+    cdef int argument_count, result_count
+    cdef uint64_t number
+
+    def __cinit__(self, op):
+        global _launchers
+        self.op = op
+        self.name = op.name
+        self.argument_count, self.result_count = len(op.arguments), len(op.results)
+        outs = [f"out ({name})" for name in op.results] if self.result_count > 1 else ["out"]
+        self.names = (*[argument.name for argument in op.arguments], *outs[:self.result_count])
+        self.list_dtypes = tuple(
+            [a.dtypes[0] if a.role is Role.SMALL else None for a in op.arguments]
+            + [None] * self.result_count
+        )
+        if len(self.names) > MAX_SLOTS or len(op.options) > _MAX_OPTIONS:
+            raise ValueError(f"{op.name} has too many arguments or options")
+        _launchers += 1
+        self.number = _launchers
+
+    def run(self, tuple arguments not None, tuple options not None, out):
+        """Runs the op. It returns one result bare and several as a tuple, as it takes `out`."""
+        global _spare
+        if len(arguments) != self.argument_count or len(options) > _MAX_OPTIONS:
+            raise TypeError(f"{self.name} takes {self.argument_count} arrays")
+        cdef list arrays = list(arguments)
+        if self.result_count == 1:
+            arrays.append(out)
+        elif out is None:
+            arrays += [None] * self.result_count
+        elif isinstance(out, (tuple, list)) and len(out) == self.result_count:
+            arrays.extend(out)
+        else:
+            wanted = ", ".join(self.op.results)
+            raise TypeError(f"{self.name}: out must be a tuple ({wanted}), got {out!r:.60}")
+
+        # An Operands is too large to clear for every call, so one is kept for the next.
+        cdef Operands operands = Operands() if _spare is None else _spare
+        _spare = None
+        try:
+            self._launch(operands, arrays, options)
+        finally:
+            operands.arrays = operands.queue = operands.host = None
+            _spare = operands
+        if self.result_count == 1:
+            return arrays[self.argument_count]
+        return tuple(arrays[self.argument_count:])
+
+    cdef int _launch(self, Operands operands, list arrays, tuple options) except -1:
+        cdef int slot = 0
+        try:
+            operands.start(arrays)
+            for slot in range(self.argument_count + self.result_count):
+                operands.read(slot, <str>self.list_dtypes[slot])
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{self.name}: {self.names[slot]} {str(error).lstrip()}") from None
+
+        cdef Program program = self._program(operands, options)
+        if operands.has_values:
+            self._check_values(program, arrays)
+        program.check_overlap(self.name, operands.views)
+        if program.missing:
+            operands.allocate_results(program, self.argument_count)
+        if operands.has_values:
+            operands.upload_values()
+        return operands.launch(program, self.name)
+
+    cdef int _fill_key(self, Key *key, Operands operands, tuple options) except -1:
+        cdef int slot
+        key.count, key.complete = 0, True
+        _push(key, self.number)
+        if operands.queue is None:
+            _push_named(key, operands.host.target)
+        for slot in range(self.argument_count + self.result_count):
+            _push_view(key, operands.views[slot])
+        for option in options:
+            _push_option(key, option)
+        return 0
+
+    cdef Program _program(self, Operands operands, tuple options):
+        cdef dict cache = _hosted_programs if operands.queue is None else operands.queue.programs
+        cdef Key key
+        self._fill_key(&key, operands, options)
+        cdef size_t size = key.count * sizeof(uint64_t)
+        cdef Program program = <Program>cache.get(_digest(&key))
+        if program is not None and key.complete and <size_t>PyBytes_GET_SIZE(program.key) == size:
+            if memcmp(PyBytes_AS_STRING(program.key), key.words, size) == 0:
+                return program
+
+        program = self._plan(operands, options, &key)
+        if key.complete:
+            if len(cache) >= CACHE_LIMIT:
+                for digest in list(cache)[:CACHE_LIMIT // 4]:  # the oldest
+                    cache.pop(digest, None)
+            cache[_digest(&key)] = program
+        return program
+
+    cdef Program _plan(self, Operands operands, tuple options, Key *key):
+        cdef int slot
+        registry = None if operands.queue is None else operands.queue.device._registry
+        target = operands.host.target if registry is None else registry.target
+        tensors = tuple([
+            _tensor(self.names[slot], slot, operands.views[slot])
+            for slot in range(len(self.names))
+        ])
+        plain = [option.item() if isinstance(option, np.generic) else option for option in options]
+        plan = make_plan(self.op, target, tensors, plain)
+        if not key.complete:
+            for value in (target, *[option for option in plain if type(option) is str]):
+                _numbers.setdefault(value, len(_numbers) + 1)
+            self._fill_key(key, operands, options)
+
+        cdef Program program
+        try:
+            program = Program((<char *>key.words)[:key.count * sizeof(uint64_t)], plan, tensors)
+            if registry is not None:
+                program.link(registry.pipeline)
+        except ValueError as error:
+            raise ValueError(f"{self.name}: a result or its {error}") from None
+        return program
+
+    cdef int _check_values(self, Program program, list arrays) except -1:
+        cdef Values values
+        cdef Limit limit
+        cdef size_t i
+        for i in range(program.limit_count):
+            limit = program.limits[i]
+            if type(arrays[limit.slot]) is not Values:
+                continue
+            values = <Values>arrays[limit.slot]
+            if not (values.low >= limit.low and values.high <= limit.high):
+                got = values.high if values.low >= limit.low else values.low
+                raise ValueError(
+                    f"{self.name}: {self.names[limit.slot]} must "
+                    f"{program.plan.bounds[i].expectation}, got {got:.10g}"
+                )
+        return 0

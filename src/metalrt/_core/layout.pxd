@@ -1,0 +1,32 @@
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint64_t
+
+from metalrt._core.bridge cimport mrt_buffer
+
+
+cdef enum:
+    MAX_AXES = 8
+
+
+# An array of any kind, as a dispatch needs it.
+cdef struct View:
+    mrt_buffer *handle  # NULL if `offset` is a raw address
+    uint64_t offset  # of the first element
+    uint64_t address  # of the first element, for hazards and overlap
+    int64_t low, high  # the bytes spanned, from the first element; both 0 if there are none
+    int dtype
+    int ndim
+    bint writable
+    int64_t shape[MAX_AXES]
+    int64_t strides[MAX_AXES]  # in bytes
+
+
+cdef inline int itemsize(int dtype) noexcept:
+    return 1 if dtype == 6 else 2 if dtype == 1 or dtype == 2 or dtype == 5 else 4
+
+
+cdef int describe(View *view, shape, strides, int64_t unit, int dtype) except -1
+cdef int describe_ndarray(View *view, cnp.ndarray array) except -1
+cdef cnp.ndarray as_ndarray(const View *view, void *data, dtype)
+cdef tuple shape_of(const View *view)
+cdef tuple strides_of(const View *view)

@@ -1,0 +1,120 @@
+"""Shapes and strides, to and from Python and NumPy. Messages follow the name of an argument."""
+
+from cpython.ref cimport Py_INCREF
+
+from metalrt._dtypes import CODES, NAMES, SIZES
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_NewFromDescr(
+        type, cnp.dtype, int, cnp.npy_intp *, cnp.npy_intp *, void *, int, void *
+    )
+
+cdef extern from *:
+    bint multiply_overflows "__builtin_mul_overflow"(int64_t, int64_t, int64_t *)
+
+cdef int64_t _LIMIT = <int64_t>1 << 56  # bytes; sums of MAX_AXES such spans cannot overflow
+
+for _name in NAMES:
+    assert itemsize(CODES[_name]) == SIZES[_name]
+
+# NumPy's type numbers. bfloat16's is whichever ml_dtypes was given, and is learnt on first sight.
+cdef int[7] _TYPE_NUMBERS = [
+    cnp.NPY_FLOAT32, cnp.NPY_FLOAT16, -1, cnp.NPY_INT32, cnp.NPY_UINT32, cnp.NPY_UINT16,
+    cnp.NPY_UINT8,
+]
+
+
+cdef int _set_axes(View *view, Py_ssize_t ndim) except -1:
+    if ndim > MAX_AXES:
+        raise ValueError(f"must have at most {MAX_AXES} axes, got {ndim}")
+    view.ndim = ndim
+    return 0
+
+
+cdef int _measure(View *view) except -1:
+    cdef int64_t reach
+    cdef int axis
+    view.low, view.high = 0, itemsize(view.dtype)
+    for axis in range(view.ndim):
+        if view.shape[axis] == 0:
+            view.low = view.high = 0
+            return 0
+        if multiply_overflows(view.shape[axis] - 1, view.strides[axis], &reach):
+            reach = _LIMIT
+        if not -_LIMIT < reach < _LIMIT:
+            raise ValueError(f"must fit in memory, got shape {list(shape_of(view))}")
+        if reach < 0:
+            view.low += reach
+        else:
+            view.high += reach
+    return 0
+
+
+cdef int describe(View *view, shape, strides, int64_t unit, int dtype) except -1:
+    """Sets a layout. `strides` are in units of `unit` bytes, or None for row-major order."""
+    cdef int64_t step = itemsize(dtype)
+    cdef int axis
+    cdef bint too_large = False
+    _set_axes(view, len(shape))
+    view.dtype = dtype
+    for axis in range(view.ndim - 1, -1, -1):
+        try:
+            view.shape[axis] = shape[axis]
+        except OverflowError:
+            too_large = True
+            break
+        if view.shape[axis] < 0:
+            raise ValueError(f"must have no negative length, got shape {list(shape)}")
+        if strides is None:
+            view.strides[axis] = step
+        else:
+            too_large |= multiply_overflows(strides[axis], unit, &view.strides[axis])
+        too_large |= multiply_overflows(step, max(view.shape[axis], 1), &step)
+    if too_large:
+        raise ValueError(f"must fit in memory, got shape {list(shape)}")
+    return _measure(view)
+
+
+cdef int _dtype_code(cnp.ndarray array) except -1:
+    cdef int code, number = cnp.PyArray_TYPE(array)
+    if cnp.PyArray_ISNOTSWAPPED(array):
+        for code in range(7):
+            if _TYPE_NUMBERS[code] == number:
+                return code
+        if array.dtype.name == "bfloat16":
+            _TYPE_NUMBERS[<int>CODES["bfloat16"]] = number
+            return CODES["bfloat16"]
+    raise TypeError(f"must have a dtype among {', '.join(NAMES)}, got {array.dtype}")
+
+
+cdef int describe_ndarray(View *view, cnp.ndarray array) except -1:
+    cdef int axis
+    _set_axes(view, cnp.PyArray_NDIM(array))
+    view.dtype = _dtype_code(array)
+    view.handle = NULL
+    view.offset = view.address = <size_t>cnp.PyArray_DATA(array)
+    view.writable = cnp.PyArray_ISWRITEABLE(array)
+    for axis in range(view.ndim):
+        view.shape[axis] = cnp.PyArray_DIM(array, axis)
+        view.strides[axis] = cnp.PyArray_STRIDE(array, axis)
+    return _measure(view)
+
+
+cdef cnp.ndarray as_ndarray(const View *view, void *data, dtype):
+    """An array of the view's layout at `data`, which it does not keep alive."""
+    cdef int flags = cnp.NPY_ARRAY_WRITEABLE if view.writable else 0
+    Py_INCREF(dtype)  # the call steals a reference
+    return PyArray_NewFromDescr(
+        cnp.ndarray, dtype, view.ndim, <cnp.npy_intp *>view.shape, <cnp.npy_intp *>view.strides,
+        data, flags, NULL,
+    )
+
+
+cdef tuple shape_of(const View *view):
+    return tuple([view.shape[axis] for axis in range(view.ndim)])
+
+
+cdef tuple strides_of(const View *view):
+    return tuple([view.strides[axis] for axis in range(view.ndim)])

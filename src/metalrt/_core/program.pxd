@@ -1,0 +1,49 @@
+from libc.stdint cimport int64_t, uint64_t
+
+from metalrt._core.bridge cimport mrt_argument, mrt_dispatch
+from metalrt._core.hazards cimport Range
+from metalrt._core.layout cimport View
+from metalrt._core.sink cimport Work
+
+
+cdef enum:
+    MAX_SLOTS = 32  # arguments and results of an op
+
+
+# How to make one argument of a dispatch.
+cdef struct Recipe:
+    int slot  # of an argument or result, or one of the three sources in program.pyx
+    bint written
+    int64_t offset, low, high
+    const char *params
+    size_t size
+
+
+cdef struct Limit:
+    int slot
+    double low, high
+
+
+cdef class Program:
+    cdef bytes key
+    cdef readonly object plan
+    cdef tuple tensors
+    cdef tuple pipelines
+    cdef dict disjoint
+    cdef uint64_t written  # a bit for each slot
+    cdef uint64_t missing  # a bit for each result that the call must allocate
+    cdef View *results
+    cdef Limit *limits
+    cdef size_t limit_count
+    cdef mrt_dispatch *dispatches
+    cdef size_t dispatch_count
+    cdef Recipe *recipes
+    cdef size_t recipe_count
+    cdef size_t scratch_bytes
+    cdef bint slow
+
+    cdef int link(self, pipeline_for) except -1
+    cdef int check_overlap(self, str name, const View **views) except -1
+    cdef int _check_exactly(self, str name, int first, int second, int64_t distance) except -1
+    cdef size_t work_bytes(self) noexcept
+    cdef Work fill(self, void *space, const View **views, const View *scratch) noexcept

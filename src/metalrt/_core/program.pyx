@@ -1,0 +1,154 @@
+"""A plan as flat C arrays, so that running it again takes no Python."""
+
+from libc.stdlib cimport calloc, free
+
+from metalrt._core.layout cimport describe
+from metalrt._core.pipeline cimport Pipeline
+
+from metalrt._dtypes import CODES
+from metalrt._plan.overlap import overlap
+
+cdef int _PARAMS = -1, _ABSENT = -2, _SCRATCH = -3
+cdef size_t _SCRATCH_ALIGNMENT = 256
+cdef Py_ssize_t _SLOW_ELEMENTS = 4096
+cdef Py_ssize_t _MOST_DISJOINT = 256
+
+
+cdef void *_array(size_t count, size_t size) except NULL:
+    cdef void *memory = calloc(count + 1, size)
+    if not memory:
+        raise MemoryError
+    return memory
+
+
+cdef class Program:
+    def __cinit__(self, bytes key not None, plan, tuple tensors not None):
+        cdef Py_ssize_t i, first_result = len(tensors) - len(plan.results)
+        self.key = key
+        self.plan = plan
+        self.tensors = tensors
+        for i in plan.written:
+            self.written |= <uint64_t>1 << i
+
+        self.results = <View *>_array(len(plan.results), sizeof(View))
+        for i, result in enumerate(plan.results):
+            if result is not None and tensors[first_result + i] is None:
+                self.missing |= <uint64_t>1 << i
+                describe(&self.results[i], result.shape, None, 0, CODES[result.dtype])
+
+        self.limit_count = len(plan.bounds)
+        self.limits = <Limit *>_array(self.limit_count, sizeof(Limit))
+        for i, bound in enumerate(plan.bounds):
+            self.limits[i] = Limit(bound.slot, bound.low, bound.high)
+
+        for tensor in (*tensors[:first_result], *plan.results):
+            if tensor is not None and tensor.size > _SLOW_ELEMENTS:
+                self.slow = True
+
+    def __dealloc__(self):
+        free(self.results)
+        free(self.limits)
+        free(self.dispatches)
+        free(self.recipes)
+
+    cdef int link(self, pipeline_for) except -1:
+        """Compiles the kernels, and lays the scratch arrays out in one block."""
+        cdef Py_ssize_t i, slots = len(self.tensors)
+        cdef int64_t start
+        plan = self.plan
+        self.pipelines = tuple([pipeline_for(dispatch.kernel) for dispatch in plan.dispatches])
+
+        starts, end = [], 0
+        for scratch in plan.scratch:
+            starts.append(end)
+            end += scratch.size * scratch.itemsize
+            end += -end % _SCRATCH_ALIGNMENT
+        if end >= 2**56:
+            raise ValueError(f"scratch must fit in memory, got {end} bytes")
+        self.scratch_bytes = end
+
+        self.dispatch_count = len(plan.dispatches)
+        self.recipe_count = sum([1 + len(dispatch.bindings) for dispatch in plan.dispatches])
+        self.dispatches = <mrt_dispatch *>_array(self.dispatch_count, sizeof(mrt_dispatch))
+        self.recipes = <Recipe *>_array(self.recipe_count, sizeof(Recipe))
+        cdef Recipe *recipe = self.recipes
+        for i, dispatch in enumerate(plan.dispatches):
+            self.dispatches[i].pipeline = (<Pipeline?>self.pipelines[i]).handle
+            self.dispatches[i].argument_count = 1 + len(dispatch.bindings)
+            self.dispatches[i].groups = dispatch.groups
+            self.dispatches[i].threads = [dispatch.kernel.threads, 1, 1]
+            params = dispatch.params  # which the plan keeps alive
+            recipe.slot, recipe.params, recipe.size = _PARAMS, params, len(params)
+            recipe += 1
+            for binding in dispatch.bindings:
+                if binding is None:
+                    recipe.slot = _ABSENT
+                else:
+                    recipe.slot, recipe.offset, recipe.low, recipe.high, recipe.written = binding
+                if recipe.slot >= slots:
+                    start = starts[recipe.slot - slots]
+                    recipe.slot = _SCRATCH
+                    recipe.offset += start
+                    recipe.low += start
+                    recipe.high += start
+                recipe += 1
+        return 0
+
+    cdef int check_overlap(self, str name, const View **views) except -1:
+        """Refuses a call in which a written array shares a byte with any other."""
+        cdef int i, j, slots = len(self.tensors)
+        cdef const View *first
+        cdef const View *second
+        for i in range(slots):
+            first = views[i]
+            if not (self.written >> i & 1) or not first or first.low == first.high:
+                continue
+            for j in range(slots):
+                second = views[j]
+                if j == i or not second or second.low == second.high:
+                    continue
+                if first.address + first.low < second.address + second.high:
+                    if second.address + second.low < first.address + first.high:
+                        self._check_exactly(name, i, j, second.address - first.address)
+        return 0
+
+    cdef int _check_exactly(self, str name, int first, int second, int64_t distance) except -1:
+        if self.disjoint is None or len(self.disjoint) >= _MOST_DISJOINT:
+            self.disjoint = {}
+        if (first, second, distance) not in self.disjoint:
+            written, other = self.tensors[first], self.tensors[second]
+            if overlap(written, other, distance):
+                raise ValueError(
+                    f"{name}: {written.name} is written, so it must not overlap {other.name}"
+                )
+            self.disjoint[first, second, distance] = None
+        return 0
+
+    cdef size_t work_bytes(self) noexcept:
+        cdef size_t each = sizeof(mrt_argument) + sizeof(Range)
+        return self.dispatch_count * sizeof(mrt_dispatch) + self.recipe_count * each
+
+    cdef Work fill(self, void *space, const View **views, const View *scratch) noexcept:
+        """Writes one call's dispatches into `work_bytes()` of space."""
+        cdef mrt_dispatch *dispatches = <mrt_dispatch *>space
+        cdef mrt_argument *arguments = <mrt_argument *>(dispatches + self.dispatch_count)
+        cdef Range *ranges = <Range *>(arguments + self.recipe_count)
+        cdef const Recipe *recipe
+        cdef const View *view
+        cdef size_t i, used = 0
+        for i in range(self.dispatch_count):
+            dispatches[i] = self.dispatches[i]
+            dispatches[i].arguments = arguments + used
+            used += dispatches[i].argument_count
+        for i in range(self.recipe_count):
+            recipe = &self.recipes[i]
+            if recipe.slot == _PARAMS or recipe.slot == _ABSENT:
+                arguments[i] = mrt_argument(NULL, 0, recipe.params, recipe.size)
+                ranges[i] = Range(0, 0, False)
+            else:
+                view = scratch if recipe.slot == _SCRATCH else views[recipe.slot]
+                arguments[i] = mrt_argument(view.handle, view.offset + recipe.offset, NULL, 0)
+                ranges[i] = Range(
+                    view.address + recipe.low, view.address + recipe.high, recipe.written
+                )
+        return Work(dispatches, ranges, self.dispatch_count, self.slow)
