@@ -1,0 +1,37 @@
+"""Builds the runner for the M1's instructions, from the sources and flags of the macOS wheel."""
+
+import functools
+import shutil
+import subprocess
+
+import native_build
+
+FOLDER = native_build.ROOT / ".cache" / "neon"
+# A plain char is signed on macOS, unlike on Linux for Arm.
+TARGET = ("--target=aarch64-linux-gnu", "-mcpu=apple-m1", "-fsigned-char")
+# This core traps instructions that are newer than the M1's.
+EMULATED_CORE = "neoverse-n1"
+
+
+def find_tool(*names):
+    for name in names:
+        if path := shutil.which(name):
+            return path
+    raise FileNotFoundError(f"{names[0]} is not installed; scripts/test installs it")
+
+
+@functools.cache
+def build_runner():
+    compiler = (find_tool("clang-22", "clang"), *TARGET)
+    units = native_build.library_units("darwin", "arm64")
+    units = [unit for unit in units if unit not in native_build.metal_units()]
+    units.append(native_build.Unit("tests/neon/runner.c", "runner.o", ("-O2", "-Wall", "-Ibridge")))
+    objects = native_build.compile_units(compiler, units, FOLDER)
+    runner = FOLDER / "runner"
+    link = ("-static", "-fuse-ld=lld", "-pthread", "-lm", "-o", runner)
+    subprocess.run([*compiler, *objects, *link], check=True)
+    return runner
+
+
+def emulator_command(*options):
+    return [find_tool("qemu-aarch64"), "-cpu", EMULATED_CORE, *options, build_runner()]
