@@ -126,18 +126,11 @@ KERNEL void delta_scan(constant DeltaChunkParams &p, const device T *v, const de
                          head * rule.o.stride[2] + first_value;
 
     Tile held[key_tiles];
-    const device float *initial = rule.in_place ? state_out : state;
-    initial += sequence.slot * rule.state.stride[0] + head * rule.state.stride[1];
-    state_out += sequence.slot * rule.state_out.stride[0] + head * rule.state_out.stride[1];
-    UNROLL for (int i = 0; i < 8; ++i) {
-        const int value = first_value + value_of_row(tiles.row(i));
-        const int keys = value < rule.value_dim && !sequence.fresh ? rule.key_dim : 0;
-        UNROLL for (int t = 0; t < key_tiles; ++t) {
-            const int key = t * TILE + tiles.column(i);
-            const long place = key * rule.state.stride[2] + value * rule.state.stride[3];
-            held[t].e[i] = key < keys ? initial[place] : 0.0f;
-        }
-    }
+    StateWalk reading = state_walk(rule.state, sequence.slot, head, first_value, places,
+                                   rule.key_dim, sequence.fresh ? 0 : values);
+    reading.load<key_tiles>(held, rule.in_place ? state_out : state, rule.state);
+    StateWalk writing =
+        state_walk(rule.state_out, sequence.slot, head, first_value, places, rule.key_dim, values);
 
     const threadgroup Factor *keys = (const threadgroup Factor *)memory.panel;
     const threadgroup Factor *queries = keys + CHUNK * Shape::panel_stride;
@@ -154,17 +147,8 @@ KERNEL void delta_scan(constant DeltaChunkParams &p, const device T *v, const de
                      whole);
     }
     ROLLED for (int chunk = 0;; ++chunk) {
-        if (chunk == chunks.kept_count && saves) {
-            UNROLL for (int i = 0; i < 8; ++i) {
-                const int value = first_value + value_of_row(tiles.row(i));
-                UNROLL for (int t = 0; t < key_tiles; ++t) {
-                    const int key = t * TILE + tiles.column(i);
-                    if (key < rule.key_dim && value < rule.value_dim)
-                        state_out[key * rule.state_out.stride[2] +
-                                  value * rule.state_out.stride[3]] = held[t].e[i];
-                }
-            }
-        }
+        if (chunk == chunks.kept_count && saves)
+            writing.save<key_tiles>(state_out, rule.state_out, held);
         if (chunk == chunks.count)
             break;
 

@@ -1,4 +1,4 @@
-// How delta_scan moves a chunk of v and o, 16 columns wide, between device memory and tiles.
+// How delta_scan moves 16 columns of v, o and the state between device memory and tiles.
 #pragma once
 
 #include "delta_chunks.h"
@@ -86,4 +86,54 @@ inline void store_outputs(device T *o, long stride, const thread Tile *tiles, Pa
             store(o + places.token_of(pair) * stride + value,
                   tiles[pair / 4].e[PairPlaces::element_of(pair) + (i & 1) * 2]);
     }
+}
+
+// A lane's two positions in a state, which advance by eight keys at a time. Were each address found
+// afresh, compilers would hoist them all out of the loop over chunks, and run out of registers.
+struct StateWalk {
+    long place[2];
+    int keys[2], values[2]; // how many exist, from the position on
+
+    bool exists(int i) const { return keys[i & 1] > 0 && values[i & 1] > (i & 2) / 2; }
+    long index(constant Operand &layout, int i) const {
+        return place[i & 1] + (i & 2 ? layout.stride[3] : 0);
+    }
+    void advance(constant Operand &layout) {
+        UNROLL for (int j = 0; j < 2; ++j) {
+            place[j] += 8 * layout.stride[2];
+            keys[j] -= 8;
+        }
+    }
+
+    template <int Count>
+    void load(thread Tile *tiles, const device float *state, constant Operand &layout) {
+        UNROLL for (int i = 0; i < 8 * Count; ++i) {
+            tiles[i / 8].e[i % 8] = exists(i) ? state[index(layout, i)] : 0.0f;
+            if (i % 4 == 3)
+                advance(layout);
+        }
+    }
+    template <int Count>
+    void save(device float *state, constant Operand &layout, const thread Tile *tiles) {
+        UNROLL for (int i = 0; i < 8 * Count; ++i) {
+            if (exists(i))
+                state[index(layout, i)] = tiles[i / 8].e[i % 8];
+            if (i % 4 == 3)
+                advance(layout);
+        }
+    }
+};
+
+inline StateWalk state_walk(constant Operand &layout, int slot, int head, int first_value,
+                            PairPlaces places, int keys, int values) {
+    StateWalk walk;
+    UNROLL for (int j = 0; j < 2; ++j) {
+        // In the state's tiles, columns stand for keys.
+        walk.place[j] = slot * layout.stride[0] + head * layout.stride[1] +
+                        places.token[j] * layout.stride[2] +
+                        (first_value + places.value[j]) * layout.stride[3];
+        walk.keys[j] = keys - places.token[j];
+        walk.values[j] = values - places.value[j];
+    }
+    return walk;
 }
