@@ -1,6 +1,7 @@
 """Plans top-k on a GPU, for every op that selects."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from metalrt._plan.planner import Planner, ceil_div
@@ -25,6 +26,7 @@ class Limits(NamedTuple):
 
 
 _NO_LIMITS = Limits()
+_Scratch = Callable[[tuple[int, ...], str], Tensor]
 
 
 def topk_fields(
@@ -69,7 +71,11 @@ def _select(planner: Planner, fields: dict[str, Any], parts: int) -> None:
 
 
 def partial_topk(
-    planner: Planner, scores: Tensor, k: int, limits: Limits = _NO_LIMITS
+    planner: Planner,
+    scores: Tensor,
+    k: int,
+    limits: Limits = _NO_LIMITS,
+    scratch: _Scratch | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Lists the k best of each part of each row, in one dispatch.
 
@@ -79,8 +85,9 @@ def partial_topk(
     outer, rows, length = scores.shape
     part_length = _part_length(planner, scores, k)
     parts = ceil_div(length, part_length)
-    values = planner.scratch((outer, rows, parts, k), "float32")
-    indices = planner.scratch(values.shape, "int32")
+    scratch = scratch or planner.scratch
+    values = scratch((outer, rows, parts, k), "float32")
+    indices = scratch(values.shape, "int32")
     fields = topk_fields(scores, values, indices, limits)
     fields.update(values=values, indices=indices, part_length=part_length, stage=_PARTS)
     _select(planner, fields, parts)
@@ -94,8 +101,12 @@ def add_topk(
     indices: Tensor,
     limits: Limits = _NO_LIMITS,
     offset: int = 0,
+    scratch: _Scratch | None = None,
 ) -> None:
-    """Selects from `scores`, [outer, rows, N] with dense rows, into [outer, rows, k] results."""
+    """Selects from `scores`, [outer, rows, N] with dense rows, into [outer, rows, k] results.
+
+    `scratch` stands in for `planner.scratch`, so that successive selections can share theirs.
+    """
     outer, rows, length = scores.shape
     k = indices.shape[-1]
     fields = topk_fields(scores, values, indices, limits, offset)
@@ -103,7 +114,7 @@ def add_topk(
     if length <= max(part_length, 2 * _BATCH if k <= MAX_MERGED_K else 4 * _BATCH):
         _select(planner, fields, 1)
         return
-    lists, origins = partial_topk(planner, scores, k, limits)
+    lists, origins = partial_topk(planner, scores, k, limits, scratch)
     fields.update(scores=lists, origins=origins, part_length=part_length, stage=_LISTS, skew=0)
     if k <= MAX_MERGED_K:
         planner.dispatch("topk_merge_lists", fields, (rows, 1, outer), 32)

@@ -1,0 +1,24 @@
+"""Sample calls of topk, which between them reach each of its kernels and stages."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from metalrt._doctor.case import Case
+from metalrt._dtypes import FLOATS, to_numpy
+
+
+def cases() -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+
+    def scores(rows: int, length: int, dtype: str = "float32") -> np.ndarray:
+        drawn = rng.standard_normal((rows, length))
+        drawn[:, 5:11] = np.nan, np.inf, -np.inf, -0.0, 0.0, 1e-40
+        return drawn.astype(to_numpy(dtype))
+
+    for dtype, k in zip(FLOATS, (1500, 16, 100), strict=True):
+        lengths = np.array([3001, 40, 0], np.int32)
+        yield Case("topk", f"{dtype}, k={k}", (scores(3, 3001, dtype), k), {"lengths": lengths}, 0)
+    yield Case("topk", "long row, k=16", (scores(1, 40_001), 16), tolerance=0)
+    yield Case("topk", "long row, k=64", (scores(1, 70_001), 64), tolerance=0)
+    yield Case("topk", "constant", (np.ones((1, 9000), np.float32), 512), tolerance=0)

@@ -1,0 +1,217 @@
+// The indexer's scores: sum over heads of weight * max(0, q . key).
+//
+// Each SIMD group keeps a few tiles of keys in registers, while the threadgroup streams the heads
+// of its queries past them through threadgroup memory. Products never leave the registers.
+#include "indexer_keys.h"
+#include "tile.h"
+
+#define THREADS 256
+#define SIMDS 8
+#define SLICE_UNITS 8 // keys are staged in slices of this many 16-byte units a row
+#define STAGE_UNITS (SIMDS * TILE * (SLICE_UNITS + 1))
+
+// With D padded to `steps` tiles: elements per unit, units per head, and heads staged at a time.
+#define PER_UNIT(T) int(16 / sizeof(T))
+#define HEAD_UNITS(T, steps) ((steps) * int(sizeof(T)))
+#define STAGE_HEADS(T, steps)                                                                      \
+    (HEAD_UNITS(T, steps) <= 16 ? 64 : HEAD_UNITS(T, steps) <= 32 ? 32 : 16)
+
+struct IndexerMemory {
+    uint4 stage[STAGE_UNITS];
+    float weights[64];
+    TileProbe probe;
+};
+
+// Unit `unit` of the row at `position`, as elements of T, with zeros past the row's end. Direct
+// rows are aligned whole units of T. Otherwise a 16-bit T is the rows' own type, and float is any.
+template <typename T, bool Direct>
+inline uint4 load_unit(const device uchar *base, int dtype, long position, int unit, int dim) {
+    const int first = unit * PER_UNIT(T);
+    uint4 bits = uint4(0u);
+    if (position < 0 || first >= dim)
+        return bits;
+    if (Direct)
+        return *(const device uint4 *)((const device T *)base + position + first);
+    UNROLL for (int i = 0; i < PER_UNIT(T); ++i) {
+        if (first + i < dim && sizeof(T) == 4)
+            bits[i % 4] = as_type<uint>(load_any(base, dtype, position + first + i));
+        else if (first + i < dim)
+            bits[i / 2] |= uint(((const device ushort *)base)[position + first + i])
+                           << (i % 2 * 16);
+    }
+    return bits;
+}
+
+template <typename T, bool Matrix, int Steps, int KeyTiles>
+struct HeldKeys {
+    typename Tiles<T, Matrix>::Factor factors[KeyTiles][Steps];
+};
+
+// Loads this SIMD group's keys, from `first` and zero from `end` on, through its own share of the
+// stage. Every load is issued before the first is used.
+template <typename T, bool Matrix, int Steps, int KeyTiles, bool Direct>
+inline void hold_keys(constant IndexerParams &p, const device uchar *keys,
+                      const device int *page_table, int first, int end, Tiles<T, Matrix> tiles,
+                      threadgroup IndexerMemory &memory,
+                      thread HeldKeys<T, Matrix, Steps, KeyTiles> &held, Place at) {
+    constexpr int slices = (HEAD_UNITS(T, Steps) + SLICE_UNITS - 1) / SLICE_UNITS;
+    constexpr int slice_steps = SLICE_UNITS / int(sizeof(T)), pitch = SLICE_UNITS + 1;
+    const int row = int(at.lane) / SLICE_UNITS, unit = int(at.lane) % SLICE_UNITS;
+    uint4 units[KeyTiles * 4][slices];
+    UNROLL for (int i = 0; i < KeyTiles * 4; ++i) {
+        const int key = first + 4 * i + row;
+        const long position = key < end ? key_position(p, page_table, key, at) : -1;
+        UNROLL for (int slice = 0; slice < slices; ++slice) {
+            units[i][slice] = load_unit<T, Direct>(keys, p.keys.dtype, position,
+                                                   slice * SLICE_UNITS + unit, p.dim);
+        }
+    }
+    threadgroup uint4 *mine = memory.stage + at.simd * (TILE * pitch);
+    UNROLL for (int tile = 0; tile < KeyTiles; ++tile) {
+        UNROLL for (int step = 0; step < Steps; ++step) {
+            if (step % slice_steps == 0) {
+                simdgroup_barrier(mem_flags::mem_threadgroup);
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    mine[(4 * i + row) * pitch + unit] = units[4 * tile + i][step / slice_steps];
+                }
+                simdgroup_barrier(mem_flags::mem_threadgroup);
+            }
+            held.factors[tile][step] = tiles.left(
+                (const threadgroup T *)mine + step % slice_steps * TILE, pitch * PER_UNIT(T));
+        }
+    }
+}
+
+// A thread's share of some heads of one query, on its way to the stage.
+template <typename T, int Steps>
+struct HeadShare {
+    uint4 units[(STAGE_HEADS(T, Steps) * HEAD_UNITS(T, Steps) + THREADS - 1) / THREADS];
+    float weight;
+};
+
+// Spare heads repeat the last with a weight of zero. Zeros would make NaN of an infinite key.
+template <typename T, int Steps, bool Direct>
+inline void fetch_heads(constant IndexerParams &p, const device uchar *q,
+                        const device uchar *weights, int query, int first_head,
+                        thread HeadShare<T, Steps> &share, Place at) {
+    constexpr int width = HEAD_UNITS(T, Steps), total = STAGE_HEADS(T, Steps) * width;
+    const long start = at.group.z * p.q.stride[0] + query * p.q.stride[1];
+    UNROLL for (int i = 0; i * THREADS < total; ++i) {
+        const uint unit = uint(i * THREADS) + at.index;
+        const int head = min(first_head + int(unit / uint(width)), p.heads - 1);
+        share.units[i] = load_unit<T, Direct>(q, p.q.dtype, start + head * p.q.stride[2],
+                                              int(unit % uint(width)), p.dim);
+    }
+    const int head = first_head + int(at.index);
+    share.weight = 0.0f;
+    if (at.index < uint(STAGE_HEADS(T, Steps)) && head < p.heads)
+        share.weight = load_any(weights, p.weights.dtype,
+                                at.group.z * p.weights.stride[0] + query * p.weights.stride[1] +
+                                    head * p.weights.stride[2]);
+}
+
+template <typename T, int Steps>
+inline void stage_heads(thread const HeadShare<T, Steps> &share, threadgroup IndexerMemory &memory,
+                        Place at) {
+    constexpr int width = HEAD_UNITS(T, Steps), total = STAGE_HEADS(T, Steps) * width;
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    UNROLL for (int i = 0; i * THREADS < total; ++i) {
+        const uint unit = uint(i * THREADS) + at.index;
+        if (unit < uint(total))
+            memory.stage[unit + unit / uint(width)] = share.units[i];
+    }
+    if (at.index < uint(STAGE_HEADS(T, Steps)))
+        memory.weights[at.index] = share.weight;
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+// Adds the first `heads` staged heads to the totals, whose rows are keys.
+template <typename T, bool Matrix, int Steps, int KeyTiles>
+inline void add_heads(thread const HeldKeys<T, Matrix, Steps, KeyTiles> &held, int heads,
+                      Tiles<T, Matrix> tiles, threadgroup IndexerMemory &memory,
+                      thread Tile *totals) {
+    constexpr int pitch = (HEAD_UNITS(T, Steps) + 1) * PER_UNIT(T);
+    ROLLED for (int head = 0; head < heads; head += TILE) {
+        Tile products[KeyTiles];
+        UNROLL for (int tile = 0; tile < KeyTiles; ++tile) products[tile] = zero_tile();
+        UNROLL for (int step = 0; step < Steps; ++step) {
+            const typename Tiles<T, Matrix>::Factor factor = tiles.right_transposed(
+                (const threadgroup T *)memory.stage + head * pitch + step * TILE, pitch);
+            UNROLL for (int tile = 0; tile < KeyTiles; ++tile) {
+                tiles.multiply_add(products[tile], held.factors[tile][step], factor);
+            }
+        }
+        UNROLL for (int i = 0; i < 8; ++i) {
+            const float weight = memory.weights[head + tiles.column(i)];
+            UNROLL for (int tile = 0; tile < KeyTiles; ++tile) {
+                totals[tile].e[i % 4] =
+                    fma(weight, rectified(products[tile].e[i]), totals[tile].e[i % 4]);
+            }
+        }
+    }
+}
+
+// The grid is [key groups, query groups, batch]. D is at most 16 * Steps, and there is a head.
+template <typename T, bool Matrix, int Steps, int KeyTiles, bool Direct>
+KERNEL void indexer_scores(constant IndexerParams &p, const device uchar *q,
+                           const device uchar *keys, const device uchar *weights,
+                           const device int *start_pos, const device int *page_table,
+                           device float *result, threadgroup IndexerMemory &memory, Place at) {
+    constexpr int span = SIMDS * KeyTiles * TILE, stage = STAGE_HEADS(T, Steps);
+    const int start = start_of(p, start_pos, at);
+    const int first_query = int(at.group.y) * p.group_queries;
+    const int end_query = min(first_query + p.group_queries, p.queries);
+    const int most_visible = visible_keys(p, start, end_query - 1);
+    Tiles<T, Matrix> tiles;
+    tiles.start(memory.probe, at);
+
+    const uint end = uint(p.selecting ? most_visible : p.length);
+    for (uint next = at.group.x * uint(span); next < end; next += uint(p.key_groups * span)) {
+        const int block = int(next), first_key = block + int(at.simd) * KeyTiles * TILE;
+        int query = first_query;
+        for (; query < end_query && visible_keys(p, start, query) <= block; ++query) {
+            const int key = block + int(at.index);
+            if (!p.selecting && at.index < uint(span) && key < p.length)
+                store_score(p, result, query, key, false, 0.0f, at);
+        }
+        if (query == end_query)
+            continue;
+
+        HeadShare<T, Steps> share;
+        fetch_heads<T, Steps, Direct>(p, q, weights, query, 0, share, at);
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        HeldKeys<T, Matrix, Steps, KeyTiles> held;
+        hold_keys<T, Matrix, Steps, KeyTiles, Direct>(p, keys, page_table, first_key, most_visible,
+                                                      tiles, memory, held, at);
+        uint paged = 0u; // a bit for each of this lane's elements in the totals' first columns
+        UNROLL for (int i = 0; i < 4 * KeyTiles; ++i) {
+            const int key = first_key + i / 4 * TILE + tiles.row(i % 4);
+            if (tiles.column(i % 4) == 0 && key < most_visible &&
+                key_position(p, page_table, key, at) >= 0)
+                paged |= 1u << i;
+        }
+
+        for (; query < end_query; ++query) {
+            Tile totals[KeyTiles];
+            UNROLL for (int tile = 0; tile < KeyTiles; ++tile) totals[tile] = zero_tile();
+            for (int head = 0; head < p.heads; head += stage) {
+                stage_heads(share, memory, at);
+                const bool more = head + stage < p.heads;
+                if (more || query + 1 < end_query)
+                    fetch_heads<T, Steps, Direct>(p, q, weights, more ? query : query + 1,
+                                                  more ? head + stage : 0, share, at);
+                add_heads(held, min(stage, p.heads - head), tiles, memory, totals);
+            }
+            const int visible = visible_keys(p, start, query);
+            UNROLL for (int tile = 0; tile < KeyTiles; ++tile) {
+                const Tile sums = tiles.row_sums(totals[tile]);
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    const int key = first_key + tile * TILE + tiles.row(i);
+                    const bool shown = key < visible && ((paged >> (4 * tile + i)) & 1u) != 0u;
+                    if (tiles.column(i) == 0 && key < p.length)
+                        store_score(p, result, query, key, shown, sums.e[i], at);
+                }
+            }
+        }
+    }
+}
