@@ -80,7 +80,7 @@ def partial_topk(
     """Lists the k best of each part of each row, in one dispatch.
 
     `scores` is [outer, rows, N], with dense rows. Returns values and indices, [outer, rows, parts,
-    k], sorted and padded with (NaN, -1). For k up to MAX_MERGED_K there are at most that many parts.
+    k], sorted and padded with (NaN, -1). Up to k = MAX_MERGED_K, parts are at most that many.
     """
     outer, rows, length = scores.shape
     part_length = _part_length(planner, scores, k)
