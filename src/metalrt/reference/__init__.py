@@ -7,6 +7,8 @@ from metalrt.reference._gdn import (
     gdn_gating,
     gdn_layer,
 )
+from metalrt.reference._indexer import indexer_scores, indexer_topk
+from metalrt.reference._topk import topk
 
 __all__ = [
     "causal_conv1d",
@@ -14,4 +16,7 @@ __all__ = [
     "gated_delta_rule",
     "gdn_gating",
     "gdn_layer",
+    "indexer_scores",
+    "indexer_topk",
+    "topk",
 ]
