@@ -41,7 +41,7 @@ _SYNONYMS = {
     "dispatch_threads_per_threadgroup": "threads_per_threadgroup",
     "dispatch_simdgroups_per_threadgroup": "simdgroups_per_threadgroup",
 }
-_SPACES = ("device", "constant", "threadgroup", "thread")
+SPACES = ("device", "constant", "threadgroup", "thread")
 _UNSUPPORTED = ("function_constant", "host_name", "stage_in", "vertex", "fragment")
 _POSITION_TYPE = re.compile(r"(?:metal::)?(uint|ushort)(?:32_t)?([23]?)")
 _SUBSET = "is outside the subset of Metal that runs on this device"
@@ -86,6 +86,12 @@ class Translation(NamedTuple):
 def translate(source: str) -> Translation:
     """Raises CompileError, with the line, for what is outside the subset."""
     tokens = Tokens(source)
+    entries = rewrite(tokens)
+    return Translation(tokens.text(), entries)
+
+
+def rewrite(tokens: Tokens) -> tuple[Entry, ...]:
+    """Translates in place, for a caller that goes on to rewrite more."""
     entries: list[Entry] = []
     body, depth = range(0), 0
     for index, word in enumerate(tokens.words):
@@ -93,7 +99,7 @@ def translate(source: str) -> Translation:
             continue
         if word == "#" and tokens[index + 1] == "include":
             _drop_include(tokens, index)
-        elif word in _SPACES:
+        elif word in SPACES:
             _rewrite_space(tokens, index, len(entries) - 1 if index in body else None)
         elif word == "double":
             tokens.refuse(index, "'double' is not supported in Metal")
@@ -106,7 +112,7 @@ def translate(source: str) -> Translation:
             if any(entry.name == other.name for other in entries):
                 tokens.refuse(index, f"kernel '{entry.name}' is defined twice")
             entries.append(entry)
-    return Translation(tokens.text(), tuple(entries))
+    return tuple(entries)
 
 
 def _drop_include(tokens: Tokens, index: int) -> None:
@@ -208,7 +214,7 @@ def _parse_argument(tokens: Tokens, item: range) -> BufferArgument | PositionArg
     name = words.pop()
     if words[-1] == "const":
         words.pop()
-    kind = [word for word in words if word not in (*_SPACES, "const", "volatile", "*", "&")]
+    kind = [word for word in words if word not in (*SPACES, "const", "volatile", "*", "&")]
     spelled = re.sub(r" ?([^\w ]) ?", r"\1", " ".join(kind))
     attribute, value = next(iter(attributes.items()), ("buffer", None))
     attribute = _SYNONYMS.get(attribute, attribute)
