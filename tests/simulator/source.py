@@ -78,7 +78,8 @@ static const SimulatorArgument simulator_arguments{number}[] = {{
 def _row(number, entry):
     variables = f"simulator::variables<{number}>"
     return f"""
-    simulator_programs[{number}] = {{simulator_entry{number}, {variables}, __ehdr_start, _edata}};
+    simulator_programs[{number}] = {{
+        simulator_entry{number}, {variables}, __ehdr_start, _edata, simulator_shipped}};
     simulator_kernels[{number}] = {{
         "{entry.name}", simulator_arguments{number}, {len(entry.buffers)},
         uint32_t({entry.max_threads or "SIMULATOR_MAX_THREADS"}),
@@ -93,6 +94,7 @@ def library_source(msl):
     return f"""#line 1 "program_source"
 {tokens.text()}
 #line 1 "simulator"
+constexpr bool simulator_shipped = {str("#define KERNEL inline" in msl).lower()};
 {"".join(itertools.starmap(_wrapper, enumerate(entries)))}
 static simulator::Program simulator_programs[{len(entries)} + 1];
 static SimulatorKernel simulator_kernels[{len(entries)} + 1];

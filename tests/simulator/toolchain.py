@@ -15,7 +15,15 @@ from tests.simulator.source import library_source
 HERE = Path(__file__).parent
 CLANG = "clang++-22"
 
-_MACHINE = ["-mavx2", "-mfma", "-mf16c", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-fno-plt"]
+_MACHINE = [
+    "-mavx2",
+    "-mfma",
+    "-mf16c",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fPIC",
+    "-fno-plt",
+]
 _NO_LIBRARY = ["-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"]
 
 # How clang is made to read C++ as Metal's compiler does.
@@ -31,7 +39,6 @@ _SHADER = [
     *_MACHINE,
     *("-std=c++17", "-O1", "-gline-tables-only", "-fno-strict-aliasing", "-fwrapv"),
     "-ftrivial-auto-var-init=pattern",  # NaN in an uninitialised variable
-    "-fno-unroll-loops",
 ]
 _CHECKED = [
     "-fsanitize=thread",
@@ -103,7 +110,12 @@ def workshop():
 def with_header(name, flags, *, bfloat, matrix):
     """The flags, and those that put a precompiled header of include/ before the source."""
     include = workshop() / "include"
-    flags = [*flags, f"-I{include}", f"-DSIMULATE_BFLOAT={bfloat:d}", f"-DSIMULATE_MATRIX={matrix:d}"]
+    flags = [
+        *flags,
+        f"-I{include}",
+        f"-DSIMULATE_BFLOAT={bfloat:d}",
+        f"-DSIMULATE_MATRIX={matrix:d}",
+    ]
     header = cached(
         workshop() / f"{digest(name, flags)}.pch",
         lambda path: run_tool(CLANG, *flags, "-xc++-header", include / name, "-o", path),
@@ -137,7 +149,9 @@ def build(source, *, bfloat=True, matrix=True, sanitize=None):
         run_tool(CLANG, *flags, "-c", "-xc++", "-", "-o", f"{path}.o", text=code)
         try:
             link = [] if sanitize else ["-zdefs", *(f"--wrap={name}" for name in _HOOKS)]
-            run_tool("ld", "-shared", "-Bsymbolic", "-o", path, f"{path}.o", runtime, *link, "-lm", "-lc")
+            run_tool(
+                "ld", "-shared", "-Bsymbolic", "-o", path, f"{path}.o", runtime, *link, "-lm", "-lc"
+            )
         finally:
             os.unlink(f"{path}.o")
 

@@ -18,16 +18,24 @@
 #define _WIDTHS(F, T, ...) F(T, 2, __VA_ARGS__) F(T, 3, __VA_ARGS__) F(T, 4, __VA_ARGS__)
 
 #define _UNARY(T, f, value)                                                                        \
-    METAL_FUNC T f(T x) { return T(value); }                                                       \
+    METAL_FUNC T f(T x) {                                                                          \
+        return T(value);                                                                           \
+    }                                                                                              \
     _WIDTHS(_VECTOR1, T, f)
 #define _BINARY(T, f, value)                                                                       \
-    METAL_FUNC T f(T x, T y) { return T(value); }                                                  \
+    METAL_FUNC T f(T x, T y) {                                                                     \
+        return T(value);                                                                           \
+    }                                                                                              \
     _WIDTHS(_VECTOR2, T, f)
 #define _TERNARY(T, f, value)                                                                      \
-    METAL_FUNC T f(T x, T y, T z) { return T(value); }                                             \
+    METAL_FUNC T f(T x, T y, T z) {                                                                \
+        return T(value);                                                                           \
+    }                                                                                              \
     _WIDTHS(_VECTOR3, T, f)
 #define _TEST(T, f, value)                                                                         \
-    METAL_FUNC bool f(T x) { return value; }                                                       \
+    METAL_FUNC bool f(T x) {                                                                       \
+        return value;                                                                              \
+    }                                                                                              \
     _WIDTHS(_VECTOR_TEST, T, f)
 #define _LIBM1(T, name) _UNARY(T, name, __builtin_##name##f(x))
 #define _LIBM2(T, name) _BINARY(T, name, __builtin_##name##f(x, y))
@@ -39,7 +47,8 @@
     _LIBM1(T, acos) _LIBM1(T, atan) _LIBM1(T, sinh) _LIBM1(T, cosh) _LIBM1(T, tanh)                \
     _LIBM1(T, floor) _LIBM1(T, ceil) _LIBM1(T, trunc) _LIBM1(T, round) _LIBM1(T, rint)             \
     _LIBM1(T, fabs) _LIBM2(T, pow) _LIBM2(T, atan2) _LIBM2(T, fmod) _LIBM2(T, fmin)                \
-    _LIBM2(T, fmax) _LIBM2(T, copysign)                                                            \
+    _LIBM2(T, fmax) _LIBM2(T, copysign) _LIBM2(T, fdim) _LIBM1(T, acosh) _LIBM1(T, asinh)         \
+    _LIBM1(T, atanh)                                                                               \
     _UNARY(T, abs, __builtin_fabsf(x))                                                             \
     _UNARY(T, rsqrt, 1.0f / __builtin_sqrtf(x))                                                    \
     _UNARY(T, fract, __builtin_fminf(x - __builtin_floorf(x), 0x1.fffffep-1f))                     \
@@ -63,6 +72,7 @@
     }                                                                                              \
     METAL_FUNC T length_squared(T##N x) { return dot(x, x); }                                      \
     METAL_FUNC T length(T##N x) { return sqrt(dot(x, x)); }                                        \
+    METAL_FUNC T distance(T##N x, T##N y) { return length(x - y); }                                \
     METAL_FUNC T##N normalize(T##N x) { return x * rsqrt(dot(x, x)); }
 
 #define _VECTOR_SELECT(T, N, ...)                                                                  \
@@ -91,6 +101,7 @@
     _UNARY(T, reverse_bits, __builtin_elementwise_bitreverse(x))                                   \
     _BINARY(T, min, x < y ? x : y)                                                                 \
     _BINARY(T, max, x > y ? x : y)                                                                 \
+    _BINARY(T, rotate, __builtin_elementwise_fshl(x, x, y))                                        \
     _BINARY(T, mulhi, (__int128(x) * y) >> (8 * sizeof(T)))                                        \
     _TERNARY(T, clamp, min(max(x, y), z))                                                          \
     METAL_FUNC T extract_bits(T x, uint offset, uint bits) {                                       \
@@ -106,6 +117,8 @@ namespace metal {
 
 _FOR_FLOATS(_FLOAT)
 _FOR_INTEGERS(_INTEGER)
+METAL_FUNC bool any(bool x) { return x; }
+METAL_FUNC bool all(bool x) { return x; }
 _MASK(2) _MASK(3) _MASK(4)
 
 // Metal has these variants for float alone.

@@ -21,7 +21,8 @@ struct simdgroup_matrix {
     static METAL_FUNC uint _place(int i) { return simulator::fragment_place(simulator::lane(), i); }
     static METAL_FUNC ulong _offset(int i, ulong stride, ulong2 origin, bool transpose) {
         const uint row = _place(i) / 8, column = _place(i) % 8;
-        return (origin.y + (transpose ? column : row)) * stride + origin.x + (transpose ? row : column);
+        return (origin.y + (transpose ? column : row)) * stride + origin.x +
+               (transpose ? row : column);
     }
     METAL_FUNC simulator::Fragment _fragment() const {
         return simulator::Fragment{float(_elements.x), float(_elements.y)};

@@ -23,7 +23,8 @@ METAL_FUNC void simdgroup_barrier(mem_flags, _LINE) {
 
 // The 32-bit type in which a T travels.
 template <typename T>
-using _Word = conditional_t<is_floating_point_v<T>, float, conditional_t<is_signed_v<T>, int, uint>>;
+using _Word =
+    conditional_t<is_floating_point_v<T>, float, conditional_t<is_signed_v<T>, int, uint>>;
 
 template <typename T>
 constexpr simulator::Number _number = is_floating_point_v<T> ? simulator::Number::Float
@@ -31,9 +32,8 @@ constexpr simulator::Number _number = is_floating_point_v<T> ? simulator::Number
                                                              : simulator::Number::Uint;
 
 template <typename T>
-constexpr bool _crosses_lanes =
-    (is_integral_v<T> && sizeof(T) <= 4 && !is_same_v<T, bool>) || is_same_v<T, float> ||
-    is_same_v<T, half>;
+constexpr bool _crosses_lanes = (is_integral_v<T> && sizeof(T) <= 4 && !is_same_v<T, bool>) ||
+                                is_same_v<T, float> || is_same_v<T, half>;
 template <typename T, int N>
 constexpr bool _crosses_lanes<vec<T, N>> = _crosses_lanes<T>;
 

@@ -29,6 +29,7 @@ struct Program {
     Variable *threadgroup_variables;
     const char *constants_low; // the part of the library that holds its constants
     const char *constants_high;
+    bool needs_all_lanes; // at SIMD-group functions, as the shipped kernels do on CUDA
 };
 
 } // namespace simulator

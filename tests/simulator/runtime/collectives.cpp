@@ -120,9 +120,10 @@ void resolve(Thread *lanes, uint32_t live) {
 
 } // namespace simulator
 
-// The compiler calls this for a conversion to bfloat, and GCC 12's run-time library lacks it.
-extern "C" __bf16 __truncsfbf2(float value) {
+// The compiler calls this for a conversion to bfloat, and GCC 12's run-time library lacks it. The
+// result is the low half of a float's register: returning a __bf16 would call this function.
+extern "C" float __truncsfbf2(float value) {
     const unsigned bits = __builtin_bit_cast(unsigned, value);
     const unsigned rounded = value != value ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);
-    return __builtin_bit_cast(__bf16, uint16_t(rounded >> 16));
+    return __builtin_bit_cast(float, rounded >> 16);
 }

@@ -31,7 +31,7 @@ struct Region {
     uintptr_t low;
     size_t size;
     bool writable;
-    const char *name;  // of a buffer argument
+    const char *name; // of a buffer argument
     History *history; // of a threadgroup variable
 
     bool holds(uintptr_t address, size_t bytes) const {
@@ -88,8 +88,9 @@ void check_races(const Region &region, uintptr_t address, size_t size, Access ac
     uintptr_t least = 1ull << 36;
     for (const Region *region = regions; region < regions + region_count; ++region) {
         const uintptr_t end = region->low + region->size;
-        const uintptr_t distance =
-            address < region->low ? region->low - address : address > end ? address - end : 0;
+        const uintptr_t distance = address < region->low ? region->low - address
+                                   : address > end       ? address - end
+                                                         : 0;
         if (region->name && distance < least)
             nearest = region, least = distance;
     }

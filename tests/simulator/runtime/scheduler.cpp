@@ -62,7 +62,8 @@ void thread_main() {
         const unsigned position = rest < length ? rest : rest % length;
         rest = rest < length ? 0 : rest / length;
         at.thread_position_in_threadgroup[axis] = position;
-        at.thread_position_in_grid[axis] = at.threadgroup_position_in_grid[axis] * length + position;
+        at.thread_position_in_grid[axis] =
+            at.threadgroup_position_in_grid[axis] * length + position;
     }
     program->entry(slots, at);
     block(State::Finished);
@@ -87,7 +88,8 @@ bool report_divergence(const Thread &a, const Thread &b) {
     const Thread *pair[] = {&a, &b};
     char places[2][64];
     for (int i = 0; i < 2; ++i) {
-        const char *what = pair[i]->state == State::AtCollective ? "SIMD-group function" : "barrier";
+        const char *what =
+            pair[i]->state == State::AtCollective ? "SIMD-group function" : "barrier";
         if (pair[i]->state == State::Finished)
             strcpy(places[i], "has returned");
         else
@@ -127,6 +129,8 @@ bool run_simd_group(unsigned simd) {
         }
         if (!waiting || waiting->state == State::AtGroupBarrier)
             return true;
+        if (program->needs_all_lanes && ~live)
+            return report_divergence(*waiting, lanes[__builtin_ctz(~live)]);
         if (waiting->state == State::AtSimdBarrier)
             order_simd_group(simd);
         else
@@ -176,7 +180,8 @@ bool run_grid(const SimulatorDispatch &dispatch) {
 }
 
 bool prepare(const SimulatorKernel &kernel, const SimulatorDispatch &dispatch) {
-    const uint64_t count = uint64_t(dispatch.threads[0]) * dispatch.threads[1] * dispatch.threads[2];
+    const uint64_t count =
+        uint64_t(dispatch.threads[0]) * dispatch.threads[1] * dispatch.threads[2];
     if (!count || count > kernel.max_threads || count > SIMULATOR_MAX_THREADS) {
         snprintf(message, sizeof message, "cannot run %lu threads a group", count);
         return false;
@@ -208,7 +213,8 @@ void append_source_lines(char *text, size_t size) {
     if (!faulting_code || !dladdr(faulting_code, &library))
         return;
     char command[4096];
-    snprintf(command, sizeof command, SYMBOLIZER " -p -s -f=none --obj='%s' %#tx", library.dli_fname,
+    snprintf(command, sizeof command, SYMBOLIZER " -p -s -f=none --obj='%s' %#tx",
+             library.dli_fname,
              static_cast<const char *>(faulting_code) - 1 - static_cast<char *>(library.dli_fbase));
     if (FILE *lines = popen(command, "r")) {
         const size_t used = strlen(text);
@@ -242,8 +248,8 @@ bool run(const SimulatorKernel *kernel, const SimulatorDispatch *dispatch, char 
     _mm_setcsr(control);
     if (!succeeded && fault_size) {
         const unsigned *at = group.threadgroup_position_in_grid;
-        snprintf(fault, fault_size, "%s, threadgroup (%u, %u, %u): %s\n", kernel->name, at[0], at[1],
-                 at[2], message);
+        snprintf(fault, fault_size, "%s, threadgroup (%u, %u, %u): %s\n", kernel->name, at[0],
+                 at[1], at[2], message);
         append_source_lines(fault, fault_size);
     }
     if (!succeeded && stacks && __asan_unpoison_memory_region)
