@@ -1,20 +1,29 @@
 """The ops. Each runs where its arrays live, and returns the kind of its first argument."""
 
+from metalrt.ops._accept import accept
 from metalrt.ops._conv import causal_conv1d
 from metalrt.ops._delta_rule import gated_delta_rule
+from metalrt.ops._dflash2_select import dflash2_select
 from metalrt.ops._gating import compute_g_beta, gdn_gating
 from metalrt.ops._indexer import indexer_scores, indexer_topk
 from metalrt.ops._layer import GDNWeights, gdn_layer
+from metalrt.ops._round import Draft, Verdict
 from metalrt.ops._topk import topk
+from metalrt.ops._verify_rows import verify_rows
 
 __all__ = [
+    "Draft",
     "GDNWeights",
+    "Verdict",
+    "accept",
     "causal_conv1d",
     "compute_g_beta",
+    "dflash2_select",
     "gated_delta_rule",
     "gdn_gating",
     "gdn_layer",
     "indexer_scores",
     "indexer_topk",
     "topk",
+    "verify_rows",
 ]
