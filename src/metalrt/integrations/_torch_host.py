@@ -1,0 +1,64 @@
+"""What the hosts of PyTorch's devices share: reading tensors, and making them."""
+
+from typing import Any
+
+import torch
+
+from metalrt._dtypes import NAMES
+from metalrt._plan.host import Description, Host
+
+DTYPES = {name: getattr(torch, name) for name in NAMES}
+
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_grad_enabled = torch.is_grad_enabled
+_increment_version = torch._C._increment_version
+
+
+def _check_subclass(array: Any) -> None:
+    if not isinstance(array, torch.Tensor):
+        raise TypeError(f"must be a tensor like the first argument, got {type(array).__name__}")
+    if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"must be a tensor whose memory holds its values, got {type(array).__name__}, "
+            "which defines __torch_dispatch__"
+        )
+
+
+class TorchHost(Host):
+    """The tensors of one torch device."""
+
+    def __init__(self, place: torch.device) -> None:
+        self.place = place
+
+    def describe(self, array: Any) -> Description:
+        """Its address is `data_ptr()`."""
+        if type(array) not in _PLAIN:
+            _check_subclass(array)
+        if array.device != self.place:
+            raise ValueError(
+                f"must be on the device of the first argument ({self.place}), got {array.device}"
+            )
+        if array.requires_grad and _grad_enabled():
+            raise ValueError(
+                "must not require grad while grad mode is on, since metalrt has no backward pass; "
+                "call it under torch.no_grad() or torch.inference_mode(), or pass a detached tensor"
+            )
+        if array.is_neg():
+            raise ValueError("must not be a lazily negated view; pass its resolve_neg()")
+        try:
+            described = array.data_ptr(), array.shape, array.stride(), _NAMES[array.dtype]
+        except KeyError:
+            raise TypeError(f"must be one of {', '.join(NAMES)}, got {array.dtype}") from None
+        except RuntimeError as error:
+            raise TypeError(f"must be a dense tensor with memory of its own ({error})") from None
+        if not described[0] and array.numel():
+            raise ValueError("must have memory, got a tensor whose storage is empty")
+        return described
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+        return torch.empty(shape, dtype=DTYPES[dtype], device=self.place)
+
+    def wrote(self, arrays: list[Any]) -> None:
+        """Lets autograd notice that a tensor which it saved has changed."""
+        _increment_version([array for array in arrays if isinstance(array, torch.Tensor)])

@@ -1,0 +1,6 @@
+#pragma once
+
+struct UploadParams {
+    uint32_t count;
+    uint32_t words[255];
+};
