@@ -1,6 +1,7 @@
 """What is particular to the CUDA back end. These tests need an NVIDIA GPU."""
 
 import ctypes
+import itertools
 import struct
 import subprocess
 import sys
@@ -57,7 +58,7 @@ def test_pageable_memory_is_not_wrapped(cuda):
 def test_each_stage_of_a_graph_waits_for_all_of_the_one_before(cuda, width):
     stages = [cuda.zeros((width, 1 << 16), "int32", storage="private") for _ in range(5)]
     with cuda.capture() as graph:
-        for source, target in zip(stages, stages[1:], strict=False):
+        for source, target in itertools.pairwise(stages):
             for row in range(width):
                 target[row].copy_from(source[(row + 1) % width])
     for seed in range(3):

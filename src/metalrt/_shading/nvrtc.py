@@ -19,6 +19,7 @@ _OPTIONS = (
     "--std=c++17",
     "--device-as-default-execution-space",
     "--minimal",
+    "--no-cache",  # its own cache would start the driver
     "--ftz=true",
     "--fmad=false",
     "--prec-div=true",
