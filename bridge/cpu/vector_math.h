@@ -16,17 +16,22 @@ MRT_INLINE F32 polynomial(F32 x, float constant, Rest... rest) {
 
 // ln 2 in two pieces, the first so short that its product with an exponent is exact.
 constexpr float LN2_HIGH = 0x1.62e4p-1f, LN2_LOW = 0x1.7f7d1cp-20f;
+constexpr float ROUNDER = 0x1.8p23f; // a sum with it holds the nearest integer in its low bits
+constexpr float LOG2_E = 1.44269504f;
+// A minimax fit to exp on |r| <= ln 2 / 2.
+constexpr float EXP_SERIES[] = {
+    1.f, 1.f, 0.49999994f, 0.166665211f, 0.041668389f, 0.00836871564f, 0.00138146023f};
 // Between these, exp gives a normal float.
 constexpr float EXP_LOWEST = -87.3365f, EXP_HIGHEST = 88.72283f;
 
 // Only for EXP_LOWEST <= x <= EXP_HIGHEST.
 MRT_INLINE F32 exp_in_range(F32 x) {
-    constexpr float ROUNDER = 0x1.8p23f; // a sum with it holds the nearest integer in its low bits
-    const F32 sum = mul_add(x, 1.44269504f, splat(ROUNDER)), n = sum - ROUNDER;
+    const F32 sum = mul_add(x, LOG2_E, splat(ROUNDER)), n = sum - ROUNDER;
     const F32 r = mul_add(n, -LN2_LOW, mul_add(n, -LN2_HIGH, x));
-    // A minimax fit on |r| <= ln 2 / 2.
-    const F32 y = polynomial(r, 1.f, 1.f, 0.49999994f, 0.166665211f, 0.041668389f, 0.00836871564f,
-                             0.00138146023f);
+    F32 y = splat(EXP_SERIES[6]);
+    MRT_UNROLL
+    for (int degree = 5; degree >= 0; --degree)
+        y = mul_add(y, r, splat(EXP_SERIES[degree]));
     return F32(U32(y) + (U32(sum) << 23));
 }
 
@@ -66,8 +71,36 @@ MRT_INLINE F32 sigmoid(F32 x) {
     return 1.f / (1.f + exp(-x));
 }
 
+// x / (1 + exp(-x)), for several vectors in step: the chain of dependent operations is longer than
+// a processor looks ahead.
+template <int N>
+MRT_INLINE void silu(F32 (&x)[N]) {
+    constexpr float BIASED = ROUNDER + 127; // so that the sum's low bits are a float's exponent
+    F32 r[N], power[N], y[N];
+    MRT_UNROLL
+    for (int i = 0; i < N; ++i) {
+        // At the lower limit the power is infinite, and at the upper one too small to matter.
+        const F32 limited = min(max(x[i], splat(-88.7f)), splat(40.f));
+        const F32 sum = mul_add(limited, -LOG2_E, splat(BIASED)), n = sum - BIASED;
+        r[i] = mul_add(n, -LN2_LOW, mul_add(n, -LN2_HIGH, -limited));
+        power[i] = F32(U32(sum) << 23);
+        y[i] = splat(EXP_SERIES[6]);
+    }
+    MRT_UNROLL
+    for (int degree = 5; degree >= 0; --degree) {
+        MRT_UNROLL
+        for (int i = 0; i < N; ++i)
+            y[i] = mul_add(y[i], r[i], splat(EXP_SERIES[degree]));
+    }
+    MRT_UNROLL
+    for (int i = 0; i < N; ++i)
+        x[i] /= mul_add(y[i], power[i], splat(1.f));
+}
+
 MRT_INLINE F32 silu(F32 x) {
-    return x / (1.f + exp(-x));
+    F32 one[1] = {x};
+    silu(one);
+    return one[0];
 }
 
 } // namespace

@@ -139,6 +139,26 @@ MRT_NOINLINE void scatter(T *at, int64_t stride, Vector x, int64_t count) {
         at[i * stride] = lanes[i];
 }
 
+// Fewer than LANES floats, perhaps none, without a call that would spill a loop's registers.
+MRT_INLINE F32 load_few(const float *at, int64_t count) {
+#ifdef MRT_ISA_AVX2
+    return _mm256_maskload_ps(at, __m256i(lane_index() < int32_t(count)));
+#else
+    return F32{count > 0 ? at[0] : 0, count > 1 ? at[1] : 0, count > 2 ? at[2] : 0, 0};
+#endif
+}
+MRT_INLINE void store_few(float *at, F32 x, int64_t count) {
+#ifdef MRT_ISA_AVX2
+    if (count > 0)
+        _mm256_maskstore_ps(at, __m256i(lane_index() < int32_t(count)), x);
+#else
+    MRT_UNROLL
+    for (int i = 0; i < LANES - 1; ++i)
+        if (i < count)
+            at[i] = x[i];
+#endif
+}
+
 template <typename T>
 MRT_INLINE auto load(const T *at, int64_t count, int64_t stride = 1) {
     return __builtin_expect(count >= LANES && stride == 1, 1) ? load(at)

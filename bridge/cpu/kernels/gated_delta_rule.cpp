@@ -1,0 +1,84 @@
+// The gated delta rule, on the caller's q, k, v and gates.
+#include "../kernel.h"
+
+#include "../gdn/delta_rule.h"
+#include "params/gated_delta_rule.h"
+
+namespace {
+
+struct Call {
+    const DeltaRuleParams &p;
+    const void *q, *k, *v, *g, *beta;
+    void *o;
+};
+
+class Source {
+  public:
+    static constexpr bool END_WRITES_SHARED = false;
+
+    Source(const Call &call, const Team &team, Arena &) : call(call), p(call.p), team(team) {}
+
+    void begin() const {}
+
+    void load_keys(const Block &block, int first) const {
+        load_key_rows(rows(call.k, p.k, team.key_head, first), block, first, block.k);
+        if (block.outputs)
+            load_key_rows(rows(call.q, p.q, team.key_head, first), block, first, block.q);
+    }
+
+    void load_gates(int first, int count, float *g, float *beta) const {
+        const Sequence &s = team.sequence;
+        const Grid gates = grid_of(call.g, p.g, s.row, 1, 2).at(s.start + first, 0);
+        const Grid strengths = grid_of(call.beta, p.beta, s.row, 1, 2).at(s.start + first, 0);
+        for (int h = 0; h < team.size; ++h) {
+            for (int t = 0; t < count; ++t) {
+                *g++ = gates.element(t, team.head(h));
+                *beta++ = strengths.element(t, team.head(h));
+            }
+        }
+    }
+
+    void load_values(const Block &block, int first, int h) const {
+        const Grid v = rows(call.v, p.v, team.head(h), first);
+        load_rows(v, block.tokens, p.value_dim, block.v, block.value_pitch);
+    }
+
+    void store_outputs(const Block &block, int first, int h) const {
+        const Grid o = rows(call.o, p.o, team.head(h), first);
+        store_rows(o, block.tokens, p.value_dim, block.o, block.value_pitch);
+    }
+
+    void end() const {
+        for (int h = 0; h < team.size && p.outputs; ++h)
+            zero_unused(team.sequence, head_of(call.o, p.o, team.sequence.row, team.head(h)),
+                        p.value_dim);
+    }
+
+  private:
+    Grid rows(const void *data, const Operand &layout, int head, int first) const {
+        return head_of(data, layout, team.sequence.row, head).at(team.sequence.start + first, 0);
+    }
+
+    void load_key_rows(const Grid &from, const Block &block, int, float *to) const {
+        load_rows(from, block.tokens, p.key_dim, to, KEY_PITCH);
+        if (p.qk_l2norm)
+            normalize_rows(to, block.tokens, p.key_dim);
+    }
+
+    const Call &call;
+    const DeltaRuleParams &p;
+    const Team &team;
+};
+
+mrt_status run(Cpu cpu, const DeltaRuleParams &p, const void *q, const void *k, const void *v,
+               const void *g, const void *beta, const float *state, float *state_out,
+               const int *offsets, const int *lengths, const int *slots, const int *fresh,
+               const int *keep, void *o) {
+    const Sequences sequences(p.batch, offsets, lengths, slots, fresh, keep);
+    return run_rule<Source>(cpu, Call{p, q, k, v, g, beta, o}, Rule(p, state, state_out), sequences,
+                            p.batch.sequences);
+}
+
+} // namespace
+
+MRT_KERNEL(gated_delta_rule, run)

@@ -1,0 +1,165 @@
+// A whole Gated DeltaNet layer. Each block of tokens goes from the convolution through the delta
+// rule to the gated norm without leaving the cache.
+#include "../kernel.h"
+
+#include "../gdn/conv.h"
+#include "../gdn/delta_rule.h"
+#include "params/gdn_layer.h"
+
+namespace {
+
+struct Call {
+    const LayerParams &p;
+    const void *qkv, *z, *a, *b, *conv, *a_log, *dt_bias, *norm, *conv_state;
+    void *conv_state_out, *y;
+};
+
+// Scales a row by `factor`, the norm's gains and SiLU(z), N vectors from column c.
+template <int N>
+MRT_INLINE void gate_vectors(const float *o, float factor, const float *gains, const Grid &z,
+                             const Grid &y, int c, int count) {
+    F32 gates[N];
+    MRT_UNROLL
+    for (int i = 0; i < N; ++i)
+        gates[i] = load_any(z.data, z.dtype, c + i * LANES, count);
+    silu(gates);
+    MRT_UNROLL
+    for (int i = 0; i < N; ++i) {
+        const int at = c + i * LANES;
+        store_any(y.data, y.dtype, at, load(o + at) * factor * load(gains + at) * gates[i], count);
+    }
+}
+
+class Source {
+  public:
+    static constexpr bool END_WRITES_SHARED = true; // the conv state of q and k
+
+    Source(const Call &call, const Team &team, Arena &arena)
+        : call(call), p(call.p), team(team),
+          pitch(round_up(max(p.key_dim, p.value_dim), LANES) + 16),
+          taps(arena.take<float>((VALUES + team.size) * Filter::floats(p.width, pitch))),
+          window(arena.take<float>(window_rows(p.width, BLOCK) * pitch)),
+          gains(arena.take<float>(pitch)) {}
+
+    void begin() const {
+        for (int run = p.outputs ? QUERIES : KEYS; run < VALUES + team.size; ++run)
+            filter(run).fill(grid_of(call.conv, p.conv, first_channel(run), 1, 0), nullptr);
+        if (p.outputs)
+            load_rows(grid_of(call.norm, p.norm, 0, 1, 0), 1, p.value_dim, gains, pitch);
+    }
+
+    void load_keys(const Block &block, int first) const {
+        for (int run = p.outputs ? QUERIES : KEYS; run <= KEYS; ++run) {
+            float *rows = run == KEYS ? block.k : block.q;
+            for (int t = 0; t < block.tokens && p.key_dim % LANES; ++t)
+                store(rows + t * KEY_PITCH + p.key_dim / LANES * LANES, F32{});
+            convolve(filter(run), inputs(run), first, block.tokens, grid_of(rows, KEY_PITCH),
+                     window);
+            normalize_rows(rows, block.tokens, p.key_dim);
+        }
+    }
+
+    void load_gates(int first, int count, float *g, float *beta) const {
+        const Sequence &s = team.sequence;
+        const Grid a = grid_of(call.a, p.a, s.row, 1, 2).at(s.start + first, 0);
+        const Grid b = grid_of(call.b, p.b, s.row, 1, 2).at(s.start + first, 0);
+        float logs[MAX_TEAM * BLOCK] = {};
+        for (int h = 0, i = 0; h < team.size; ++h) {
+            const int head = team.head(h);
+            const float a_log = load_any(call.a_log, p.a_log.dtype, head * p.a_log.stride[0]);
+            const float bias = load_any(call.dt_bias, p.dt_bias.dtype, head * p.dt_bias.stride[0]);
+            for (int t = 0; t < count; ++t, ++i) {
+                logs[i] = a_log;
+                g[i] = a.element(t, head) + bias;
+                beta[i] = b.element(t, head);
+            }
+        }
+        for (int i = 0; i < team.size * count; i += LANES) {
+            store(g + i, -exp(load(logs + i)) * softplus(load(g + i)));
+            store(beta + i, sigmoid(load(beta + i)));
+        }
+    }
+
+    void load_values(const Block &block, int first, int h) const {
+        convolve(filter(VALUES + h), inputs(VALUES + h), first, block.tokens,
+                 grid_of(block.v, block.value_pitch), window);
+    }
+
+    void store_outputs(const Block &block, int first, int h) const {
+        constexpr int N = 4;
+        const Sequence &s = team.sequence;
+        const Grid z = head_of(call.z, p.z, s.row, team.head(h)).at(s.start + first, 0);
+        const Grid y = head_of(call.y, p.y, s.row, team.head(h)).at(s.start + first, 0);
+        const int values = p.value_dim, whole = values / LANES * LANES;
+        float factors[BLOCK];
+        for (int t = 0; t < block.tokens; ++t) {
+            float *o = block.o + t * block.value_pitch;
+            if (whole < values)
+                store(o + whole, load_few(o + whole, values - whole));
+            factors[t] = 1.f / __builtin_sqrtf(dot(o, o, values) / values + p.eps);
+        }
+        for (int t = 0; t < block.tokens; ++t) {
+            const float *o = block.o + t * block.value_pitch;
+            int c = 0;
+            for (; c + N * LANES <= values; c += N * LANES)
+                gate_vectors<N>(o, factors[t], gains, z.at(t, 0), y.at(t, 0), c, LANES);
+            for (; c < values; c += LANES)
+                gate_vectors<1>(o, factors[t], gains, z.at(t, 0), y.at(t, 0), c, values - c);
+        }
+    }
+
+    void end() const {
+        const Sequence &s = team.sequence;
+        for (int h = 0; h < team.size && p.outputs; ++h)
+            zero_unused(s, head_of(call.y, p.y, s.row, team.head(h)), p.value_dim);
+        if (!p.history || !writes_state(s, p.conv_in_place))
+            return;
+        const Grid target = grid_of(call.conv_state_out, p.conv_state_out, s.slot, 2, 1);
+        for (int run = team.leads ? QUERIES : VALUES; run < VALUES + team.size; ++run)
+            advance_history(inputs(run), target.at(0, first_channel(run)), s.kept, channels(run));
+    }
+
+  private:
+    // The team's runs of channels: its queries, its keys, then each head's values.
+    enum { QUERIES, KEYS, VALUES };
+
+    int channels(int run) const { return run < VALUES ? p.key_dim : p.value_dim; }
+
+    int64_t first_channel(int run) const {
+        if (run < VALUES)
+            return int64_t(run * p.key_heads + team.key_head) * p.key_dim;
+        return 2 * p.key_heads * p.key_dim + int64_t(team.head(run - VALUES)) * p.value_dim;
+    }
+
+    Filter filter(int run) const {
+        return {taps + run * Filter::floats(p.width, pitch), pitch, channels(run), p.width, true};
+    }
+
+    ConvInputs inputs(int run) const {
+        const Sequence &s = team.sequence;
+        const ConvInputs all = {grid_of(call.qkv, p.qkv, s.row, 1, 2).at(s.start, 0),
+                                grid_of(call.conv_state, p.conv_state, s.slot, 2, 1), p.history,
+                                s.fresh};
+        return all.at(first_channel(run));
+    }
+
+    const Call &call;
+    const LayerParams &p;
+    const Team &team;
+    const int64_t pitch;
+    float *const taps, *const window, *const gains;
+};
+
+mrt_status run(Cpu cpu, const LayerParams &p, const void *qkv, const void *z, const void *a,
+               const void *b, const void *conv, const void *a_log, const void *dt_bias,
+               const void *norm, const void *conv_state, void *conv_state_out, const float *state,
+               float *state_out, const int *offsets, const int *lengths, const int *slots,
+               const int *fresh, const int *keep, void *y) {
+    const Call call = {p, qkv, z, a, b, conv, a_log, dt_bias, norm, conv_state, conv_state_out, y};
+    const Sequences sequences(p.batch, offsets, lengths, slots, fresh, keep);
+    return run_rule<Source>(cpu, call, Rule(p, state, state_out), sequences, p.batch.sequences);
+}
+
+} // namespace
+
+MRT_KERNEL(gdn_layer, run)
