@@ -62,14 +62,14 @@ _HOOKS = [
 ]
 
 
-def run_tool(*command, text=None):
-    """The output of a compiler or linker. Raises CompileError with its log."""
+def run_tool(*command, text=None, check=True):
+    """Runs a compiler or linker. With `check`, a failure raises CompileError with its log."""
     # A sanitizer that is preloaded into the tests would slow the tool down, and report its leaks.
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     done = subprocess.run(command, input=text, capture_output=True, text=True, env=environment)
-    if done.returncode:
+    if check and done.returncode:
         raise CompileError(done.stderr)
-    return done.stdout
+    return done
 
 
 def digest(*parts):
