@@ -1,9 +1,9 @@
 """Checks that a shader keeps to what Apple's compiler is known to accept. It is a net with holes.
 
-    python -m tests.simulator.dialect                    every kernel that the doctor's cases plan
-    python -m tests.simulator.dialect topk delta         those whose names hold one of these words
-    python -m tests.simulator.dialect 'name<half, 4>'    one instantiation
-    python -m tests.simulator.dialect path/to/own.metal  a whole library
+python -m tests.simulator.dialect                    every kernel that the doctor's cases plan
+python -m tests.simulator.dialect topk gdn           those of these modules of metalrt._doctor
+python -m tests.simulator.dialect 'name<half, 4>'    one instantiation
+python -m tests.simulator.dialect path/to/own.metal  a whole library
 """
 
 import re
@@ -21,10 +21,10 @@ from tests.simulator.source import rewrite_vector_constructors
 _FLAGS = [*toolchain.LANGUAGE, "-std=c++14", "-Werror=c++17-extensions", "-Werror=c++20-extensions"]
 _DIAGNOSTIC = re.compile(r"^.*?\berror: .*\n(?:(?!.*?\berror: ).*\n)*", re.MULTILINE)
 
-# Metal copies structs between address spaces, which C++ cannot, and accepts `if constexpr`.
+# Metal copies structs between address spaces, which C++ cannot, and takes a little C++17.
 _ALLOWED = re.compile(
     r"implicit copy (constructor|assignment operator)\) not viable: .*address space"
-    r"|constexpr if is a C\+\+17 extension"
+    r"|constexpr if is a C|hexadecimal floating literals are a C"
 )
 
 
@@ -74,8 +74,7 @@ def _chosen(words):
         return {words[0]: Path(words[0]).read_text()}
     if len(words) == 1 and (named := re.fullmatch(r"(\w+)<(.*)>", words[0])):
         return libraries([kernels.Kernel(named[1], tuple(re.findall(r"[^, ]+", named[2])), 32)])
-    planned = set().union(*map(instantiations, METAL_TARGETS))
-    return libraries(k for k in planned if not words or any(word in k.name for word in words))
+    return libraries({k for target in METAL_TARGETS for k in instantiations(target, *words)})
 
 
 def main(words):
@@ -88,7 +87,7 @@ def main(words):
         except CompileError as error:
             failures += 1
             print(error)
-    return "no kernel matches" if not sources else min(failures, 1)
+    return min(failures, 1)
 
 
 if __name__ == "__main__":

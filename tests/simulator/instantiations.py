@@ -1,6 +1,7 @@
 """Lists the kernels that the doctor's cases plan for a target, without running any."""
 
 import functools
+import importlib
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from metalrt._plan.copy import UNIT_TYPES
 from metalrt._plan.host import Host
 from metalrt._plan.plan import Target
 from metalrt._shading.kernels import Kernel
+from metalrt.integrations import _upload
 
 METAL_TARGETS = (Target("metal", 16, True, True), Target("metal", 16, False, False))
 
@@ -43,11 +45,12 @@ class _Recorder(Host):
 
 
 @functools.cache
-def instantiations(target):
-    """The kernels of the doctor's cases, and the copies that any call may stage with, sorted."""
+def instantiations(target, *families):
+    """The kernels of the doctor's cases, or of some families', and those that move data."""
     recorder = _Recorder(target)
-    for case in all_cases():
+    modules = [importlib.import_module(f"metalrt._doctor.{family}") for family in families]
+    for case in [case for module in modules for case in module.cases()] or all_cases():
         args, kwargs = map_arrays(recorder.upload, (case.args, case.kwargs))
         getattr(ops, case.op)(*args, **kwargs)
     copies = (Kernel("strided_copy", (unit,), 256) for unit in UNIT_TYPES.values())
-    return tuple(sorted(recorder.kernels.union(copies)))
+    return tuple(sorted(recorder.kernels.union(copies, [_upload.KERNEL])))

@@ -71,7 +71,8 @@ def _lines_of(code):
 def _lacks_address_space(node, text):
     """`thread` and `auto` leave no trace in a type, so they are looked for in the line's `text`."""
     written = node.type.partition("(")[0] if node.kind in _FUNCTIONS else node.type
-    if not re.search(r"[*&]", written) or _SPACE.search(written) or "implicit" in node.words:
+    outer = re.sub(r"\[.*\]|<.*>", "", written)  # lengths and template arguments may multiply
+    if not re.search(r"[*&]", outer) or _SPACE.search(written) or "implicit" in node.words:
         return False
     before, after = text[: node.place[2] - 1], text[node.place[2] - 1 :]
     return not (
@@ -132,4 +133,6 @@ def lint(code, dump):
             calls.setdefault(node.function.address, set()).add(callee[1])
             places[node.function.address] = node.function.place
     found.update((places[name], "Metal does not support recursion") for name in _recursive(calls))
-    return [f"{file}:{line}:{column}: error: {text}" for (file, line, column), text in found.items()]
+    return [
+        f"{file}:{line}:{column}: error: {text}" for (file, line, column), text in found.items()
+    ]

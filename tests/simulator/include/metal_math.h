@@ -51,7 +51,7 @@
     _LIBM1(T, atanh)                                                                               \
     _UNARY(T, abs, __builtin_fabsf(x))                                                             \
     _UNARY(T, rsqrt, 1.0f / __builtin_sqrtf(x))                                                    \
-    _UNARY(T, fract, __builtin_fminf(x - __builtin_floorf(x), 0x1.fffffep-1f))                     \
+    _UNARY(T, fract, __builtin_fminf(x - __builtin_floorf(x), 0.99999994f   ))                     \
     _UNARY(T, saturate, __builtin_fminf(__builtin_fmaxf(x, 0.0f), 1.0f))                           \
     _UNARY(T, sign, x > T(0) ? T(1) : x < T(0) ? T(-1) : x == x ? x : T(0))                        \
     _BINARY(T, powr, __builtin_powf(x, y))                                                         \
