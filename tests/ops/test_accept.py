@@ -34,7 +34,9 @@ def lanes_of(count, rows, token, candidates, q):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_matches_the_reference(put, rng, dtype, vocabulary):
     logits = normal(rng, (8, 8, vocabulary), dtype, 4.0)
-    verdict = check_accept(put, logits, likely_draft(rng, logits), **sampling(rng, 8, 8))
+    verdict = check_accept(
+        put, logits, likely_draft(rng, logits, agreement=0.6), **sampling(rng, 8, 8)
+    )
     assert len(set(verdict.keep)) > 2
 
 
@@ -56,7 +58,7 @@ def test_many_lanes_and_rows(put, rng, lanes, rows, width):
 
 def test_rows_taken_in_several_waves(gpu, rng, monkeypatch):
     monkeypatch.setattr(_accept, "_WAVE_BYTES", 1)
-    monkeypatch.setattr(_accept, "_SCAN_GROUPS_PER_CORE", 1 / 1024)
+    monkeypatch.setattr(_accept, "_SCAN_GROUPS_PER_CORE", 1)
     put = Guarded(gpu)
     logits = normal(rng, (9, 9, 4999), scale=6.0)  # a shape of its own, so that no plan is cached
     draft = likely_draft(rng, logits, agreement=1.0)
