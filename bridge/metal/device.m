@@ -45,7 +45,7 @@ static void describe(id<MTLDevice> gpu, mrt_device_info *info) {
     info->has_bfloat = family >= 6;
 }
 
-static mrt_status device_open(mrt_device *device, uint32_t index) {
+static mrt_status open_device(mrt_device *device, uint32_t index) {
     @autoreleasepool {
         id<MTLDevice> gpu = find_gpu(index);
         if (!gpu)
@@ -64,7 +64,7 @@ static mrt_status device_open(mrt_device *device, uint32_t index) {
     }
 }
 
-static void device_release(mrt_device *device) {
+static void release_device(mrt_device *device) {
     metal_device *state = metal_device_of(device);
     @autoreleasepool {
         metal_residency_close(state);
@@ -77,13 +77,14 @@ static void device_release(mrt_device *device) {
 /* A graph is replayed by encoding its list again: indirect command buffers take no by-value
  * arguments, and have crashed M1 and M2 GPUs. */
 const mrt_backend mrt_metal_backend = {
-    .device_open = device_open,
-    .device_release = device_release,
+    .device_open = open_device,
+    .device_release = release_device,
     .buffer_create = metal_buffer_create,
     .buffer_wrap = metal_buffer_wrap,
     .buffer_release = metal_buffer_release,
     .pipeline_create = metal_pipeline_create,
     .pipeline_release = metal_pipeline_release,
+    .dispatch_check = metal_dispatch_check,
     .dispatch = metal_dispatch,
     .encoder_create = metal_encoder_create,
     .encoder_release = metal_encoder_release,

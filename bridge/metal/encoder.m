@@ -98,8 +98,8 @@ static void encode(id<MTLComputeCommandEncoder> pass, bool pass_is_new,
         if (dispatch->barrier && (i > 0 || !pass_is_new))
             [pass memoryBarrierWithScope:MTLBarrierScopeBuffers];
         if (i == 0 || dispatch->pipeline != dispatches[i - 1].pipeline) {
-            void *pipeline = dispatch->pipeline->state;
-            [pass setComputePipelineState:(__bridge id<MTLComputePipelineState>)pipeline];
+            const metal_pipeline *pipeline = dispatch->pipeline->state;
+            [pass setComputePipelineState:pipeline->native];
         }
         bind_arguments(pass, dispatch);
         [pass dispatchThreadgroups:size_of(dispatch->groups)

@@ -13,6 +13,10 @@
 
 #include "backend.h"
 
+#if __MAC_OS_X_VERSION_MAX_ALLOWED < 140000
+#error "metalrt needs the macOS 14 SDK or later: update Xcode or its Command Line Tools"
+#endif
+
 /* Whether the SDK declares what macOS 15 added. Each use also asks the running system, through
  * respondsToSelector:, which the compiler does not count as a guard. */
 #define MRT_SDK_15 (__MAC_OS_X_VERSION_MAX_ALLOWED >= 150000)
@@ -25,6 +29,17 @@ typedef struct {
     uint64_t resident_bytes;
     pthread_mutex_t residency_lock;
 } metal_device;
+
+/* What a kernel needs of the argument in one slot; all zero if it reads nothing there. */
+typedef struct {
+    size_t size, alignment;
+} metal_slot;
+
+typedef struct {
+    id<MTLComputePipelineState> native;
+    uint32_t slot_count;
+    metal_slot slots[MRT_MAX_ARGUMENTS];
+} metal_pipeline;
 
 static inline metal_device *metal_device_of(const mrt_device *device) {
     return device->state;
@@ -48,6 +63,7 @@ void metal_buffer_release(mrt_buffer *buffer);
 
 mrt_status metal_pipeline_create(mrt_pipeline *pipeline, const void *code, size_t size);
 void metal_pipeline_release(mrt_pipeline *pipeline);
+mrt_status metal_dispatch_check(const mrt_dispatch *dispatch);
 
 mrt_status metal_encoder_create(mrt_encoder *encoder);
 void metal_encoder_release(mrt_encoder *encoder);

@@ -11,6 +11,8 @@ void metal_residency_open(metal_device *device) {
         ![gpu supportsFamily:MTLGPUFamilyApple7])
         return;
     MTLResidencySetDescriptor *descriptor = [[MTLResidencySetDescriptor alloc] init];
+    if (!descriptor)
+        return; /* the class is linked weakly */
     NSError *error = nil;
     id<MTLResidencySet> set = [gpu newResidencySetWithDescriptor:descriptor error:&error];
     if (!set)

@@ -116,9 +116,15 @@ static const uint64_t GIB = 1 << 30;
     return new_library(source, options, error);
 }
 
-- (id<MTLComputePipelineState>)newComputePipelineStateWithFunction:(id<MTLFunction>)function
-                                                             error:(NSError **)error {
-    return new_pipeline(function, error);
+- (id<MTLComputePipelineState>)
+    newComputePipelineStateWithFunction:(id<MTLFunction>)function
+                                options:(MTLPipelineOption)options
+                             reflection:(MTLComputePipelineReflection **)reflection
+                                  error:(NSError **)error {
+    Pipeline *pipeline = new_pipeline(function, error);
+    if (pipeline && options & MTLPipelineOptionArgumentInfo)
+        *reflection = reflection_of(pipeline->kernel);
+    return pipeline;
 }
 
 - (id<MTLResidencySet>)newResidencySetWithDescriptor:(MTLResidencySetDescriptor *)descriptor
@@ -144,7 +150,7 @@ id<MTLDevice> MTLCreateSystemDefaultDevice(void) {
 
 NSArray<id<MTLDevice>> *MTLCopyAllDevices(void) {
     Device *device = standin.listed_device ? new_device(THIS_GPU) : nil;
-    NSArray *all = new_array(device);
+    NSArray *all = new_array(&device, device != nil);
     objc_release(device);
     return all;
 }

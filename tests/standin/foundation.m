@@ -5,10 +5,10 @@
 #include <string.h>
 
 // Checks the shape of each sequence, which is enough to tell text from other bytes.
-static bool is_utf8(const unsigned char *bytes, size_t length) {
+static bool is_utf8(const char *text) {
     int owed = 0;
-    for (size_t i = 0; i < length; i++) {
-        const int ones = __builtin_clz(~((unsigned)bytes[i] << 24));
+    for (; *text; text++) {
+        const int ones = __builtin_clz(~((unsigned)*text << 24));
         if ((ones == 1) != (owed > 0) || ones > 4)
             return false;
         owed = owed ? owed - 1 : ones ? ones - 1 : 0;
@@ -18,14 +18,12 @@ static bool is_utf8(const unsigned char *bytes, size_t length) {
 
 @implementation NSString
 
-- (instancetype)initWithBytes:(const void *)bytes
-                       length:(NSUInteger)length
-                     encoding:(NSStringEncoding)encoding {
-    if (!RULE(encoding == NSUTF8StringEncoding, "unknown encoding") || !is_utf8(bytes, length)) {
+- (instancetype)initWithCString:(const char *)text encoding:(NSStringEncoding)encoding {
+    if (!RULE(encoding == NSUTF8StringEncoding, "unknown encoding") || !is_utf8(text)) {
         objc_release(self);
         return nil;
     }
-    held = strndup(bytes, length);
+    held = strdup(text);
     return self;
 }
 
@@ -51,18 +49,26 @@ static bool is_utf8(const unsigned char *bytes, size_t length) {
 
 @end
 
+// `held` is a list that ends in nil.
 @implementation NSArray
 
 - (NSUInteger)count {
-    return held != NULL;
+    NSUInteger count = 0;
+    while (((id *)held)[count])
+        count++;
+    return count;
 }
 
 - (id)objectAtIndex:(NSUInteger)index {
-    return RULE(index < self.count, "index %lu is past an array's end", index) ? held : nil;
+    if (!RULE(index < self.count, "index %lu is past an array's end", index))
+        return nil;
+    return ((id *)held)[index];
 }
 
 - (void)dealloc {
-    objc_release(held);
+    for (id *object = held; *object; object++)
+        objc_release(*object);
+    free(held);
 }
 
 @end
@@ -88,6 +94,9 @@ NSError *error_with(const char *text) {
     return objc_autorelease(holding([NSError alloc], objc_retain(string_with(text))));
 }
 
-NSArray *new_array(id object) {
-    return holding([NSArray alloc], objc_retain(object));
+NSArray *new_array(const void *objects, size_t count) {
+    id *list = calloc(count + 1, sizeof(id));
+    for (size_t i = 0; i < count; i++)
+        list[i] = objc_retain(((const id *)objects)[i]);
+    return holding([NSArray alloc], list);
 }

@@ -173,7 +173,7 @@ id<MTLLibrary> new_library(NSString *source, MTLCompileOptions *options, NSError
     return library;
 }
 
-id<MTLComputePipelineState> new_pipeline(id<MTLFunction> object, NSError **error) {
+Pipeline *new_pipeline(id<MTLFunction> object, NSError **error) {
     const Function *function = (Function *)object;
     if (!RULE(function, "a pipeline needs a function"))
         return refusal(error, "computeFunction must not be nil");

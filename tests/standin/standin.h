@@ -60,8 +60,7 @@ const char *sel_getName(SEL selector);
 // Both results are autoreleased.
 NSString *string_with(const char *text);
 NSError *error_with(const char *text);
-// An array of at most one object, retained.
-NSArray *new_array(id object);
+NSArray *new_array(const void *objects, size_t count);
 
 // Whether the macOS being played has this selector.
 bool system_has(SEL selector);
@@ -92,7 +91,8 @@ bool system_has(SEL selector);
 @end
 
 id<MTLLibrary> new_library(NSString *source, MTLCompileOptions *options, NSError **error);
-id<MTLComputePipelineState> new_pipeline(id<MTLFunction> function, NSError **error);
+Pipeline *new_pipeline(id<MTLFunction> function, NSError **error);
+MTLComputePipelineReflection *reflection_of(const SimulatorKernel *kernel); // autoreleased
 id<MTLResidencySet> new_residency_set(void);
 
 @interface Queue : NSObject <MTLCommandQueue> {

@@ -42,9 +42,7 @@ __attribute__((objc_root_class))
 
 @interface NSString : NSObject
 @property(readonly) const char *UTF8String NS_RETURNS_INNER_POINTER;
-- (instancetype)initWithBytes:(const void *)bytes
-                       length:(NSUInteger)length
-                     encoding:(NSStringEncoding)encoding;
+- (instancetype)initWithCString:(const char *)text encoding:(NSStringEncoding)encoding;
 @end
 
 @interface NSError : NSObject

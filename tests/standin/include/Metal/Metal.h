@@ -39,6 +39,16 @@ typedef NS_ENUM(NSUInteger, MTLLanguageVersion) { MTLLanguageVersion3_1 = 0x3000
 
 typedef NS_ENUM(NSUInteger, MTLFunctionType) { MTLFunctionTypeKernel = 3 };
 
+typedef NS_ENUM(NSUInteger, MTLPipelineOption) {
+    MTLPipelineOptionArgumentInfo = 1,
+    MTLPipelineOptionBufferTypeInfo = 2,
+};
+
+typedef NS_ENUM(NSInteger, MTLBindingType) {
+    MTLBindingTypeBuffer = 0,
+    MTLBindingTypeThreadgroupMemory = 1,
+};
+
 typedef NS_ENUM(NSUInteger, MTLDispatchType) {
     MTLDispatchTypeSerial = 0,
     MTLDispatchTypeConcurrent = 1,
@@ -114,6 +124,22 @@ SINCE_MACOS_15
 - (id<MTLFunction>)newFunctionWithName:(NSString *)name;
 @end
 
+@protocol MTLBinding <NSObject>
+@property(readonly) MTLBindingType type;
+@property(readonly) NSUInteger index;
+- (BOOL)isUsed;
+- (BOOL)isArgument;
+@end
+
+@protocol MTLBufferBinding <MTLBinding>
+@property(readonly) NSUInteger bufferAlignment;
+@property(readonly) NSUInteger bufferDataSize;
+@end
+
+@interface MTLComputePipelineReflection : NSObject
+@property(readonly) NSArray<id<MTLBinding>> *bindings;
+@end
+
 @protocol MTLComputePipelineState <NSObject>
 @property(readonly) NSUInteger maxTotalThreadsPerThreadgroup;
 @property(readonly) NSUInteger threadExecutionWidth;
@@ -172,8 +198,11 @@ typedef void (^MTLCommandBufferHandler)(id<MTLCommandBuffer>);
 - (id<MTLLibrary>)newLibraryWithSource:(NSString *)source
                                options:(MTLCompileOptions *)options
                                  error:(NSError **)error;
-- (id<MTLComputePipelineState>)newComputePipelineStateWithFunction:(id<MTLFunction>)function
-                                                             error:(NSError **)error;
+- (id<MTLComputePipelineState>)
+    newComputePipelineStateWithFunction:(id<MTLFunction>)function
+                                options:(MTLPipelineOption)options
+                             reflection:(MTLComputePipelineReflection **)reflection
+                                  error:(NSError **)error;
 #if __MAC_OS_X_VERSION_MAX_ALLOWED >= 150000
 - (id<MTLResidencySet>)newResidencySetWithDescriptor:(MTLResidencySetDescriptor *)descriptor
                                                error:(NSError **)error SINCE_MACOS_15;

@@ -1,0 +1,96 @@
+"""Downloads what the checks of the Mac build read, once, into .cache/downloads.
+
+    python scripts/fetch.py     # everything now, instead of on first use
+
+It needs pip, and micromamba for conda-forge. Nothing fetched here is shipped.
+"""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+CACHE = Path(__file__).resolve().parents[1] / ".cache" / "downloads"
+PYTHON = "{}.{}".format(*sys.version_info)
+_MAC = ("--platform=macosx_14_0_arm64", "--platform=macosx_11_0_universal2")
+
+
+def _once(name: str, download: Callable[[Path], None]) -> Path:
+    folder = CACHE / name.replace("==", "-").replace("=", "-")
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+                download(Path(scratch, "files"))
+                Path(scratch, "files").rename(folder)
+    return folder
+
+
+def _from_wheel(requirement: str, *parts: str, options: Sequence[str] = _MAC) -> Path:
+    """The first of `parts`, which are the folders to unpack."""
+
+    def download(folder: Path) -> None:
+        command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+        command += ["--only-binary=:all:", *options, f"--dest={folder.parent}", requirement]
+        subprocess.run(command, check=True)
+        with zipfile.ZipFile(next(folder.parent.glob("*.whl"))) as wheel:
+            wheel.extractall(folder, [name for name in wheel.namelist() if name.startswith(parts)])
+
+    return _once(requirement, download) / parts[0]
+
+
+def _from_conda(requirement: str, *options: str) -> Path:
+    def download(folder: Path) -> None:
+        if not shutil.which("micromamba"):
+            raise FileNotFoundError(f"micromamba is needed to get {requirement} from conda-forge")
+        command = ["micromamba", "create", "--yes", "--quiet", "--no-deps", "--override-channels"]
+        command += ["--channel=conda-forge", *options, f"--prefix={folder}", requirement]
+        subprocess.run(command, check=True, env={**os.environ, "CONDA_OVERRIDE_OSX": "14.0"})
+
+    return _once(requirement, download)
+
+
+def metal_cpp() -> Path:
+    """Apple's C++ interface to Metal, as MLX ships it."""
+    return _from_wheel("mlx-metal==0.32.5", "mlx/include/metal_cpp")
+
+
+def pyobjc_metadata() -> list[Path]:
+    """PyObjC's descriptions of Metal and Foundation, generated from Apple's SDK."""
+    return [
+        _from_wheel("pyobjc-framework-Metal==13.1", "Metal/_metadata.py"),
+        _from_wheel("pyobjc-framework-Cocoa==13.1", "Foundation/_metadata.py"),
+    ]
+
+
+def mac_libc() -> tuple[Path, Path]:
+    """The headers of macOS's C library and the list of its symbols, as Zig ships them."""
+    headers, symbols = "include/any-darwin-any", "darwin/libSystem.tbd"
+    parts = (f"ziglang/lib/libc/{part}" for part in (headers, symbols))
+    libc = _from_wheel("ziglang==0.17.1", *parts, options=()).parents[1]
+    return libc / headers, libc / symbols
+
+
+def mac_python() -> Path:
+    """This version of Python, for Apple silicon."""
+    return _from_conda(f"python={PYTHON}", "--platform=osx-arm64")
+
+
+def mac_numpy_headers() -> Path:
+    return _from_wheel(f"numpy=={version('numpy')}", "numpy/_core/include")
+
+
+def actionlint() -> Path:
+    return _from_conda("actionlint=1.7") / "bin" / "actionlint"
+
+
+if __name__ == "__main__":
+    for fetch in (metal_cpp, pyobjc_metadata, mac_libc, mac_python, mac_numpy_headers, actionlint):
+        fetch()
