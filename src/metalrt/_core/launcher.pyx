@@ -176,7 +176,11 @@ cdef class Launcher:
             operands.allocate_results(program, self.argument_count)
         if operands.has_values:
             operands.upload_values()
-        return operands.launch(program, self.name)
+        operands.launch(program, self.name)
+        cdef uint64_t given = program.written & ~(program.missing << self.argument_count)
+        if given and operands.host is not None:
+            operands.host.wrote([arrays[slot] for slot in range(len(arrays)) if given >> slot & 1])
+        return 0
 
     cdef int _fill_key(self, Key *key, Operands operands, tuple options) except -1:
         cdef int slot

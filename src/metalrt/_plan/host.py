@@ -39,6 +39,9 @@ class Host(ABC):
     def upload(self, values: np.ndarray) -> Any:
         """An array of the same shape and dtype that holds a call's Python number or list."""
 
+    def wrote(self, arrays: list[Any]) -> None:  # noqa: B027
+        """Hears which of the caller's own arrays a call has written: states, and `out`."""
+
     def stream(self) -> int:
         return 0
 
