@@ -43,6 +43,9 @@ class Registry:
         self._context = context
         self._pipelines: dict[Kernel, Pipeline] = {}
 
+    def __len__(self) -> int:
+        return len(self._pipelines)
+
     def pipeline(self, kernel: Kernel) -> Pipeline:
         # Of two threads that compile at once, both get the pipeline that stays here: queued work
         # relies on that to keep it alive.

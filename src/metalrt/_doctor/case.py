@@ -30,6 +30,11 @@ class Case:
     def __str__(self) -> str:
         return f"{self.op}[{self.label}]"
 
+    def run(self, put: Callable[[np.ndarray], Any], module: Any = ops) -> list[Any]:
+        """Calls the op on arrays that `put` makes from copies, and lists results and arguments."""
+        args, kwargs = map_arrays(lambda x: put(x.copy(order="K")), (self.args, self.kwargs))
+        return arrays_in((getattr(module, self.op)(*args, **kwargs), args, kwargs))
+
 
 def all_cases() -> Iterator[Case]:
     for family in _FAMILIES:
@@ -79,8 +84,5 @@ def relative_error(result: Any, expected: Any) -> float:
 
 def measure(case: Case, put: Callable[[np.ndarray], Any], get: Callable[[Any], Any]) -> float:
     """The worst error in a case's results and arguments, run on the arrays that `put` makes."""
-    args, kwargs = map_arrays(np.copy, (case.args, case.kwargs))
-    expected = arrays_in((getattr(reference, case.op)(*args, **kwargs), args, kwargs))
-    args, kwargs = map_arrays(lambda array: put(array.copy(order="K")), (case.args, case.kwargs))
-    results = arrays_in((getattr(ops, case.op)(*args, **kwargs), args, kwargs))
-    return max(relative_error(get(r), e) for r, e in zip(results, expected, strict=True))
+    pairs = zip(case.run(put), case.run(np.asarray, reference), strict=True)
+    return max(relative_error(get(result), expected) for result, expected in pairs)

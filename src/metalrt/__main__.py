@@ -1,0 +1,5 @@
+import sys
+
+from metalrt._cli import main
+
+sys.exit(main())
