@@ -8,6 +8,7 @@ from metalrt._plan.call import Call
 from metalrt._plan.op import Argument, Op, Result, Role
 from metalrt._plan.planner import Planner
 from metalrt._plan.tensor import Tensor
+from metalrt.ops._conv_plan import plan_conv
 from metalrt.ops._sequences import (
     BATCH_ARGUMENTS,
     MAX_AXIS,
@@ -77,7 +78,7 @@ class _CausalConv(Op):
             call.state, call.in_place, call.batch["all_fresh"] = call.state_out, True, True
 
     def plan(self, planner: Planner, call: Call) -> None:
-        raise NotImplementedError
+        plan_conv(planner, call.fields())
 
 
 _run = Launcher(_CausalConv()).run

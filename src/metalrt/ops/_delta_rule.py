@@ -8,6 +8,7 @@ from metalrt._plan.call import Call
 from metalrt._plan.op import FLOAT32, Argument, Op, Result, Role
 from metalrt._plan.planner import Planner
 from metalrt._plan.tensor import Tensor
+from metalrt.ops._chunked import chunked_from, plan_chunked
 from metalrt.ops._sequences import (
     BATCH_ARGUMENTS,
     NEVER,
@@ -16,9 +17,11 @@ from metalrt.ops._sequences import (
     bind_state,
     check_batch,
     check_state_out,
+    is_uniform,
     refuse_type,
     written_state,
 )
+from metalrt.ops._steps_plan import plan_steps
 
 MAX_KEY_DIM = 256
 MAX_HEADS = 65535
@@ -90,7 +93,15 @@ class _DeltaRule(Op):
         call.in_place = bind_state(call, "state")
 
     def plan(self, planner: Planner, call: Call) -> None:
-        raise NotImplementedError
+        alike = call.q.dtype == call.k.dtype == call.v.dtype
+        fields = call.fields(operands=call.v.dtype if alike else "float32")
+        if call.chunked_from == _METHODS["auto"]:
+            fields["chunked_from"] = max(call.chunked_from, chunked_from(planner.target, fields))
+        any_long = call.batch["max_tokens"] >= fields["chunked_from"]
+        if any_long:
+            plan_chunked(planner, fields)
+        if not (any_long and is_uniform(fields)):
+            plan_steps(planner, fields)
 
 
 _run = Launcher(_DeltaRule()).run

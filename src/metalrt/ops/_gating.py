@@ -1,5 +1,6 @@
 """The gates of Gated DeltaNet: the log of the decay, and the write strength."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from metalrt._core.launcher import Launcher
@@ -8,6 +9,13 @@ from metalrt._plan.op import Argument, Op, Result
 from metalrt._plan.planner import Planner, ceil_div
 
 _THREADS = 128
+
+
+def plan_gating(planner: Planner, fields: Mapping[str, Any]) -> None:
+    """`fields` holds the arrays and options of GatingParams."""
+    rows, heads = fields["a"].shape
+    fields = {**fields, "rows": rows, "heads": heads}
+    planner.dispatch("gdn_gating", fields, ceil_div(rows * heads, _THREADS), _THREADS)
 
 
 class _Gating(Op):
@@ -43,7 +51,7 @@ class _Gating(Op):
         call.decay_is_log = self._decay_is_log
 
     def plan(self, planner: Planner, call: Call) -> None:
-        planner.dispatch("gdn_gating", call.fields(), ceil_div(call.a.size, _THREADS), _THREADS)
+        plan_gating(planner, call.fields())
 
 
 _gdn_gating = Launcher(_Gating("gdn_gating", ("a", "b", "a_log", "dt_bias"), decay_is_log=True)).run

@@ -11,6 +11,7 @@ from metalrt._plan.planner import Planner
 from metalrt._plan.tensor import Tensor
 from metalrt.ops._conv import check_conv
 from metalrt.ops._delta_rule import STATE_ARGUMENTS, WINDOW, check_state, stage_rows
+from metalrt.ops._layer_plan import plan_layer
 from metalrt.ops._sequences import (
     BATCH_ARGUMENTS,
     WHOLE_ROWS,
@@ -85,7 +86,7 @@ class _Layer(Op):
         call.in_place = bind_state(call, "state")
 
     def plan(self, planner: Planner, call: Call) -> None:
-        raise NotImplementedError
+        plan_layer(planner, call.fields())
 
 
 _run = Launcher(_Layer()).run

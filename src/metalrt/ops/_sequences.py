@@ -1,5 +1,6 @@
 """What the ops that carry a state through sequences of tokens share."""
 
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from metalrt._batch import FIELDS, Batch
@@ -62,10 +63,10 @@ def bind_batch(call: Call) -> None:
         call.batch[f"{name}_step"] = -1 if tensor is None else tensor.strides[0]
 
 
-def is_uniform(call: Call) -> bool:
+def is_uniform(fields: Mapping[str, Any]) -> bool:
     """Whether the plan knows that every sequence is live and has all T tokens of its row."""
-    ragged = (call.offsets, call.lengths, call.slots)
-    return all(tensor is None for tensor in ragged) and call.batch["pool"] > 0
+    ragged = any(fields[name] is not None for name in ("offsets", "lengths", "slots"))
+    return not ragged and fields["batch"]["pool"] > 0
 
 
 def check_state_out(call: Call, name: str) -> None:

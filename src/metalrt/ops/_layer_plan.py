@@ -1,0 +1,85 @@
+"""Plans the Gated DeltaNet layer on a GPU.
+
+Short sequences take one fused kernel. Long ones take the convolution, the gates and the chunked
+rule in turn. A last dispatch applies the norm to both, and advances the conv state.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from metalrt._plan.planner import Planner, ceil_div
+from metalrt._plan.tensor import Tensor
+from metalrt.ops._chunked import chunked_from, plan_chunked
+from metalrt.ops._conv_plan import cut_into_runs, plan_conv
+from metalrt.ops._gating import plan_gating
+from metalrt.ops._sequences import is_uniform
+from metalrt.ops._steps_plan import plan_steps
+
+_THREADS = 128
+_NORM_RUN = 4
+
+
+def _conv_fields(layer: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        **layer,
+        "x": layer["qkv"],
+        "y": None,
+        "weight": layer["conv"],
+        "bias": None,
+        "silu": True,
+        "state": layer["conv_state"],
+        "state_out": layer["conv_state_out"],
+        "in_place": layer["conv_in_place"],
+    }
+
+
+def _split_heads(mixed: Tensor, rule: Mapping[str, Any]) -> dict[str, Tensor]:
+    parts, start = {}, 0
+    for name, side in (("q", "key"), ("k", "key"), ("v", "value")):
+        heads, size = rule[f"{side}_heads"], rule[f"{side}_dim"]
+        parts[name] = mixed.narrow(2, start, heads * size).split(2, heads, size)
+        start += heads * size
+    return parts
+
+
+def _plan_long(planner: Planner, rule: Mapping[str, Any], conv: Mapping[str, Any]) -> None:
+    mixed = planner.scratch(conv["x"].shape, "float32")
+    reading = {**conv, "y": mixed, "outputs": True, "in_place": False}
+    plan_conv(planner, reading, only_from=rule["chunked_from"])
+
+    gates = {name: planner.scratch(rule["a"].shape, "float32") for name in ("g", "beta")}
+    rows = {name: planner.matrix(x) for name, x in {"a": rule["a"], "b": rule["b"], **gates}.items()}
+    options = {"decay": rule["a_log"], "decay_is_log": True, "log_decay": True}
+    plan_gating(planner, {**rows, **options, "dt_bias": rule["dt_bias"]})
+    plan_chunked(planner, {**rule, **gates, **_split_heads(mixed, rule)})
+
+
+def _plan_finish(planner: Planner, layer: Mapping[str, Any], conv: Mapping[str, Any]) -> None:
+    batch = layer["batch"] if layer["outputs"] else {**layer["batch"], "max_tokens": 0}
+    runs, count = cut_into_runs(batch, _NORM_RUN if layer["chunked"] else 1)
+    norm_groups = ceil_div(layer["value_heads"], _THREADS // 32) if layer["outputs"] else 0
+    fields = {**conv, **layer, "conv": conv, "runs": runs, "norm_groups": norm_groups}
+    fields.update(state=conv["state"], state_out=conv["state_out"])
+    groups = (count, norm_groups + ceil_div(layer["channels"], _THREADS))
+    planner.dispatch("gdn_finish", fields, groups, _THREADS)
+
+
+def plan_layer(planner: Planner, layer: Mapping[str, Any]) -> None:
+    """`layer` holds LayerParams and its arrays."""
+    conv = _conv_fields(layer)
+    rule = {**layer, "qk_l2norm": True, "method": 0, "operands": layer["qkv"].dtype}
+    rule["chunked_from"] = max(layer["chunked_from"], chunked_from(planner.target, rule))
+
+    def new_outputs() -> Tensor | None:
+        return planner.scratch(layer["z"].shape, "float32") if layer["outputs"] else None
+
+    stepped = chunked = None
+    any_long = layer["batch"]["max_tokens"] >= rule["chunked_from"]
+    if any_long:
+        chunked = new_outputs()
+        _plan_long(planner, {**rule, "o": chunked}, conv)
+    if not (any_long and is_uniform(layer)):
+        stepped = new_outputs()
+        inputs = {**dict.fromkeys("qkv"), "g": layer["a"], "beta": layer["b"]}
+        plan_steps(planner, {**rule, **inputs, "o": stepped}, conv)
+    _plan_finish(planner, {**rule, "stepped": stepped, "chunked": chunked}, conv)

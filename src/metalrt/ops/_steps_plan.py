@@ -1,0 +1,66 @@
+"""Plans the gated delta rule token by token on a GPU, and decides which sequences take it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from metalrt._plan.planner import Planner, ceil_div
+from metalrt._plan.tensor import Tensor
+from metalrt.ops._conv_plan import holds_vectors
+
+_THREADS = 128
+_TEAMS = _THREADS // 8
+_WIDTHS = (64, 128, 256)  # keys are padded with zeros to one of these
+_WINDOW = 8
+_COLUMNS = 2
+_NO_CONV = {
+    **dict.fromkeys(("channels", "width", "history", "silu", "in_place", "outputs"), 0),
+    **dict.fromkeys(("x", "y", "weight", "bias", "state", "state_out")),
+}
+
+
+def _moves_vectors(state: Tensor, along_k: bool, columns: int) -> bool:
+    whole = state.shape[2] % 4 == 0 and state.shape[3] % columns == 0
+    return whole and (holds_vectors(state, 2, 4) if along_k else holds_vectors(state, 3, columns))
+
+
+def plan_steps(
+    planner: Planner, rule: Mapping[str, Any], conv: Mapping[str, Any] | None = None
+) -> None:
+    """Steps through the sequences shorter than `chunked_from`.
+
+    `rule` holds DeltaRuleParams and its arrays. Given ConvParams as `conv`, the kernel is fused, as
+    DeltaStepParams describes; otherwise it also zeroes the outputs outside every sequence.
+    """
+    batch, state = rule["batch"], rule["state"]
+    keys = next(width for width in _WIDTHS if width >= rule["key_dim"])
+    tuned = keys <= 128
+    along_k = not state.unit_stride(3)
+    tokens = 1 if tuned and batch["max_tokens"] <= 1 else _WINDOW if tuned else _WINDOW // 2
+    columns = _COLUMNS
+    slice_shift = (ceil_div(rule["value_dim"], _TEAMS * columns) - 1).bit_length()
+    group_size = rule["value_heads"] // rule["key_heads"]
+    fields = {
+        **rule,
+        "rule": rule,
+        "group_size": group_size,
+        "slice_shift": slice_shift,
+        "loads_vectors": _moves_vectors(state, along_k, columns),
+        "stores_vectors": _moves_vectors(rule["state_out"], along_k, columns),
+    }
+    if conv is None:
+        fields.update(dict.fromkeys(("weight", "conv_state", "a_log", "dt_bias")))
+        fields["conv"] = {**_NO_CONV, "batch": batch}
+    else:
+        fields.update(dict.fromkeys("qkv", conv["x"]))
+        fields.update(conv=conv, weight=conv["weight"], conv_state=conv["state"])
+    planner.dispatch(
+        "delta_steps",
+        fields,
+        (batch["sequences"] << slice_shift, group_size, rule["key_heads"]),
+        _THREADS,
+        Keys=keys,
+        Columns=columns,
+        Tokens=tokens,
+        AlongK=along_k,
+        Fused=conv is not None,
+    )

@@ -1,0 +1,27 @@
+// The activations of Gated DeltaNet. Each goes through exp(-|x|), which cannot overflow.
+#pragma once
+
+#include "common.h"
+
+// MSL has no log1p. For e in 0..1, log(1 + e) = 2 atanh(s) with s = e / (2 + e) <= 1/3, whose
+// series has converged after seven terms.
+inline float softplus(float x) {
+    const float e = exp(-fabs(x));
+    const float s = fast::divide(e, 2.0f + e);
+    float series = 2.0f / 13.0f;
+#pragma unroll
+    for (int power = 11; power > 0; power -= 2)
+        series = fma(series, s * s, 2.0f / float(power));
+    return fma(series, s, max(x, 0.0f));
+}
+
+inline float sigmoid(float x) {
+    const float e = exp(-fabs(x));
+    return (x < 0.0f ? e : 1.0f) / (1.0f + e);
+}
+
+// A long convolution would be bound by the precise exp and division, rather than by memory.
+inline float silu(float x) {
+    const float e = fast::exp(-fabs(x));
+    return fast::divide(x < 0.0f ? x * e : x, 1.0f + e);
+}
