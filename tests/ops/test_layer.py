@@ -82,6 +82,6 @@ def test_ignored_tokens_are_zero_even_without_eps(put, rng):
 def test_a_window_takes_at_most_two_dispatches(dev, put, rng, tokens):
     args = put(layer(rng, (3, tokens), "bfloat16").args)
     batch = Batch(keep=put(np.array([1, 0, 1], np.int32)))
-    before = dev.counters().dispatches
+    before = dev.counters.dispatches
     ops.gdn_layer(*args, batch=batch)
-    assert 1 <= dev.counters().dispatches - before <= 2
+    assert 1 <= dev.counters.dispatches - before <= 2

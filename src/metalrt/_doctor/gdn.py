@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from metalrt._batch import Batch
+from metalrt._doctor import chunked
 from metalrt._doctor.case import Case
 from metalrt._doctor.gdn_inputs import Heads, conv_inputs, layer_inputs, rule_inputs, transposed
 from metalrt._dtypes import FLOATS
@@ -74,3 +75,4 @@ def cases() -> Iterator[Case]:
     for family in (_gating_cases, _conv_cases, _rule_cases, _layer_cases):
         for dtype in FLOATS:
             yield from family(rng, dtype)
+    yield from chunked.cases()

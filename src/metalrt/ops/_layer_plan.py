@@ -48,7 +48,9 @@ def _plan_long(planner: Planner, rule: Mapping[str, Any], conv: Mapping[str, Any
     plan_conv(planner, reading, only_from=rule["chunked_from"])
 
     gates = {name: planner.scratch(rule["a"].shape, "float32") for name in ("g", "beta")}
-    rows = {name: planner.matrix(x) for name, x in {"a": rule["a"], "b": rule["b"], **gates}.items()}
+    rows = {
+        name: planner.matrix(x) for name, x in {"a": rule["a"], "b": rule["b"], **gates}.items()
+    }
     options = {"decay": rule["a_log"], "decay_is_log": True, "log_decay": True}
     plan_gating(planner, {**rows, **options, "dt_bias": rule["dt_bias"]})
     plan_chunked(planner, {**rule, **gates, **_split_heads(mixed, rule)})

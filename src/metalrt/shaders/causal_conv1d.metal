@@ -1,5 +1,5 @@
-// The causal convolution. A run is at least W - 1 tokens, so only a sequence's leading run reads its
-// state, and the same threadgroup can then advance it.
+// The causal convolution. A run is at least W - 1 tokens, so only a sequence's leading run reads
+// its state, and the same threadgroup can then advance it.
 #include "common.h"
 #include "conv_channel.h"
 #include "gates.h"
@@ -45,13 +45,14 @@ KERNEL void conv_rows(constant ConvRunParams &p, const device T *x, const device
             FilterBits bits[4];
 #pragma unroll
             for (int c = 0; c < 4; ++c)
-                bits[c] = fetch_filter(conv_channel(conv, bytes, weight, past, sequence, channel + c),
-                                       conv.width, run.first, true);
+                bits[c] =
+                    fetch_filter(conv_channel(conv, bytes, weight, past, sequence, channel + c),
+                                 conv.width, run.first, true);
 #pragma unroll
             for (int c = 0; c < 4; ++c)
-                filters[c] = start_filter(
-                    conv_channel(conv, bytes, weight, past, sequence, channel + c), bits[c],
-                    run.first);
+                filters[c] =
+                    start_filter(conv_channel(conv, bytes, weight, past, sequence, channel + c),
+                                 bits[c], run.first);
         }
         if (conv.bias.present) {
 #pragma unroll
@@ -69,7 +70,8 @@ KERNEL void conv_rows(constant ConvRunParams &p, const device T *x, const device
                 float4 sums;
 #pragma unroll
                 for (int c = 0; c < 4; ++c) {
-                    const float sum = advance_filter(filters[c], conv.width, inputs[t][c], offset[c]);
+                    const float sum =
+                        advance_filter(filters[c], conv.width, inputs[t][c], offset[c]);
                     sums[c] = conv.silu ? silu(sum) : sum;
                 }
                 if (first + t < run.last)
@@ -116,7 +118,8 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
     const int channels = min(SIDE, conv.channels - base);
     const long to = sequence.row * conv.y.stride[0] + sequence.start * conv.y.stride[1] +
                     base * conv.y.stride[2];
-    // Each SIMD group fetches one tap for every channel, and one of the inputs past the tile's edge.
+    // Each SIMD group fetches one tap for every channel, and one of the inputs past the tile's
+    // edge.
     const int own = min(int(at.lane), channels - 1);
     const int edge = int(at.simd);
     const ConvChannel mine = conv_channel(conv, x, weight, past, sequence, base + own);
@@ -159,7 +162,8 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
 #pragma unroll
                 for (int j = 0; j < TAPS; ++j)
                     if (j < taps)
-                        sums[i] = fma(tile.taps[cell.x][j], tile.inputs[cell.x][cell.y + j], sums[i]);
+                        sums[i] =
+                            fma(tile.taps[cell.x][j], tile.inputs[cell.x][cell.y + j], sums[i]);
             }
             threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);
         }

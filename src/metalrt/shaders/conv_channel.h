@@ -49,7 +49,8 @@ struct FilterBits {
     uint before[TAPS - 1];
 };
 
-// The position is 0, or at least TAPS - 1, so the inputs before it lie all in the state or all in x.
+// The position is 0, or at least TAPS - 1, so the inputs before it lie all in the state or all in
+// x.
 inline FilterBits fetch_filter(ConvChannel channel, int width, int position, bool wanted) {
     const Strand before = position > 0 ? channel.tokens : channel.past;
     const bool has_before = wanted && (position > 0 || !channel.fresh);

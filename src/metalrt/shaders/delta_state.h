@@ -1,8 +1,9 @@
 // The recurrent state in registers, and the one step function of decode, verify and commit.
 //
-// A team of eight lanes holds `Columns` whole columns of S, so a step needs shuffles but no barrier.
-// Member m has rows 4m..4m + 3 of every 32. Sums follow that order, so the bits of a result depend
-// on K alone: not on the state's layout, nor on how many columns or tokens a kernel takes.
+// A team of eight lanes holds `Columns` whole columns of S, so a step needs shuffles but no
+// barrier. Member m has rows 4m..4m + 3 of every 32. Sums follow that order, so the bits of a
+// result depend on K alone: not on the state's layout, nor on how many columns or tokens a kernel
+// takes.
 #pragma once
 
 #include "common.h"

@@ -75,15 +75,14 @@ inline void publish_element(thread Element<Tokens> &element, int width, int firs
 
 // `Tokens` is 1 only if no sequence is longer, and otherwise at least TAPS - 1.
 template <int Keys, int Columns, int Tokens, bool AlongK, bool Fused>
-KERNEL void delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uchar *k,
-                        const device uchar *v, const device uchar *g, const device uchar *beta,
-                        const device float *state, device float *state_out,
-                        const device uchar *weight, const device uchar *conv_state,
-                        const device uchar *a_log, const device uchar *dt_bias,
-                        const device int *offsets, const device int *lengths,
-                        const device int *slots, const device int *fresh, const device int *keep,
-                        device uchar *o, threadgroup StepWindow<Keys, Columns, Tokens> &window,
-                        Place at) {
+KERNEL void
+delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uchar *k,
+            const device uchar *v, const device uchar *g, const device uchar *beta,
+            const device float *state, device float *state_out, const device uchar *weight,
+            const device uchar *conv_state, const device uchar *a_log, const device uchar *dt_bias,
+            const device int *offsets, const device int *lengths, const device int *slots,
+            const device int *fresh, const device int *keep, device uchar *o,
+            threadgroup StepWindow<Keys, Columns, Tokens> &window, Place at) {
     const int slice_width = THREADS / TEAM * Columns;
     const int keys_each = (Keys + THREADS - 1) / THREADS;
     const int spacing = int(sizeof(window.tokens[0]) / sizeof(float));
@@ -105,7 +104,8 @@ KERNEL void delta_steps(constant DeltaStepParams &p, const device uchar *q, cons
     const bool writes_outputs = rule.outputs && column < columns;
     if (!Fused && writes_outputs) {
         const int gaps_end = sequence.end - sequence.length;
-        for (int t = sequence.begin + index / slice_width; t < gaps_end; t += THREADS / slice_width) {
+        for (int t = sequence.begin + index / slice_width; t < gaps_end;
+             t += THREADS / slice_width) {
             const int position = t < sequence.start ? t : t + sequence.length;
             store_any(o, rule.o.dtype, out + position * rule.o.stride[1], 0.0f);
         }
@@ -141,11 +141,11 @@ KERNEL void delta_steps(constant DeltaStepParams &p, const device uchar *q, cons
                                  p.conv.width, first, wanted);
         }
         if (index < slice_width)
-            fetch_element<Fused>(values,
-                                 element_source<Fused>(p, v, rule.v, weight, conv_state, sequence,
-                                                       head, 2 * key_channels + head * rule.value_dim,
-                                                       slice + index),
-                                 p.conv.width, first, index < columns ? count : 0);
+            fetch_element<Fused>(
+                values,
+                element_source<Fused>(p, v, rule.v, weight, conv_state, sequence, head,
+                                      2 * key_channels + head * rule.value_dim, slice + index),
+                p.conv.width, first, index < columns ? count : 0);
 
         // The last SIMD group, which has no part of v, takes the gates: a token to a lane.
         const int gated = index - (THREADS - 32);
@@ -156,10 +156,10 @@ KERNEL void delta_steps(constant DeltaStepParams &p, const device uchar *q, cons
             g_bits = bits_at(
                 strand(g, rule.g, sequence.row * rule.g.stride[0] + head * rule.g.stride[2], 1),
                 token);
-            beta_bits = bits_at(
-                strand(beta, rule.beta,
-                       sequence.row * rule.beta.stride[0] + head * rule.beta.stride[2], 1),
-                token);
+            beta_bits =
+                bits_at(strand(beta, rule.beta,
+                               sequence.row * rule.beta.stride[0] + head * rule.beta.stride[2], 1),
+                        token);
             if (Fused) {
                 a_log_bits = bits_at(strand(a_log, p.a_log, 0, 0), head);
                 dt_bias_bits = bits_at(strand(dt_bias, p.dt_bias, 0, 0), head);

@@ -19,7 +19,8 @@ KERNEL void gdn_gating(constant GatingParams &p, const device uchar *a, const de
 
     const float given = from_bits(decay_bits, p.decay.dtype);
     const float rate = p.decay_is_log ? -exp(given) : given;
-    const float step = softplus(from_bits(a_bits, p.a.dtype) + from_bits(bias_bits, p.dt_bias.dtype));
+    const float step =
+        softplus(from_bits(a_bits, p.a.dtype) + from_bits(bias_bits, p.dt_bias.dtype));
     g[row * p.g.stride[0] + head * p.g.stride[1]] = (p.log_decay ? rate : -rate) * step;
     beta[row * p.beta.stride[0] + head * p.beta.stride[1]] = sigmoid(from_bits(b_bits, p.b.dtype));
 }
