@@ -106,7 +106,8 @@ def rewrite(tokens: Tokens) -> tuple[Entry, ...]:
         elif word in ("{", "}") and not tokens.in_directive[index]:
             depth += 1 if word == "{" else -1
         elif _starts_entry(tokens, index):
-            if depth or tokens.in_directive[index] or tokens[index - 1] == ">":
+            templated = tokens[index - 1] == ">" and not tokens.in_directive[index - 1]
+            if depth or templated or tokens.in_directive[index]:
                 tokens.refuse(index, f"a kernel in a template, a macro or a namespace {_SUBSET}")
             entry, body = _parse_entry(tokens, index)
             if any(entry.name == other.name for other in entries):
