@@ -9,6 +9,7 @@ this shows how the ops fit together, and not a speed-up.
 """
 
 import argparse
+import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -32,11 +33,14 @@ class Decoder:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.cache = DynamicCache(config=model.config)
+        # transformers has renamed this argument.
+        renamed = "cache" in inspect.signature(model.forward).parameters
+        self.options = {"cache" if renamed else "past_key_values": self.cache}
 
     def logits(self, tokens: torch.Tensor, count: int) -> torch.Tensor:
         """[1, count, vocabulary] after the last of `tokens`, of which the cache holds a prefix."""
         unseen = tokens[:, self.cache.get_seq_length() :]
-        return self.model(unseen, past_key_values=self.cache, logits_to_keep=count).logits
+        return self.model(unseen, logits_to_keep=count, **self.options).logits
 
     def rewind(self, length: int) -> None:
         if (extra := self.cache.get_seq_length() - length) > 0:
@@ -46,7 +50,7 @@ class Decoder:
 def propose(
     drafter: Decoder, tokens: torch.Tensor, temperature: float, uniforms: torch.Tensor
 ) -> ops.Draft:
-    """Drafts a token for each uniform. Each call of the selector fills one position of the Draft."""
+    """Drafts a token for each uniform. Each call of the selector fills one position."""
     count, vocabulary = uniforms.shape[1], drafter.model.config.vocab_size
     hidden, codebook = uniforms.new_zeros(1, 2, 1), uniforms.new_zeros(vocabulary, 1)
     fields = (
