@@ -4,12 +4,9 @@
 
 #include "params/batch.h"
 
-#ifdef KERNEL
-#define IN_DEVICE device
-#define IN_CONSTANT constant
-#else
-#define IN_DEVICE
-#define IN_CONSTANT const
+#ifndef KERNEL
+#define device
+#define constant const
 #endif
 
 // The ranges begin..end of all the sequences cover each token exactly once. Within its range, a
@@ -41,10 +38,9 @@ inline int key_head_of(int value_head, int key_heads, int value_heads, bool tile
 
 // Sequence i. An offset below an earlier one is raised to it, so sequences never overlap. In a
 // shader all 32 lanes call this together, with one i, and share that search; the CPU passes lane 0.
-inline Sequence sequence_at(IN_CONSTANT BatchParams &batch, const IN_DEVICE int *offsets,
-                            const IN_DEVICE int *lengths, const IN_DEVICE int *slots,
-                            const IN_DEVICE int *fresh, const IN_DEVICE int *keep, int i,
-                            int lane) {
+inline Sequence sequence_at(constant BatchParams &batch, const device int *offsets,
+                            const device int *lengths, const device int *slots,
+                            const device int *fresh, const device int *keep, int i, int lane) {
     Sequence sequence = {i, 0, 0, batch.tokens, batch.tokens, 0, i, batch.all_fresh != 0};
     if (batch.offsets_step >= 0) {
 #ifdef KERNEL
@@ -81,3 +77,8 @@ inline Sequence sequence_at(IN_CONSTANT BatchParams &batch, const IN_DEVICE int 
         sequence.kept = clamped(keep[long(i) * batch.keep_step], 0, sequence.length);
     return sequence;
 }
+
+#ifndef KERNEL
+#undef device
+#undef constant
+#endif
