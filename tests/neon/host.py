@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from metalrt import _dtypes
+from metalrt._doctor.case import map_arrays
 from metalrt._plan.host import Host
 from metalrt._plan.plan import Target
 from tests.neon.toolchain import emulator_command
@@ -17,12 +18,27 @@ THREADS = 3
 
 
 class Remote:
-    """A NumPy array that ops hand to a NeonHost."""
+    """A NumPy array that ops hand to a NeonHost. It has as much of a Buffer as op tests use."""
 
     def __init__(self, host, array):
         self._metalrt_host = host
         self.array = array
-        self.shape = array.shape
+        self.shape, self.dtype, self.strides = array.shape, array.dtype, array.strides
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(self.array, dtype, copy=copy)
+
+    def __getitem__(self, index):
+        return Remote(self._metalrt_host, np.asarray(self.array[index]))
+
+    def reshape(self, *shape):
+        return Remote(self._metalrt_host, self.array.reshape(*shape))
+
+    def swapaxes(self, first, second):
+        return Remote(self._metalrt_host, self.array.swapaxes(first, second))
+
+    def copy_from(self, data):
+        self.array[...] = np.asarray(data)
 
 
 class Image:
@@ -35,10 +51,16 @@ class Image:
         self.data = bytearray(POISON * (high - low))
         self._elements(self.data)[...] = array
 
-    def _elements(self, data):
+    def _elements(self, data, shift=0):
         array = self.array
         strides = array.strides if array.size else None
-        return np.ndarray(array.shape, array.dtype, data, self.start, strides)
+        return np.ndarray(array.shape, array.dtype, data, self.start + shift, strides)
+
+    def to_array(self):
+        memory = np.empty(len(self.data) + 16, np.uint8)
+        copy = self._elements(memory, (self.misalignment - memory.ctypes.data) % 16)
+        copy[...] = self.array
+        return copy
 
     def update(self, data, written):
         if written:
@@ -74,7 +96,6 @@ class NeonHost(Host):
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment)
         self.instruction_set = self._receive().decode()
-        self.kernels_run = set()
 
     @property
     def running(self):
@@ -83,12 +104,14 @@ class NeonHost(Host):
     def close(self):
         self._process.communicate()
 
-    def put(self, array):
-        return Remote(self, array)
+    def __call__(self, value):
+        """Copies arrays, nested or not, as the `put` fixture does."""
+        return map_arrays(lambda array: Remote(self, Image(array).to_array()), value)
 
-    @staticmethod
-    def get(remote):
-        return remote.array
+    def poisoned(self, shape, dtype="float32"):
+        array = np.empty(shape, _dtypes.to_numpy(dtype))
+        array.reshape(-1).view(np.uint8)[...] = ord(POISON)
+        return Remote(self, array)
 
     def describe(self, remote):
         array = remote.array
@@ -96,12 +119,10 @@ class NeonHost(Host):
         return array.ctypes.data, array.shape, strides, _dtypes.name_of(array.dtype)
 
     def empty(self, shape, dtype):
-        array = np.empty(shape, _dtypes.to_numpy(dtype))
-        array.reshape(-1).view(np.uint8)[...] = ord(POISON)
-        return self.put(array)
+        return self.poisoned(shape, dtype)
 
     def upload(self, values):
-        return self.put(np.array(values))
+        return self(values)
 
     def launch(self, plan, arrays):
         arrays = [*arrays, *(self.empty(tensor.shape, tensor.dtype) for tensor in plan.scratch)]
@@ -118,7 +139,6 @@ class NeonHost(Host):
         written = {*plan.written, *(tensor.slot for tensor in plan.scratch)}
         for slot, (image, reply) in enumerate(zip(images, replies, strict=True)):
             image.update(reply, slot in written)
-        self.kernels_run.update(dispatch.kernel.name for dispatch in plan.dispatches)
 
     def _receive(self):
         header = self._process.stdout.read(8)

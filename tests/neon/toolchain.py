@@ -3,10 +3,12 @@
 import functools
 import shutil
 import subprocess
+from pathlib import Path
 
 import native_build
 
 FOLDER = native_build.ROOT / ".cache" / "neon"
+LINK_MAP = FOLDER / "runner.map"
 # A plain char is signed on macOS, unlike on Linux for Arm.
 TARGET = ("--target=aarch64-linux-gnu", "-mcpu=apple-m1", "-fsigned-char")
 # This core traps instructions that are newer than the M1's.
@@ -24,12 +26,15 @@ def find_tool(*names):
 def build_runner():
     compiler = (find_tool("clang-22", "clang"), *TARGET)
     units = native_build.library_units("darwin", "arm64")
-    units = [unit for unit in units if unit not in native_build.metal_units()]
+    # Leaving the baseline kernels out halves the build, and none can then stand in for NEON's.
+    baseline = [unit for unit in units if "-DMRT_ISA_BASELINE" in unit.flags]
+    absent = [f"-Wl,--defsym=mrt_kernel_{Path(unit.source).stem}_baseline=0" for unit in baseline]
+    units = [unit for unit in units if unit not in baseline + native_build.metal_units()]
     units.append(native_build.Unit("tests/neon/runner.c", "runner.o", ("-O2", "-Wall", "-Ibridge")))
     objects = native_build.compile_units(compiler, units, FOLDER)
     runner = FOLDER / "runner"
-    link = ("-static", "-fuse-ld=lld", "-pthread", "-lm", "-o", runner)
-    subprocess.run([*compiler, *objects, *link], check=True)
+    link = ("-static", "-fuse-ld=lld", "-pthread", "-lm", f"-Wl,-Map={LINK_MAP}", "-o", runner)
+    subprocess.run([*compiler, *objects, *absent, *link], check=True)
     return runner
 
 
