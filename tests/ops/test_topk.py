@@ -37,7 +37,7 @@ def clustered(rng, n):
 def in_few_buckets(rng, n):
     """All the best scores go to four lanes of a GPU's threadgroup, and then its list overflows."""
     quad = np.arange(n) // 4
-    return rng.random(n) + 10 * ((quad - quad // 512 * 200) % 32 < 4)
+    return rng.random(n) + 10 * ((quad - quad // 512 * 201) % 32 < 4)
 
 
 PATTERNS = {

@@ -19,6 +19,7 @@ def cases() -> Iterator[Case]:
     for dtype, k in zip(FLOATS, (1500, 16, 100), strict=True):
         lengths = np.array([3001, 40, 0], np.int32)
         yield Case("topk", f"{dtype}, k={k}", (scores(3, 3001, dtype), k), {"lengths": lengths}, 0)
+    yield Case("topk", "short rows", (scores(2, 257), 8), tolerance=0)
     yield Case("topk", "long row, k=16", (scores(1, 40_001), 16), tolerance=0)
     yield Case("topk", "long row, k=64", (scores(1, 70_001), 64), tolerance=0)
     yield Case("topk", "constant", (np.ones((1, 9000), np.float32), 512), tolerance=0)

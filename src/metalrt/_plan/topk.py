@@ -15,6 +15,7 @@ _WHOLE, _PARTS, _LISTS = range(3)  # enum TopkStage
 _THREADS = 512
 _ROUND = 4 * _THREADS  # the scores that a threadgroup reads with one load per thread
 _BATCH = 8 * _ROUND
+_SHORT_ROW = 512
 
 
 class Limits(NamedTuple):
@@ -110,6 +111,9 @@ def add_topk(
     outer, rows, length = scores.shape
     k = indices.shape[-1]
     fields = topk_fields(scores, values, indices, limits, offset)
+    if k <= MAX_MERGED_K and length <= _SHORT_ROW:
+        planner.dispatch("topk_short", fields, (rows, 1, outer), 32)
+        return
     part_length = _part_length(planner, scores, k)
     if length <= max(part_length, 2 * _BATCH if k <= MAX_MERGED_K else 4 * _BATCH):
         _select(planner, fields, 1)

@@ -13,8 +13,7 @@
 // With D padded to `steps` tiles: elements per unit, units per head, and heads staged at a time.
 #define PER_UNIT(T) int(16 / sizeof(T))
 #define HEAD_UNITS(T, steps) ((steps) * int(sizeof(T)))
-#define STAGE_HEADS(T, steps)                                                                      \
-    (HEAD_UNITS(T, steps) <= 16 ? 64 : HEAD_UNITS(T, steps) <= 32 ? 32 : 16)
+#define STAGE_HEADS(T, steps) (HEAD_UNITS(T, steps) <= 32 ? 32 : 16)
 
 struct IndexerMemory {
     uint4 stage[STAGE_UNITS];
@@ -86,7 +85,7 @@ inline void hold_keys(constant IndexerParams &p, const device uchar *keys,
 template <typename T, int Steps>
 struct HeadShare {
     uint4 units[(STAGE_HEADS(T, Steps) * HEAD_UNITS(T, Steps) + THREADS - 1) / THREADS];
-    float weight;
+    uint weight; // as stored, since converting it would wait for the load
 };
 
 // Spare heads repeat the last with a weight of zero. Zeros would make NaN of an infinite key.
@@ -103,16 +102,26 @@ inline void fetch_heads(constant IndexerParams &p, const device uchar *q,
                                               int(unit % uint(width)), p.dim);
     }
     const int head = first_head + int(at.index);
-    share.weight = 0.0f;
-    if (at.index < uint(STAGE_HEADS(T, Steps)) && head < p.heads)
-        share.weight = load_any(weights, p.weights.dtype,
-                                at.group.z * p.weights.stride[0] + query * p.weights.stride[1] +
-                                    head * p.weights.stride[2]);
+    share.weight = 0u;
+    if (at.index < uint(STAGE_HEADS(T, Steps)) && head < p.heads) {
+        const long index = at.group.z * p.weights.stride[0] + query * p.weights.stride[1] +
+                           head * p.weights.stride[2];
+        if (p.weights.dtype == FLOAT32)
+            share.weight = ((const device uint *)weights)[index];
+        else
+            share.weight = ((const device ushort *)weights)[index];
+    }
+}
+
+inline float widened(uint bits, int dtype) {
+    if (dtype == FLOAT32)
+        return as_type<float>(bits);
+    return dtype == FLOAT16 ? float(as_type<half>(ushort(bits))) : to_float(bf16(bits));
 }
 
 template <typename T, int Steps>
-inline void stage_heads(thread const HeadShare<T, Steps> &share, threadgroup IndexerMemory &memory,
-                        Place at) {
+inline void stage_heads(constant IndexerParams &p, thread const HeadShare<T, Steps> &share,
+                        threadgroup IndexerMemory &memory, Place at) {
     constexpr int width = HEAD_UNITS(T, Steps), total = STAGE_HEADS(T, Steps) * width;
     threadgroup_barrier(mem_flags::mem_threadgroup);
     UNROLL for (int i = 0; i * THREADS < total; ++i) {
@@ -121,7 +130,7 @@ inline void stage_heads(thread const HeadShare<T, Steps> &share, threadgroup Ind
             memory.stage[unit + unit / uint(width)] = share.units[i];
     }
     if (at.index < uint(STAGE_HEADS(T, Steps)))
-        memory.weights[at.index] = share.weight;
+        memory.weights[at.index] = widened(share.weight, p.weights.dtype);
     threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
@@ -195,7 +204,7 @@ KERNEL void indexer_scores(constant IndexerParams &p, const device uchar *q,
             Tile totals[KeyTiles];
             UNROLL for (int tile = 0; tile < KeyTiles; ++tile) totals[tile] = zero_tile();
             for (int head = 0; head < p.heads; head += stage) {
-                stage_heads(share, memory, at);
+                stage_heads(p, share, memory, at);
                 const bool more = head + stage < p.heads;
                 if (more || query + 1 < end_query)
                     fetch_heads<T, Steps, Direct>(p, q, weights, more ? query : query + 1,

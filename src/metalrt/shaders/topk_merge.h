@@ -3,6 +3,8 @@
 
 #include "order_key.h"
 
+#define MERGE_WINDOW 16u
+
 struct Ranked {
     float value; // -inf for padding
     int index;   // -1 for padding
@@ -12,23 +14,27 @@ struct Ranked {
 // Lane r gets the row's r-th best; lanes from k on get padding.
 inline Ranked topk_merge(const device float *values, const device int *indices, uint parts, uint k,
                          uint lane) {
-    // Each lane offers the head of one list, and has already loaded what follows it.
-    uint position = lane * k;
+    uint position = lane * k, chosen = 0u, chosen_key = 0u;
     const uint end = lane < parts ? position + k : 0u;
-    uint head = position < end ? order_key(values[position]) : 0u;
-    float next = position + 1u < end ? values[position + 1u] : as_type<float>(NAN_BITS);
-    uint chosen = 0u, chosen_key = 0u;
-    for (uint rank = 0u; rank < k; ++rank) {
-        const uint best = simd_max(head);
-        const uint winner = simd_min(head == best ? position : 0xffffffffu);
-        if (lane == rank) {
-            chosen = winner;
-            chosen_key = best;
-        }
-        if (position == winner && position < end && head == best) {
-            head = order_key(next);
-            ++position;
-            next = position + 1u < end ? values[position + 1u] : as_type<float>(NAN_BITS);
+    for (uint first = 0u; first < k; first += MERGE_WINDOW) {
+        // Each lane offers the head of one list, from registers, so that no round waits for memory.
+        uint window[MERGE_WINDOW];
+#pragma unroll
+        for (uint i = 0u; i < MERGE_WINDOW; ++i)
+            window[i] = position + i < end ? order_key(values[position + i]) : 0u;
+#pragma unroll
+        for (uint round = 0u; round < MERGE_WINDOW; ++round) {
+            if (first + round >= k)
+                break;
+            const uint best = simd_max(window[0]);
+            const uint offer = window[0] == best ? position : 0xffffffffu;
+            const uint winner = simd_min(offer);
+            chosen = lane == first + round ? winner : chosen;
+            chosen_key = lane == first + round ? best : chosen_key;
+            position += offer == winner ? 1u : 0u;
+#pragma unroll
+            for (uint i = 0u; i + 1u < MERGE_WINDOW; ++i)
+                window[i] = offer == winner ? window[i + 1u] : window[i];
         }
     }
     Ranked result = {-INFINITY, -1};

@@ -38,7 +38,7 @@ inline Entry source_entry(thread const Row &row, uint step) {
 // This thread's quad. Rounds are rotated against each other, so that scores with a period of a
 // power of two, as sorted lists laid end to end have, do not bring all their best to a few threads.
 inline uint quad_of(Row row, uint round) {
-    return round * TOPK_THREADS + (row.index + round * 200u) % TOPK_THREADS;
+    return round * TOPK_THREADS + (row.index + round * 201u) % TOPK_THREADS;
 }
 
 struct KeyBatch {
