@@ -1,0 +1,38 @@
+"""A small onnxruntime graph as a peer, with its arrays bound in place."""
+
+import numpy as np
+
+
+def bound_graph(dev, nodes, inputs, outputs, constants):
+    """A function that runs `nodes`, each (op, input names, output names), on the device's threads.
+
+    The other arguments are NumPy arrays by name. It fills `outputs`; the caller keeps them alive.
+    """
+    import onnx
+    import onnxruntime
+    from onnx import helper
+
+    def declare(arrays):
+        return [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in arrays.items()
+        ]
+
+    graph = helper.make_graph(
+        [helper.make_node(*node) for node in nodes],
+        "peer",
+        declare(inputs),
+        declare(outputs),
+        [onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = dev._registry.target.cores
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    binding = session.io_binding()
+    for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, x in arrays.items():
+            bind(name, "cpu", 0, x.dtype.type, x.shape, x.ctypes.data)
+    return lambda: session.run_with_iobinding(binding)
