@@ -1,5 +1,7 @@
 """A kernel runtime for LLM decode loops on Apple silicon."""
 
+import importlib as _importlib
+
 from metalrt import ops
 from metalrt._batch import Batch
 from metalrt._core.buffer import Buffer
@@ -31,3 +33,9 @@ __all__ = [
     "devices",
     "ops",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "reference":  # loaded on first use, to keep `import metalrt` quick
+        return _importlib.import_module("metalrt.reference")
+    raise AttributeError(f"module 'metalrt' has no attribute {name!r}")

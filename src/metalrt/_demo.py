@@ -6,7 +6,7 @@ head is the next layer's `b`, so that each layer waits for the one before, as in
 
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -81,11 +81,11 @@ class _Model:
             b = outputs[-1][..., 0]
         return outputs
 
-    def snapshot(self, indices: Sequence[int]) -> dict[int, tuple[np.ndarray, ...]]:
+    def snapshot(self, indices: Sequence[int]) -> dict[int, tuple[Any, ...]]:
         return {i: map_arrays(np.array, tuple(self.layers[i])) for i in indices}
 
     def error(
-        self, before: dict[int, tuple[np.ndarray, ...]], inputs: _Inputs, outputs: list[Buffer]
+        self, before: dict[int, tuple[Any, ...]], inputs: _Inputs, outputs: list[Buffer]
     ) -> float:
         """The worst relative error of the layers in a snapshot, taken before `forward`."""
         qkv, z, a, first_b = map(np.array, inputs)

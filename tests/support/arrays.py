@@ -1,5 +1,7 @@
 """Moves test arrays to a device with their strides, between guard zones."""
 
+import ctypes
+
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
@@ -8,6 +10,7 @@ from metalrt._doctor.case import map_arrays, relative_error
 
 FLOATS = _dtypes.FLOATS
 _GUARD = 256
+UNDER_ASAN = hasattr(ctypes.CDLL(None), "__asan_init")
 _POISON = 0xFF  # NaN in every float type, and -1 as an index
 
 
@@ -60,12 +63,15 @@ class Guarded:
     def _place(self, array):
         address = array.__array_interface__["data"][0]
         low, high = byte_bounds(array) if array.size else (address, address)
-        start = _GUARD + low % 16 + address - low
-        image = np.full(high - low + 2 * _GUARD + 16, _POISON, np.uint8)
+        # AddressSanitizer's own guard zones begin where an allocation ends, and catch reads too.
+        exact = UNDER_ASAN and self.dev.kind == "cpu" and array.size
+        guard = 0 if exact else _GUARD
+        start = guard + low % 16 + address - low
+        image = np.full(high - low + low % 16 + 2 * guard, _POISON, np.uint8)
         layout = (array.shape, array.dtype, start, array.strides if array.size else None)
         self._view(image, *layout)[...] = array
         storage = "private" if self.dev.kind == "cuda" else "shared"
-        block = self.dev.array(image, storage=storage)
+        block = self.dev.wrap(image) if exact else self.dev.array(image, storage=storage)
         self._placed.append((block, layout))
         return block._strided(array.shape, array.strides, start, array.dtype)
 

@@ -10,7 +10,6 @@ import pytest
 import metalrt
 
 SIMD = "neon" if platform.machine() in ("arm64", "aarch64") else "avx2"
-LABELS = ("cpu", "cpu-baseline", "metal", "cuda")
 
 
 @functools.cache

@@ -230,8 +230,9 @@ def wrap(Queue queue not None, producer):
         )
     shape = [tensor.shape[axis] for axis in range(tensor.ndim)]
     strides = [tensor.strides[axis] for axis in range(tensor.ndim)] if tensor.strides else None
+    cdef int dtype = _TYPES.index((tensor.code, tensor.bits))
     try:
-        describe(&layout, shape, strides, tensor.bits // 8, _TYPES.index((tensor.code, tensor.bits)))
+        describe(&layout, shape, strides, itemsize(dtype), dtype)
     except ValueError as error:
         raise ValueError(f"wrap: the array {error}") from None
     layout.writable = owner.writable

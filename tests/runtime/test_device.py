@@ -1,0 +1,50 @@
+import os
+
+import pytest
+
+import metalrt
+from tests.support import devices
+from tests.support.processes import run_code
+
+
+def test_devices_are_listed_best_first():
+    kinds = [found.kind for found in metalrt.devices()]
+    assert kinds == [kind for kind in ("metal", "cuda", "cpu") if kind in kinds]
+    assert metalrt.devices()[-1] is metalrt.device("cpu")
+
+
+def test_the_default_is_the_best_unless_the_environment_says(monkeypatch):
+    assert metalrt.device().kind == "cpu"
+    monkeypatch.delenv("METALRT_DEVICE")
+    assert metalrt.device() is metalrt.devices()[0]
+    monkeypatch.setenv("METALRT_DEVICE", "abacus")
+    with pytest.raises(ValueError, match="one of metal, cuda, cpu, got 'abacus'"):
+        metalrt.device()
+
+
+def test_the_cpu_takes_the_simd_path():
+    assert metalrt.device("cpu").architecture == devices.SIMD
+    assert devices.open_device("cpu-baseline").architecture == "baseline"
+
+
+@pytest.mark.linux
+def test_a_missing_device_says_so():
+    code = "try: metalrt.device('metal')\nexcept metalrt.NoDeviceError as error: print(error)"
+    assert "no metal device" in run_code(code, os.environ)
+
+
+def test_the_cpu_compiles_no_shaders():
+    with pytest.raises(metalrt.CompileError, match="need a GPU"):
+        metalrt.device("cpu").compile("kernel void k() {}")
+
+
+def test_importing_opens_no_device_and_no_extra():
+    run_code("""
+        import sys
+        assert not metalrt._device._alive
+        heavy = {"ml_dtypes", "torch", "mlx", "transformers", "metalrt.reference"}
+        assert not heavy & set(sys.modules), heavy & set(sys.modules)
+        ops.topk(np.zeros(4, np.float32), 1)
+        assert "ml_dtypes" not in sys.modules
+        assert metalrt.reference.topk(np.arange(4.0), 1)[1] == 3
+    """)
