@@ -18,6 +18,7 @@ from metalrt._doctor.case import relative_error
 class Timed:
     """A contender. `call` does the work without waiting for a GPU (MLX: returns the arrays).
 
+    On a GPU, the `calls` that one `call` makes must be kept from overlapping, as by one `out`.
     `verify` is called first, once: it runs the work on the initial state, and asserts the result.
     """
 

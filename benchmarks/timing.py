@@ -61,6 +61,7 @@ def _metalrt_graph(dev, call, repeats):
     with dev.capture() as graph:
         for _ in range(repeats):
             call()
+            graph._fence()  # a torch graph's calls run one after another, and so must these
     return graph._device_seconds
 
 

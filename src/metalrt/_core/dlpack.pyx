@@ -117,7 +117,7 @@ cdef bint _whole_elements(const View *view) noexcept:
 def export(Buffer buffer not None, max_version, dl_device, copy):
     cdef Queue queue = buffer.queue
     device = device_of(queue) if dl_device is None else tuple([int(part) for part in dl_device])
-    cdef bint to_host = device == (_CPU, 0)
+    cdef bint to_host = device == (_CPU, 0) and not queue.on_cpu
     cdef bint versioned = max_version is not None and max_version[0] >= 1
     if not to_host and device != device_of(queue):
         raise BufferError(f"a Buffer on {queue.context.kind} cannot be exported to device {device}")

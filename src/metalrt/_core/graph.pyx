@@ -88,6 +88,7 @@ cdef class _Recording(Sink):
     cdef list stages
     cdef list hazards  # of each stage
     cdef dict owners  # by identity
+    cdef Py_ssize_t fence  # the stages before it take no more dispatches
     cdef bint slow
 
     def __cinit__(self, Queue queue not None):
@@ -111,7 +112,9 @@ cdef class _Recording(Sink):
         for i in range(work.count):
             count = work.dispatches[i].argument_count
             stage = len(self.stages)
-            while stage and not (<Hazards>self.hazards[stage - 1]).conflict(ranges, count):
+            while stage > self.fence:
+                if (<Hazards>self.hazards[stage - 1]).conflict(ranges, count):
+                    break
                 stage -= 1
             if stage == len(self.stages):
                 self.stages.append([])
@@ -189,6 +192,11 @@ cdef class Graph:
             for stage in self.stages
             for node in stage
         ]
+
+    def _fence(self):
+        """During capture: keeps later work from starting before what has been recorded."""
+        if self.recording is not None:
+            self.recording.fence = len(self.recording.stages)
 
     def _device_seconds(self):
         """Runs the work once, as a replay does, and returns its device time."""

@@ -138,8 +138,12 @@ cdef class Operands:
                 self.arrays[slot] = self.host.upload(data)
                 self._read_hosted(slot, self.host)
             else:
-                self.arrays[slot] = buffer = allocated(self.queue, &self.space[slot], False)
+                buffer = allocated(self.queue, &self.space[slot], False)
                 memcpy(buffer.memory.contents, cnp.PyArray_DATA(data), buffer.view.high)
+                if self.queue.context.kind == "cuda" and capture() is not None:
+                    # Shared memory lies across the bus there, and every replay would cross it.
+                    buffer = self.queue.device._duplicate(buffer, "private")
+                self.arrays[slot] = buffer
                 self.views[slot] = &buffer.view
         return 0
 
