@@ -36,18 +36,29 @@ struct Cpu {
     }
 };
 
+// Calls body(parts, thread) on some of the threads below `threads`. Each takes numbers below
+// `count` from mrt_cpu_next(parts), and so may carry work over from one part to the next.
+template <typename Body>
+void share_parts(int threads, int64_t count, const Body &body) {
+    const mrt_cpu_task task = [](const void *context, mrt_cpu_parts *parts) {
+        (*static_cast<const Body *>(context))(parts, parts->thread);
+    };
+    if (threads > 1 && count > 1)
+        return mrt_cpu_parallel(threads, count, task, &body);
+    mrt_cpu_parts all = {};
+    all.end = count;
+    task(&body, &all);
+}
+
 // Calls body(part, thread) for each part below `count`, with thread < `threads`. Which thread gets
 // a part varies, so `thread` may only choose a slice of the workspace. A part should take a
 // microsecond or more.
 template <typename Body>
 void parallel(int threads, int64_t count, const Body &body) {
-    const mrt_cpu_task task = [](const void *context, int64_t part, int thread) {
-        (*static_cast<const Body *>(context))(part, thread);
-    };
-    if (threads > 1 && count > 1)
-        return mrt_cpu_parallel(threads, count, task, &body);
-    for (int64_t part = 0; part < count; ++part)
-        task(&body, part, 0);
+    share_parts(threads, count, [&](mrt_cpu_parts *parts, int thread) {
+        for (int64_t part; (part = mrt_cpu_next(parts)) >= 0;)
+            body(part, thread);
+    });
 }
 
 // Hands out consecutive arrays, each on cache lines of its own. Without memory it only measures.

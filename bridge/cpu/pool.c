@@ -111,15 +111,26 @@ static int64_t take(seat *s, bool from_front) {
     }
 }
 
+bool mrt_cpu_take(mrt_cpu_parts *parts) {
+    for (; parts->visited < parts->threads; parts->visited++) {
+        seat *s = &seats[(parts->thread + parts->visited) % parts->threads];
+        const int64_t part = take(s, parts->visited == 0);
+        if (part >= 0) {
+            parts->next = parts->first + part;
+            parts->end = parts->next + 1;
+            return true;
+        }
+    }
+    return false;
+}
+
 static void work(const job *j, int thread) {
     /* A wake-up costs microseconds, so the threads share them out along a binary tree. */
     for (int child = 2 *thread + 1; child <= 2 *thread + 2 && child < j->threads; child++)
         wake(&seats[child]);
-    for (int i = 0; i < j->threads; i++) {
-        seat *s = &seats[(thread + i) % j->threads];
-        for (int64_t part; (part = take(s, i == 0)) >= 0;)
-            j->task(j->context, j->first + part, thread);
-    }
+    mrt_cpu_parts parts = {.first = j->first, .thread = thread, .threads = j->threads};
+    if (mrt_cpu_take(&parts))
+        j->task(j->context, &parts);
 }
 
 static void *serve(void *argument) {
@@ -195,8 +206,7 @@ void mrt_cpu_parallel(int threads, int64_t count, mrt_cpu_task task, const void 
     pthread_once(&fork_watch, watch_forks);
     threads = threads < count ? threads : (int)count;
     if (threads <= 1 || atomic_exchange_explicit(&busy, true, memory_order_acquire)) {
-        for (int64_t part = 0; part < count; part++)
-            task(context, part, 0);
+        task(context, &(mrt_cpu_parts){.end = count});
         return;
     }
     if (seated < threads)

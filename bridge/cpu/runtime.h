@@ -20,11 +20,27 @@ typedef struct mrt_cpu_kernel {
     mrt_status (*run)(int threads, const void *params, void *const *pointers);
 } mrt_cpu_kernel;
 
-typedef void (*mrt_cpu_task)(const void *context, int64_t part, int thread);
+/* One thread's view of a job's parts. */
+typedef struct mrt_cpu_parts {
+    int64_t next, end; /* those that it has taken and not yet begun */
+    int64_t first;     /* the rest belongs to the pool */
+    int thread, threads, visited;
+} mrt_cpu_parts;
 
-/* Runs parts 0..count-1 once each, on threads numbered below `threads`, in the caller's
- * floating-point mode, and returns when all are done. The caller is thread 0, and does all the work
- * itself if the pool is busy or cannot start. */
+/* Takes more parts from the pool, unless none is left. */
+bool mrt_cpu_take(mrt_cpu_parts *parts);
+
+/* The number of a part that no other thread gets, or -1 when there are no more. */
+static inline int64_t mrt_cpu_next(mrt_cpu_parts *parts) {
+    return parts->next < parts->end || mrt_cpu_take(parts) ? parts->next++ : -1;
+}
+
+/* Works until mrt_cpu_next gives -1. */
+typedef void (*mrt_cpu_task)(const void *context, mrt_cpu_parts *parts);
+
+/* Shares parts 0..count-1 among threads numbered below `threads`, in the caller's floating-point
+ * mode, and returns when all are done. The caller is thread 0, and does all the work itself if the
+ * pool is busy or cannot start. */
 void mrt_cpu_parallel(int threads, int64_t count, mrt_cpu_task task, const void *context);
 
 /* At least `size` bytes that belong to the calling thread until its next request, aligned to

@@ -15,6 +15,7 @@
 #endif
 
 #define MRT_INLINE inline __attribute__((always_inline))
+#define MRT_INLINE_LAMBDA __attribute__((always_inline))
 #define MRT_NOINLINE __attribute__((noinline))
 // Before a loop of constant length whose arrays must live in registers.
 #ifdef __clang__
@@ -57,6 +58,30 @@ MRT_INLINE I32 splat(int32_t x) {
 }
 MRT_INLINE U32 splat(uint32_t x) {
     return x - U32{};
+}
+
+// Keeps the compiler from loading `x` afresh for each use, as x86 allows, where loads are scarce.
+MRT_INLINE F32 in_register(F32 x) {
+#ifdef __x86_64__
+    __asm__("" : "+x"(x));
+#endif
+    return x;
+}
+
+template <bool VALUE>
+struct Flag {
+    static constexpr bool value = VALUE;
+};
+
+// Calls body(i, whole) for the vector at each i < length. whole.value is a constant, and is false
+// for a last vector that is not full.
+template <typename Body>
+MRT_INLINE void for_vectors(int64_t length, const Body &body) {
+    int64_t i = 0;
+    for (; i + LANES <= length; i += LANES)
+        body(i, Flag<true>{});
+    if (i < length)
+        body(i, Flag<false>{});
 }
 
 // 0, 1, 2, ...

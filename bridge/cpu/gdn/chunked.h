@@ -11,14 +11,37 @@
 #pragma once
 
 #include "block.h"
+#include "lookahead.h"
 
 namespace {
 
-constexpr int TILE_VECTORS = STRIP_VECTORS / 2;
+constexpr int TILE_VECTORS = REGISTERS / 8;
 constexpr int TILE = TILE_VECTORS * LANES; // columns
 constexpr int TILE_ROWS = 6;               // so that the sums take three quarters of the registers
 
+// A [K, V] state as panels [V / TILE][K][TILE], each of which stays in the nearest cache.
+struct Panels {
+    float *data;
+    int key_dim, value_dim;
+
+    float *panel(int64_t column) const { return data + column * round_up(key_dim, 4); }
+
+    // Rows are padded with zeros, to a multiple of 4.
+    void read(const Grid &head) const {
+        for (int c = 0; c < value_dim; c += TILE) {
+            load_rows(head.at(0, c), key_dim, min(TILE, value_dim - c), panel(c), TILE);
+            __builtin_memset(panel(c) + key_dim * TILE, 0, (-key_dim & 3) * TILE * sizeof(float));
+        }
+    }
+
+    void write(const Grid &head) const {
+        for (int c = 0; c < value_dim; c += TILE)
+            store_rows(head.at(0, c), key_dim, min(TILE, value_dim - c), panel(c), TILE);
+    }
+};
+
 // out = a b, plus `keep` times itself if ACCUMULATE. a[r][i] is at r * A_ROW + i * A_INNER.
+// `inner` is a multiple of 4.
 template <int ROWS, int A_ROW, int A_INNER, bool ACCUMULATE>
 MRT_INLINE void multiply_tile(const float *a, const float *b, int64_t b_pitch, int inner,
                               float *out, int64_t out_pitch, float keep) {
@@ -29,20 +52,21 @@ MRT_INLINE void multiply_tile(const float *a, const float *b, int64_t b_pitch, i
         for (int j = 0; j < TILE_VECTORS; ++j)
             sum[r][j] = ACCUMULATE ? load(out + r * out_pitch + j * LANES) * keep : F32{};
     }
-    do {
-        F32 x[TILE_VECTORS];
+    for (int quads = inner / 4; quads > 0; --quads) {
         MRT_UNROLL
-        for (int j = 0; j < TILE_VECTORS; ++j)
-            x[j] = load(b + j * LANES);
-        MRT_UNROLL
-        for (int r = 0; r < ROWS; ++r) {
+        for (int i = 0; i < 4; ++i, a += A_INNER, b += b_pitch) {
+            F32 x[TILE_VECTORS];
             MRT_UNROLL
             for (int j = 0; j < TILE_VECTORS; ++j)
-                sum[r][j] = mul_add(x[j], a[r * A_ROW], sum[r][j]);
+                x[j] = load(b + j * LANES);
+            MRT_UNROLL
+            for (int r = 0; r < ROWS; ++r) {
+                MRT_UNROLL
+                for (int j = 0; j < TILE_VECTORS; ++j)
+                    sum[r][j] = mul_add(x[j], a[r * A_ROW], sum[r][j]);
+            }
         }
-        a += A_INNER;
-        b += b_pitch;
-    } while (--inner);
+    }
     MRT_UNROLL
     for (int r = 0; r < ROWS; ++r) {
         MRT_UNROLL
@@ -51,40 +75,61 @@ MRT_INLINE void multiply_tile(const float *a, const float *b, int64_t b_pitch, i
     }
 }
 
-// The same for a column of tiles. `rows` is a multiple of 4.
-template <int A_ROW, int A_INNER, bool ACCUMULATE>
-MRT_NOINLINE void multiply(int rows, const float *a, const float *b, int64_t b_pitch, int inner,
-                           float *out, int64_t out_pitch, float keep = 0) {
+// The same for a column of tiles, with between() before each. `rows` is a multiple of 4.
+template <int A_ROW, int A_INNER, bool ACCUMULATE, typename Between>
+MRT_INLINE void multiply(int rows, const float *a, const float *b, int64_t b_pitch, int inner,
+                         float *out, int64_t out_pitch, float keep, const Between &between) {
     int r = 0;
-    for (; r < rows / (2 * TILE_ROWS) * (2 * TILE_ROWS); r += TILE_ROWS)
+    for (; r < rows / (2 * TILE_ROWS) * (2 * TILE_ROWS); r += TILE_ROWS) {
+        between();
         multiply_tile<TILE_ROWS, A_ROW, A_INNER, ACCUMULATE>(a + r * A_ROW, b, b_pitch, inner,
                                                              out + r * out_pitch, out_pitch, keep);
-    for (; r < rows; r += 4)
+    }
+    for (; r < rows; r += 4) {
+        between();
         multiply_tile<4, A_ROW, A_INNER, ACCUMULATE>(a + r * A_ROW, b, b_pitch, inner,
                                                      out + r * out_pitch, out_pitch, keep);
+    }
 }
 
-// The rows of k, then those of q, times a column of tiles. Row BLOCK of `out` is q's first.
-inline void project_block(const Block &b, const float *matrix, int64_t pitch, float *out,
-                          int64_t out_pitch) {
-    const auto rows = multiply<KEY_PITCH, 1, false>;
-    const int count = int(round_up(b.tokens, 4));
-    if (b.outputs && count == BLOCK)
-        return rows(2 * BLOCK, b.k, matrix, pitch, b.key_dim, out, out_pitch, 0);
-    rows(count, b.k, matrix, pitch, b.key_dim, out, out_pitch, 0);
+MRT_NOINLINE inline void project_rows(int rows, const float *a, const float *panel, int key_dim,
+                                      float *out, int64_t out_pitch, Lookahead &ahead) {
+    multiply<KEY_PITCH, 1, false>(rows, a, panel, TILE, int(round_up(key_dim, 4)), out, out_pitch,
+                                  0, [&] { ahead.fetch_row(), ahead.fetch_row(); });
+}
+
+// The rows of k, then those of q, times a panel. Row BLOCK of `out` is q's first.
+inline void project_block(const Block &b, const float *panel, float *out, int64_t out_pitch,
+                          Lookahead &ahead) {
+    const int rows = int(round_up(b.tokens, 4));
+    if (b.outputs && rows == BLOCK)
+        return project_rows(2 * BLOCK, b.k, panel, b.key_dim, out, out_pitch, ahead);
+    project_rows(rows, b.k, panel, b.key_dim, out, out_pitch, ahead);
     if (b.outputs)
-        rows(count, b.q, matrix, pitch, b.key_dim, out + BLOCK * out_pitch, out_pitch, 0);
+        project_rows(rows, b.q, panel, b.key_dim, out + BLOCK * out_pitch, out_pitch, ahead);
+}
+
+// panel = decay panel + k^T u.
+MRT_NOINLINE inline void update_panel(const Block &b, const float *u, float *panel, float decay) {
+    multiply<1, KEY_PITCH, true>(int(round_up(b.key_dim, 4)), b.k, u, b.value_pitch,
+                                 int(round_up(b.tokens, 4)), panel, TILE, decay, [] {});
 }
 
 // The products of a block's keys and queries with its keys, which its value heads share.
 struct Overlaps {
-    float keys[MAX_KEY_DIM][BLOCK];
+    float keys[MAX_KEY_DIM * TILE]; // a panel of k^T
     float products[2 * BLOCK][BLOCK];
 
+    // Also pads the keys with rows of zeros, to a multiple of 4.
     void compute(const Block &b) {
-        transpose_lines(b.k, KEY_PITCH, BLOCK, round_up(b.key_dim, LANES), keys[0], BLOCK);
-        for (int j = 0; j < b.tokens; j += TILE)
-            project_block(b, keys[0] + j, BLOCK, products[0] + j, BLOCK);
+        const int64_t length = round_up(b.key_dim, LANES);
+        for (int t = b.tokens; t % 4; ++t)
+            __builtin_memset(b.k + t * KEY_PITCH, 0, length * sizeof(float));
+        Lookahead none;
+        for (int j = 0; j < b.tokens; j += TILE) {
+            transpose_lines(b.k + j * KEY_PITCH, KEY_PITCH, TILE, length, keys, TILE);
+            project_block(b, keys, products[0] + j, BLOCK, none);
+        }
     }
 };
 
@@ -152,25 +197,24 @@ MRT_INLINE void solve_columns(const Block &b, const Coefficients &with, const fl
             sum[n] = load(u + i * pitch + n * LANES);
         put(u + i * pitch, with.to_end[i]);
     }
+    for (int i = b.tokens; i % 4; ++i)
+        __builtin_memset(u + i * pitch, 0, sizeof sum);
 }
 
-// `state` is packed, with lines along V, and `projected` has 2 * BLOCK rows like v's. Uses up v.
-MRT_NOINLINE inline void chunk_block(const Block &b, const Overlaps &overlaps, const State &state,
-                                     float *projected, bool advance) {
+// `projected` has 2 * BLOCK rows like v's. Uses up v.
+MRT_NOINLINE inline void chunk_block(const Block &b, const Overlaps &overlaps, const Panels &state,
+                                     float *projected, bool advance, Lookahead &ahead) {
     const Coefficients with(b, overlaps);
-    const int keys = int(round_up(b.key_dim, 4));
-    for (int first = 0; first < b.value_dim; first += 2 * STRIP) {
-        const int end = min(first + 2 * STRIP, b.value_dim);
+    for (int first = 0; first < b.value_dim; first += 2 * VALUE_GRAIN) {
+        const int end = min(first + 2 * VALUE_GRAIN, b.value_dim);
         for (int c = first; c < end; c += TILE)
-            project_block(b, state.strip(c) + c % STRIP, STRIP, projected + c, b.value_pitch);
-        if (end - first > STRIP)
-            solve_columns<2 * STRIP_VECTORS>(b, with, projected, first);
+            project_block(b, state.panel(c), projected + c, b.value_pitch, ahead);
+        if (end - first > VALUE_GRAIN)
+            solve_columns<2 * VALUE_GRAIN / LANES>(b, with, projected, first);
         else
-            solve_columns<STRIP_VECTORS>(b, with, projected, first);
+            solve_columns<VALUE_GRAIN / LANES>(b, with, projected, first);
         for (int c = (end - 1) / TILE * TILE; c >= first && advance; c -= TILE)
-            multiply<1, KEY_PITCH, true>(keys, b.k, b.v + c, b.value_pitch, b.tokens,
-                                         state.strip(c) + c % STRIP, STRIP,
-                                         with.from_state[b.tokens - 1]);
+            update_panel(b, b.v + c, state.panel(c), with.from_state[b.tokens - 1]);
     }
 }
 

@@ -9,6 +9,7 @@
 //     load_gates(first, n, g, beta)  fills [head of the team][token]
 //     load_values(block, first, h)   fills v, for the team's head h
 //     store_outputs(block, first, h) takes o
+//     expect(ahead, first, n, h)     queues the rows that those will touch, and some of q and k
 //     end()                          after the last block, also when there was none
 #pragma once
 
@@ -37,7 +38,8 @@ struct Rule {
           scale(p.scale), chunked_from(p.chunked_from), state_layout(p.state),
           target_layout(p.state_out), state(state), target(target) {}
 
-    int64_t value_pitch() const { return round_up(value_dim, STRIP) + 16; }
+    int64_t value_pitch() const { return round_up(value_dim, VALUE_GRAIN) + 16; }
+    bool keys_inner() const { return has_keys_inner(state_layout, value_dim); }
     Grid input(int slot, int head) const {
         return grid_of(state, state_layout, slot, 2, 3).moved(head * state_layout.stride[1]);
     }
@@ -83,111 +85,131 @@ struct Teams {
     }
 };
 
-struct RuleScratch {
-    float *keys, *v, *o, *projected, *states;
-    Overlaps *overlaps;
-
-    RuleScratch(Arena &arena, const Rule &rule, int team)
-        : keys(arena.take<float>(2 * BLOCK * KEY_PITCH)),
-          v(arena.take<float>(BLOCK * rule.value_pitch())),
-          o(arena.take<float>(BLOCK * rule.value_pitch())),
-          projected(arena.take<float>(2 * BLOCK * rule.value_pitch())),
-          states(arena.take<float>(team * PackedState::floats(rule.key_dim, rule.value_dim))),
-          overlaps(arena.take<Overlaps>(1)) {}
-};
-
-// The head's state if it will be read and is one block of memory, for prefetching.
-inline const void *dense_state(const Rule &rule, const Team &team, int h) {
-    if (team.sequence.length == 0 || team.sequence.fresh)
-        return nullptr;
-    const Grid head = rule.input(team.sequence.slot, team.head(h));
-    const bool dense = head.column == 1 ? head.row == rule.value_dim : head.column == rule.key_dim;
-    return dense ? head.data : nullptr;
-}
-
-template <typename Source>
-void run_team(const Rule &rule, const Team &team, const RuleScratch &scratch, Source &source,
-              const void *upcoming) {
-    const Sequence &sequence = team.sequence;
-    const int total = rule.outputs ? sequence.length : sequence.kept;
-    const bool writes = writes_state(sequence, rule.in_place);
-    if (total == 0 && !writes)
-        return;
-    const bool chunked = sequence.length >= rule.chunked_from;
-    const bool keys_inner = !chunked && has_keys_inner(rule.state_layout, rule.value_dim);
-    // Stepping uses the caller's arrays where they lie, so that a step reads and writes them once.
-    const bool direct =
-        !chunked && has_keys_inner(rule.target_layout, rule.value_dim) == keys_inner;
-
-    PackedState work[MAX_TEAM];
-    State current[MAX_TEAM];
-    for (int h = 0; h < team.size; ++h) {
-        float *memory = scratch.states + h * PackedState::floats(rule.key_dim, rule.value_dim);
-        work[h] = PackedState::at(memory, rule.key_dim, rule.value_dim, keys_inner);
-        current[h] = work[h].state;
-        const bool copies = writes && sequence.kept == 0;
-        if (sequence.fresh)
-            work[h].clear();
-        else if (chunked || copies)
-            work[h].read(rule.input(sequence.slot, team.head(h)));
-        else
-            current[h] = state_of(rule.input(sequence.slot, team.head(h)), keys_inner);
-        if (copies)
-            work[h].write(rule.output(sequence.slot, team.head(h)));
+// One thread's working memory, and its way through the parts.
+class Worker {
+  public:
+    Worker(Arena &arena, const Rule &rule, int team_size)
+        : rule(rule), stepper(arena, rule.key_dim, rule.value_dim, rule.keys_inner()),
+          state_floats(round_up(rule.key_dim, LANES) * round_up(rule.value_dim, VALUE_GRAIN)) {
+        const int64_t pitch = rule.value_pitch();
+        float *k = arena.take<float>(2 * BLOCK * KEY_PITCH);
+        float *q = rule.outputs ? k + BLOCK * KEY_PITCH : k;
+        float *v = arena.take<float>(BLOCK * pitch), *o = arena.take<float>(BLOCK * pitch);
+        block = {0, rule.key_dim, rule.value_dim, pitch, rule.outputs, rule.scale, k, q, v,
+                 o, nullptr,      nullptr};
+        projected = arena.take<float>(2 * BLOCK * pitch);
+        overlaps = arena.take<Overlaps>(1);
+        copies = arena.take<float>(team_size * state_floats);
     }
-    if (total == 0)
-        return;
 
-    float decay[MAX_TEAM * BLOCK] = {}, beta[MAX_TEAM * BLOCK] = {};
-    float *q = scratch.keys + (rule.outputs ? BLOCK * KEY_PITCH : 0);
-    Block block = {0,
-                   rule.key_dim,
-                   rule.value_dim,
-                   rule.value_pitch(),
-                   rule.outputs,
-                   rule.scale,
-                   scratch.keys,
-                   q,
-                   scratch.v,
-                   scratch.o,
-                   decay,
-                   beta};
-    source.begin();
-    for (int first = 0; first < total; first += block.tokens) {
-        // A block ends where the state is kept.
-        block.tokens = min(BLOCK, (first < sequence.kept ? sequence.kept : total) - first);
-        const bool keeps = first + block.tokens == sequence.kept;
-        const bool advances = keeps || first + block.tokens < total;
-        source.load_gates(first, block.tokens, decay, beta);
-        for (int i = 0; i < team.size * block.tokens; i += LANES)
-            store(decay + i, exp(load(decay + i)));
-        source.load_keys(block, first);
-        if (chunked)
-            scratch.overlaps->compute(block);
-
-        for (int h = 0; h < team.size; ++h) {
-            block.decay = decay + h * block.tokens;
-            block.beta = beta + h * block.tokens;
-            source.load_values(block, first, h);
-            const Grid target = rule.output(sequence.slot, team.head(h));
-            if (chunked) {
-                chunk_block(block, *scratch.overlaps, work[h].state, scratch.projected, advances);
-            } else {
-                const State to = keeps && direct ? state_of(target, keys_inner)
-                                 : advances      ? work[h].state
-                                                 : State{};
-                const void *next = h + 1 < team.size ? dense_state(rule, team, h + 1) : upcoming;
-                step_block(block, {current[h], work[h].state, to}, keys_inner,
-                           first == 0 ? next : nullptr);
-                current[h] = to;
+    template <typename Source>
+    void run(const Team &team, const Source &source) {
+        const Sequence &sequence = team.sequence;
+        const int total = rule.outputs ? sequence.length : sequence.kept;
+        if (total == 0 && !writes_state(sequence, rule.in_place))
+            return;
+        const bool chunked = sequence.length >= rule.chunked_from;
+        for (int h = 0; h < team.size; ++h)
+            begin_head(team, h, chunked);
+        if (total > 0)
+            source.begin();
+        for (int first = 0; first < total; first += block.tokens) {
+            // A block ends where the state is kept.
+            block.tokens = min(BLOCK, (first < sequence.kept ? sequence.kept : total) - first);
+            source.load_gates(first, block.tokens, decay, beta);
+            for (int i = 0; i < team.size * block.tokens; i += LANES)
+                store(decay + i, exp(load(decay + i)));
+            source.load_keys(block, first);
+            if (chunked)
+                overlaps->compute(block);
+            for (int h = 0; h < team.size; ++h) {
+                block.decay = decay + h * block.tokens;
+                block.beta = beta + h * block.tokens;
+                source.load_values(block, first, h);
+                if (chunked) {
+                    Lookahead ahead;
+                    const int next = first + block.tokens;
+                    source.expect(ahead, next, min(BLOCK, total - next), h);
+                    chunk_head(team, h, first, total, ahead);
+                } else {
+                    step_head(team, h, first, total);
+                }
+                if (rule.outputs)
+                    source.store_outputs(block, first, h);
             }
-            if (keeps && !direct)
-                work[h].write(target);
-            if (rule.outputs)
-                source.store_outputs(block, first, h);
         }
     }
-}
+
+    void finish() { stepper.finish(); }
+
+  private:
+    Panels panels(int h) const { return {copies + h * state_floats, rule.key_dim, rule.value_dim}; }
+
+    // The working copy that is stepped when the caller's array cannot be.
+    Lines lines(int h) const {
+        const int length = rule.keys_inner() ? rule.key_dim : rule.value_dim;
+        return {copies + h * state_floats, round_up(length, LANES)};
+    }
+
+    void write_lines(int h, const Grid &head) {
+        stepper.finish();
+        if (rule.keys_inner())
+            store_rows(head.transposed(), rule.value_dim, rule.key_dim, lines(h).data,
+                       lines(h).pitch);
+        else
+            store_rows(head, rule.key_dim, rule.value_dim, lines(h).data, lines(h).pitch);
+    }
+
+    void begin_head(const Team &team, int h, bool chunked) {
+        const Sequence &sequence = team.sequence;
+        const Grid input = rule.input(sequence.slot, team.head(h));
+        const bool unchanged = sequence.kept == 0 && writes_state(sequence, rule.in_place);
+        current[h] = sequence.fresh ? lines(h) : lines_of(input, rule.keys_inner());
+        if (!sequence.fresh && !chunked && !unchanged)
+            return;
+        stepper.finish();
+        if (sequence.fresh)
+            __builtin_memset(panels(h).data, 0, state_floats * sizeof(float));
+        else
+            panels(h).read(input);
+        if (unchanged)
+            panels(h).write(rule.output(sequence.slot, team.head(h)));
+    }
+
+    void chunk_head(const Team &team, int h, int first, int total, Lookahead &ahead) {
+        const int end = first + block.tokens;
+        const bool keeps = end == team.sequence.kept;
+        chunk_block(block, *overlaps, panels(h), projected, keeps || end < total, ahead);
+        if (keeps)
+            panels(h).write(rule.output(team.sequence.slot, team.head(h)));
+    }
+
+    // Kept tokens update the caller's array where it lies, so a step reads and writes it once.
+    void step_head(const Team &team, int h, int first, int total) {
+        const int kept = team.sequence.kept;
+        const Grid output = rule.output(team.sequence.slot, team.head(h));
+        const bool direct = has_keys_inner(rule.target_layout, rule.value_dim) == rule.keys_inner();
+        for (int t = 0; t < block.tokens; ++t) {
+            const bool needed = first < kept || first + t + 1 < total;
+            const Lines to = first < kept && direct ? lines_of(output, rule.keys_inner())
+                             : needed               ? lines(h)
+                                                    : Lines{};
+            stepper.step(block, t, current[h], to);
+            current[h] = to;
+        }
+        if (!direct && first + block.tokens == kept)
+            write_lines(h, output);
+    }
+
+    const Rule &rule;
+    Stepper stepper;
+    const int64_t state_floats;
+    Block block;
+    float *projected, *copies;
+    Overlaps *overlaps;
+    Lines current[MAX_TEAM];
+    float decay[MAX_TEAM * BLOCK] = {}, beta[MAX_TEAM * BLOCK] = {};
+};
 
 // Runs a whole call. Where several teams share a key head, Source::end waits for them all, so that
 // it may replace what they read.
@@ -201,7 +223,7 @@ mrt_status run_rule(Cpu cpu, const Call &call, const Rule &rule, Sequences seque
     Team largest = {};
     largest.size = teams.size;
     Arena size;
-    RuleScratch(size, rule, teams.size);
+    Worker(size, rule, teams.size);
     Source(call, largest, size);
     const int used = int(min<int64_t>(threads, teams.count));
     const Workspace workspace(sequences.workspace_bytes(), used, size.size());
@@ -211,16 +233,18 @@ mrt_status run_rule(Cpu cpu, const Call &call, const Rule &rule, Sequences seque
 
     const FlushSubnormals flush; // a state that only decays would fill with them
     const bool ends_apart = Source::END_WRITES_SHARED && teams.per_key > 1;
-    parallel(used, teams.count, [&](int64_t part, int thread) {
-        const Team team = teams[part];
+    share_parts(used, teams.count, [&](mrt_cpu_parts *parts, int thread) {
         Arena arena(workspace.of(thread));
-        const RuleScratch scratch(arena, rule, team.size);
-        Source source(call, team, arena);
-        const bool more = part + 1 < teams.count;
-        run_team(rule, team, scratch, source,
-                 more ? dense_state(rule, teams[part + 1], 0) : nullptr);
-        if (!ends_apart)
-            source.end();
+        Worker worker(arena, rule, teams.size);
+        for (int64_t part; (part = mrt_cpu_next(parts)) >= 0;) {
+            const Team team = teams[part];
+            Arena rest = arena;
+            const Source source(call, team, rest);
+            worker.run(team, source);
+            if (!ends_apart)
+                source.end();
+        }
+        worker.finish();
     });
     parallel(used, ends_apart ? teams.count : 0, [&](int64_t part, int thread) {
         const Team team = teams[part];

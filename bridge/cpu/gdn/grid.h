@@ -170,11 +170,4 @@ inline void zero_rows(Grid to, int64_t rows, int64_t columns) {
     }
 }
 
-// Asks the cache for rows that are too far apart for the processor to foresee.
-inline void prefetch_rows(const Grid &grid, int64_t rows, int64_t columns) {
-    for (int64_t r = 0; r < rows; ++r)
-        for (int64_t c = 0; c < columns; c += 64 / size_of(grid.dtype))
-            __builtin_prefetch(grid.at(r, c).data, 0, 2);
-}
-
 } // namespace

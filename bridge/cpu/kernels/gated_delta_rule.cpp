@@ -21,9 +21,9 @@ class Source {
     void begin() const {}
 
     void load_keys(const Block &block, int first) const {
-        load_key_rows(rows(call.k, p.k, team.key_head, first), block, first, block.k);
+        load_key_rows(rows(call.k, p.k, team.key_head, first), block, block.k);
         if (block.outputs)
-            load_key_rows(rows(call.q, p.q, team.key_head, first), block, first, block.q);
+            load_key_rows(rows(call.q, p.q, team.key_head, first), block, block.q);
     }
 
     void load_gates(int first, int count, float *g, float *beta) const {
@@ -48,6 +48,16 @@ class Source {
         store_rows(o, block.tokens, p.value_dim, block.o, block.value_pitch);
     }
 
+    void expect(Lookahead &ahead, int first, int count, int h) const {
+        ahead.add(rows(call.v, p.v, team.head(h), first), count, p.value_dim);
+        if (h == 0)
+            ahead.add(rows(call.k, p.k, team.key_head, first), count, p.key_dim);
+        if (p.outputs)
+            ahead.add(rows(call.o, p.o, team.head(h), first), count, p.value_dim);
+        if (p.outputs && h == team.size - 1)
+            ahead.add(rows(call.q, p.q, team.key_head, first), count, p.key_dim);
+    }
+
     void end() const {
         for (int h = 0; h < team.size && p.outputs; ++h)
             zero_unused(team.sequence, head_of(call.o, p.o, team.sequence.row, team.head(h)),
@@ -59,7 +69,7 @@ class Source {
         return head_of(data, layout, team.sequence.row, head).at(team.sequence.start + first, 0);
     }
 
-    void load_key_rows(const Grid &from, const Block &block, int, float *to) const {
+    void load_key_rows(const Grid &from, const Block &block, float *to) const {
         load_rows(from, block.tokens, p.key_dim, to, KEY_PITCH);
         if (p.qk_l2norm)
             normalize_rows(to, block.tokens, p.key_dim);

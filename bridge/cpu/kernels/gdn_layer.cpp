@@ -108,6 +108,21 @@ class Source {
         }
     }
 
+    void expect(Lookahead &ahead, int first, int count, int h) const {
+        const Sequence &s = team.sequence;
+        ahead.add(inputs(VALUES + h).x.at(first, 0), count, p.value_dim);
+        if (h == 0)
+            ahead.add(inputs(KEYS).x.at(first, 0), count, p.key_dim);
+        if (!p.outputs)
+            return;
+        ahead.add(head_of(call.z, p.z, s.row, team.head(h)).at(s.start + first, 0), count,
+                  p.value_dim);
+        ahead.add(head_of(call.y, p.y, s.row, team.head(h)).at(s.start + first, 0), count,
+                  p.value_dim);
+        if (h == team.size - 1)
+            ahead.add(inputs(QUERIES).x.at(first, 0), count, p.key_dim);
+    }
+
     void end() const {
         const Sequence &s = team.sequence;
         for (int h = 0; h < team.size && p.outputs; ++h)

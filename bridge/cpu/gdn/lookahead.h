@@ -1,0 +1,40 @@
+// Prefetches rows that lie too far apart for the processor to foresee.
+#pragma once
+
+#include "grid.h"
+
+namespace {
+
+// A queue of rows. Fetching them a few at a time, between pieces of arithmetic, hides their
+// latency; fetching them all at once would only move the wait.
+class Lookahead {
+  public:
+    // The grid has a unit stride along its columns.
+    void add(const Grid &grid, int rows, int64_t columns) {
+        const int size = size_of(grid.dtype);
+        if (rows > 0 && count < CAPACITY)
+            spans[count++] = {uintptr_t(grid.data), grid.row * size, columns * size, rows};
+    }
+
+    MRT_INLINE void fetch_row() {
+        if (count == 0)
+            return;
+        Span &span = spans[count - 1];
+        for (uintptr_t at = span.start & ~uintptr_t(63); at < span.start + span.bytes; at += 64)
+            __builtin_prefetch(reinterpret_cast<const void *>(at), 0, 2);
+        span.start += span.step;
+        count -= --span.rows == 0;
+    }
+
+  private:
+    static constexpr int CAPACITY = 8;
+
+    struct Span {
+        uintptr_t start;
+        int64_t step, bytes;
+        int rows;
+    } spans[CAPACITY];
+    int count = 0;
+};
+
+} // namespace
