@@ -99,7 +99,10 @@ def test_an_export_waits_and_can_go_to_the_host(dev):
     assert view.tolist() == [3] * 4
     assert np.shares_memory(view, x.numpy())
     assert not np.shares_memory(np.from_dlpack(x, device="cpu", copy=True), view)
-    hidden = dev.array([1, 2], storage="private")
+
+
+def test_a_gpus_private_memory_goes_to_the_host_only_as_a_copy(gpu):
+    hidden = gpu.array([1, 2], storage="private")
     assert np.from_dlpack(hidden, device="cpu").tolist() == [1, 2]
     with pytest.raises(BufferError, match="without a copy"):
         np.from_dlpack(hidden, device="cpu", copy=False)
