@@ -9,6 +9,7 @@ import pytest
 from tests import standin
 
 LABELS = ("cpu", "cpu-baseline", "metal", "cuda")
+_DEVICE_FIXTURES = ("dev", "gpu", "cuda", "place")
 
 
 def pytest_addoption(parser):
@@ -59,7 +60,7 @@ def _devices_of(item):
     if _marked(item, "standin"):
         return {"metal"}
     params = getattr(getattr(item, "callspec", None), "params", {})
-    return {params[name] for name in ("dev", "gpu", "cuda") if name in params} & set(LABELS)
+    return {params[name] for name in _DEVICE_FIXTURES if name in params} & set(LABELS)
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,148 @@
+"""What the bridge asks of Metal, as the stand-in sees it."""
+
+import ctypes
+import gc
+import mmap
+
+import numpy as np
+import pytest
+
+import metalrt
+from tests import standin
+from tests.metal.kernel import SOURCE, increment
+from tests.standin import toolchain
+
+pytestmark = pytest.mark.standin
+
+PAGE = 16384
+
+
+@pytest.fixture
+def metal():
+    return metalrt.Device("metal")
+
+
+def made_since(before):
+    now = standin.counters()
+    return [now[name] - before[name] for name in ("command_buffers", "encoders", "barriers")]
+
+
+def test_calls_share_one_encoder_and_only_dependent_ones_get_a_barrier(metal):
+    x, y = metal.zeros(32, "int32"), metal.zeros(32, "int32")
+    before = standin.counters()
+    for buffer in (x, y, x, y):
+        increment(metal, buffer)
+    metal.synchronize()
+    assert made_since(before) == [1, 1, 1]
+    assert (x.numpy() == 2).all() and (y.numpy() == 2).all()
+
+
+def test_a_replay_is_one_command_buffer_and_one_encoder(metal):
+    x = metal.zeros(32, "int32")
+    with metal.capture() as graph:
+        for _ in range(100):
+            increment(metal, x)
+    before = standin.counters()
+    graph.replay()
+    assert made_since(before) == [1, 1, 99]
+    assert (x.numpy() == 100).all()
+
+
+def test_submitted_work_waits_for_a_wait(metal):
+    x = metal.zeros(32, "int32")
+    view = x.numpy()
+    increment(metal, x)
+    metal.flush()
+    assert not view.any()
+    metal.synchronize()
+    assert view.all()
+
+
+def test_a_device_leaves_no_object_behind():
+    def use_a_device():
+        dev = metalrt.Device("metal")
+        x = dev.array(np.arange(64, dtype=np.float32).reshape(2, 32), storage="private")
+        with dev.capture() as graph:
+            metalrt.ops.topk(x, 4)
+        graph.replay()
+        graph.profile()
+        with pytest.raises(metalrt.CompileError):
+            dev.compile("not a shader").pipeline("absent")
+        increment(dev, dev.zeros(32, "int32"))  # left in the open batch
+        assert standin.live_objects() - before
+
+    gc.collect()
+    before = standin.live_objects()
+    use_a_device()
+    gc.collect()
+    assert not standin.live_objects() - before
+
+
+def test_buffers_are_resident_within_a_budget(metal):
+    gc.collect()
+    before = standin.counters()["resident_bytes"]
+    small, huge = metal.empty(1 << 20, "uint8"), metal.empty((4, 1 << 30), "uint8")
+    assert small.size <= standin.counters()["resident_bytes"] - before < huge.size
+
+
+def test_whole_pages_are_wrapped_and_anything_else_is_explained(metal):
+    region = np.frombuffer(mmap.mmap(-1, 2 * PAGE), np.uint8)
+    page = region[-region.ctypes.data % PAGE :][:PAGE].view(np.int32)
+    increment(metal, metal.wrap(page)[:32])
+    metal.synchronize()
+    assert page.sum() == 32
+    for part in (page[4:], page[:-4]):
+        with pytest.raises(ValueError, match="whole 16384-byte pages"):
+            metal.wrap(part)
+
+
+@pytest.mark.parametrize(
+    ("options", "size", "reason"),
+    [
+        ({"other_gpu": True}, 64, "another GPU"),
+        ({"storage": "managed"}, 64, "shared or private"),
+        ({}, 65, "has 64 bytes, but needs 65"),
+    ],
+)
+def test_a_foreign_buffer_that_cannot_be_used_is_explained(options, size, reason):
+    library = ctypes.CDLL(str(toolchain.metalrt_folder() / "lib" / "libmetalrt.so"))
+    library.mrt_last_error.restype = ctypes.c_char_p
+    metal_kind = native_handle = 1
+    device, buffer = ctypes.c_void_p(), ctypes.c_void_p()
+    assert library.mrt_device_open(metal_kind, 0, ctypes.byref(device)) == 0
+    with standin.foreign_buffer(64, **options) as handle:
+        memory = (ctypes.c_void_p(handle), ctypes.c_size_t(size))
+        assert library.mrt_buffer_wrap(device, native_handle, *memory, ctypes.byref(buffer))
+    assert reason in library.mrt_last_error().decode()
+    library.mrt_device_release(device)
+
+
+@pytest.mark.parametrize(
+    ("bytes_given", "reason"),
+    [
+        (None, "takes 1 arguments, got 0"),
+        (slice(2, 64), "aligned to 4 bytes"),
+        (b"ab", "at least 4 bytes"),
+    ],
+)
+def test_an_argument_that_would_fault_the_gpu_is_refused(metal, bytes_given, reason):
+    pipeline = metal.compile(SOURCE).pipeline("increment")
+    if isinstance(bytes_given, slice):
+        bytes_given = metal.zeros(64, "uint8")[bytes_given]
+    arguments = [] if bytes_given is None else [bytes_given]
+    with metal.encoder() as encoder, pytest.raises(ValueError, match=reason):
+        encoder.dispatch(pipeline, arguments, groups=(1,), threads=(1,))
+
+
+def test_a_store_out_of_bounds_fails_the_command_buffer(metal):
+    pipeline = metal.compile(SOURCE).pipeline("increment")
+    with metal.encoder() as encoder:
+        encoder.dispatch(pipeline, [metal.zeros(32, "int32")], groups=(1 << 20,), threads=(32,))
+    with pytest.raises(metalrt.ExecutionError, match="increment"):
+        metal.synchronize()
+
+
+def test_too_much_threadgroup_memory_is_refused(metal):
+    source = SOURCE.replace("x[i] += 1;", "threadgroup int t[8200]; t[i] = 1; x[i] = t[i];")
+    with pytest.raises(metalrt.CompileError, match="32768"):
+        metal.compile(source).pipeline("increment")
