@@ -1,5 +1,4 @@
-/* Drives libmetalrt through metalrt.h on the device named by the argument: cpu, metal or cuda.
- * Exits with 0 if all is well, and with 77 if there is no such device. */
+/* Drives libmetalrt through metalrt.h on the device named by the argument: cpu, metal or cuda. */
 #include <metalrt.h>
 
 #include <stdio.h>
@@ -13,7 +12,6 @@
 #define REFUSED(call, status, words) CHECK((call) == (status) && strstr(mrt_last_error(), words))
 
 enum { WORDS = 1000, BYTES = WORDS * 4, THREADS = 64, PAGE = 16384, PATIENCE_MS = 60000 };
-enum { EXIT_NO_DEVICE = 77 };
 
 static const char METAL_COPY[] =
     "#include <metal_stdlib>\n"
@@ -192,6 +190,9 @@ static void test_a_bad_list_queues_nothing(void) {
     REFUSED(mrt_encoder_dispatch(encoder, steps, 2), MRT_ERROR_ARGUMENT, "argument 2");
     if (kind != MRT_CPU) {
         storage[1].arguments[2].offset = 0;
+        steps[1].argument_count = 2;
+        REFUSED(mrt_encoder_dispatch(encoder, steps, 2), MRT_ERROR_ARGUMENT, "takes 3 arguments");
+        steps[1].argument_count = 3;
         steps[1].threads[0] = mrt_pipeline_max_threads(pipeline) + 1;
         REFUSED(mrt_encoder_dispatch(encoder, steps, 2), MRT_ERROR_ARGUMENT, "threads");
     }
@@ -225,10 +226,7 @@ static void test_release_finishes_submitted_work(void) {
 int main(int count, char **words) {
     CHECK(count == 2);
     kind = !strcmp(words[1], "metal") ? MRT_METAL : !strcmp(words[1], "cuda") ? MRT_CUDA : MRT_CPU;
-    if (mrt_device_open(kind, 0, &device) == MRT_ERROR_NO_DEVICE) {
-        fprintf(stderr, "%s\n", mrt_last_error());
-        return EXIT_NO_DEVICE;
-    }
+    OK(mrt_device_open(kind, 0, &device));
     const char *code = kind == MRT_CUDA ? CUDA_COPY : METAL_COPY;
     OK(mrt_pipeline_create(device, code, strlen(code), "strided_copy", &pipeline));
     OK(mrt_encoder_create(device, &encoder));
