@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -45,6 +45,23 @@ def _find(*patterns: str) -> list[str]:
 def _unit(source: str, flags: Sequence[str] = (), variant: str = "") -> Unit:
     name = source.replace("/", "_") + (f".{variant}" if variant else "") + ".o"
     return Unit(source, name, (*_COMMON, *_LANGUAGES[Path(source).suffix], *_INCLUDES, *flags))
+
+
+def mac_environment(environment: Mapping[str, str], machine: str) -> dict[str, str]:
+    """The variables that make setuptools build for, and name the wheel after, one kind of Mac.
+
+    Left alone it follows Python's own build, which may be universal2 or for an older system.
+    """
+    machines = re.findall(r"-arch\s+(\w+)", environment.get("ARCHFLAGS", "")) or [machine]
+    if len(set(machines)) != 1:
+        raise SystemExit("metalrt builds for one processor at a time: set ARCHFLAGS='-arch arm64'")
+    wanted = environment.get("MACOSX_DEPLOYMENT_TARGET") or MACOS_FLOOR
+    major = max(int(version.partition(".")[0]) for version in (wanted, MACOS_FLOOR))
+    return {
+        "ARCHFLAGS": f"-arch {machines[0]}",
+        "MACOSX_DEPLOYMENT_TARGET": f"{major}.0",
+        "_PYTHON_HOST_PLATFORM": f"macosx-{major}.0-{machines[0]}",
+    }
 
 
 def metal_units() -> list[Unit]:

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 import shlex
 import shutil
 import subprocess
@@ -18,22 +17,21 @@ from setuptools.command.build_ext import build_ext
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 import native_build
 
-SYSTEM = "darwin" if sys.platform == "darwin" else "linux"
+if sys.platform not in ("darwin", "linux"):
+    raise SystemExit("metalrt runs on macOS and Linux")
+
+# The system to build for, which scripts/cross-wheel makes macOS on Linux.
+SYSTEM = "darwin" if sysconfig.get_platform().startswith("macosx") else "linux"
+MACHINE = platform.machine()
+TARGET_FLAGS = []
 if SYSTEM == "darwin":
-    os.environ.setdefault("MACOSX_DEPLOYMENT_TARGET", native_build.MACOS_FLOOR)
-    # A universal2 Python would otherwise build the modules for two processors.
-    os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
+    os.environ.update(native_build.mac_environment(os.environ, MACHINE))
+    MACHINE = os.environ["ARCHFLAGS"].split()[1]
+    TARGET_FLAGS = [f"-mmacosx-version-min={os.environ['MACOSX_DEPLOYMENT_TARGET']}"]
 
 
-def _compiler_and_machine() -> tuple[list[str], str]:
-    command = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc")
-    command += shlex.split(os.environ.get("CFLAGS", ""))
-    if SYSTEM != "darwin":
-        return command, platform.machine()
-    machines = re.findall(r"-arch\s+(\w+)", os.environ["ARCHFLAGS"])
-    if len(machines) != 1:
-        raise SystemExit("metalrt builds for one processor at a time: set ARCHFLAGS='-arch arm64'")
-    return [*command, "-arch", machines[0]], machines[0]
+def words(variable: str) -> list[str]:
+    return shlex.split(os.environ.get(variable, ""))
 
 
 class BuildWithLibrary(build_ext):
@@ -42,38 +40,48 @@ class BuildWithLibrary(build_ext):
         for folder in ("lib", "include"):
             (package / folder).mkdir(parents=True, exist_ok=True)
         shutil.copy("bridge/metalrt.h", package / "include")
-
-        compiler, machine = _compiler_and_machine()
-        units = native_build.library_units(SYSTEM, machine)
-        objects = native_build.compile_units(compiler, units, Path(self.build_temp, "bridge"))
-        library = package / "lib" / native_build.library_name(SYSTEM)
-        flags = shlex.split(os.environ.get("LDFLAGS", "")) + native_build.library_link_flags(SYSTEM)
-        subprocess.run([*compiler, *objects, "-o", library, *flags], check=True)
-
-        self.library_dirs.append(str(library.parent))
+        self.build_library(package / "lib" / native_build.library_name(SYSTEM))
+        self.library_dirs.append(str(package / "lib"))
         self.parallel = self.parallel or os.cpu_count()
+        self.translate_cython()
         super().run()
 
+    def build_library(self, library: Path) -> None:
+        compiler = words("CC") or shlex.split(sysconfig.get_config_var("CC") or "cc")
+        compiler += words("CFLAGS") + TARGET_FLAGS
+        if SYSTEM == "darwin":
+            compiler += words("ARCHFLAGS")
+        units = native_build.library_units(SYSTEM, MACHINE)
+        objects = native_build.compile_units(compiler, units, Path(self.build_temp, "bridge"))
+        flags = words("LDFLAGS") + native_build.library_link_flags(SYSTEM)
+        subprocess.run([*compiler, *objects, "-o", library, *flags], check=True)
 
-extensions = [
-    Extension(
-        name,
-        [source],
-        include_dirs=["bridge", numpy.get_include()],
-        define_macros=list(native_build.EXTENSION_DEFINES),
-        extra_compile_args=list(native_build.EXTENSION_FLAGS),
-        extra_link_args=native_build.extension_link_flags(SYSTEM),
-        depends=["bridge/metalrt.h"],
-    )
-    for name, source in native_build.extension_sources().items()
-]
+    def translate_cython(self) -> None:
+        """Done here, so that an sdist or the package's metadata costs no translation."""
+        translated = cythonize(
+            self.extensions,
+            build_dir="build/cython",
+            include_path=["src"],
+            compiler_directives=native_build.CYTHON_DIRECTIVES,
+            cache=os.environ.get("METALRT_CYTHON_CACHE") or False,
+        )
+        sources = {extension.name: extension.sources for extension in translated}
+        for extension in self.extensions:
+            extension.sources = sources[extension.name]
+
 
 setup(
-    ext_modules=cythonize(
-        extensions,
-        build_dir="build/cython",
-        include_path=["src"],
-        compiler_directives=native_build.CYTHON_DIRECTIVES,
-    ),
+    ext_modules=[
+        Extension(
+            name,
+            [source],
+            include_dirs=["bridge", numpy.get_include()],
+            define_macros=list(native_build.EXTENSION_DEFINES),
+            extra_compile_args=[*native_build.EXTENSION_FLAGS, *TARGET_FLAGS],
+            extra_link_args=[*native_build.extension_link_flags(SYSTEM), *TARGET_FLAGS],
+            depends=["bridge/metalrt.h"],
+        )
+        for name, source in native_build.extension_sources().items()
+    ],
     cmdclass={"build_ext": BuildWithLibrary},
 )
