@@ -41,19 +41,66 @@ MRT_INLINE F32 load_logits(const T *at, int64_t count) {
     return select(first_lanes(count), load(at, count), splat(-INF));
 }
 
+constexpr int CHAINS = 4, STEP = CHAINS * LANES;
+
+template <typename T>
+MRT_INLINE void load_step(const T *at, F32 (&x)[CHAINS]) {
+    MRT_UNROLL
+    for (int chain = 0; chain < CHAINS; ++chain)
+        x[chain] = load(at + chain * LANES);
+}
+
+// The same values in any order. Splitting bfloat16 into even and odd ones needs no shuffle.
+template <typename T>
+MRT_INLINE void load_unordered(const T *at, F32 (&x)[CHAINS]) {
+    load_step(at, x);
+}
+MRT_INLINE void load_unordered(const Bfloat *at, F32 (&x)[CHAINS]) {
+    MRT_UNROLL
+    for (int chain = 0; chain < CHAINS; chain += 2) {
+        const U32 pairs = load_bits<U32>(at + chain * LANES);
+        x[chain] = F32(pairs << 16);
+        x[chain + 1] = F32(pairs & 0xffff0000u);
+    }
+}
+
 template <typename T>
 float best_of(const T *logits, int64_t length) {
-    constexpr int CHAINS = 4;
-    F32 best[CHAINS] = {splat(-INF), splat(-INF), splat(-INF), splat(-INF)};
+    F32 best[CHAINS] = {splat(-INF), splat(-INF), splat(-INF), splat(-INF)}, x[CHAINS];
     int64_t at = 0;
-    for (; at + CHAINS * LANES <= length; at += CHAINS * LANES) {
+    for (; at + STEP <= length; at += STEP) {
+        load_unordered(logits + at, x);
         MRT_UNROLL
         for (int chain = 0; chain < CHAINS; ++chain)
-            best[chain] = max(load(logits + at + chain * LANES), best[chain]);
+            best[chain] = max(x[chain], best[chain]);
     }
     for (; at < length; at += LANES)
         best[0] = max(load_logits(logits + at, length - at), best[0]);
     return reduce_max(max(max(best[0], best[1]), max(best[2], best[3])));
+}
+
+// Fills whole vectors with the weights of `length` logits, and returns their sum.
+template <typename T>
+float weigh(const T *logits, int64_t length, float best, float sharpness, float *weights) {
+    F32 sum = {}, x[CHAINS];
+    int64_t at = 0;
+    for (; at + STEP <= length; at += STEP) {
+        // The next segment arrives while this one's exponentials are computed.
+        for (size_t line = 0; line < sizeof(T[STEP]); line += 64)
+            __builtin_prefetch((const void *)(uintptr_t(logits + at) + sizeof(T[SEGMENT]) + line));
+        load_step(logits + at, x);
+        to_weights(x, best, sharpness);
+        MRT_UNROLL
+        for (int chain = 0; chain < CHAINS; ++chain)
+            store(weights + at + chain * LANES, x[chain]);
+        sum += (x[0] + x[1]) + (x[2] + x[3]);
+    }
+    for (; at < length; at += LANES) {
+        x[0] = weights_of(load_logits(logits + at, length - at), best, sharpness);
+        store(weights + at, x[0]);
+        sum += x[0];
+    }
+    return reduce_sum(sum);
 }
 
 template <typename T>
@@ -124,7 +171,7 @@ class Row {
         });
 
         float weights[SEGMENT];
-        weigh(segment, weights);
+        weigh_segment(segment, weights);
         const double scale = max(weight_of(summaries[segment].best, best, sharpness), 0x1p-126f);
         for (int i = 0; i < shortlist.count; ++i) {
             if (shortlist.tokens[i] / SEGMENT == segment)
@@ -147,27 +194,9 @@ class Row {
                weight_of(summaries[segment].best, best, sharpness);
     }
 
-    // Fills whole vectors with a segment's weights, relative to its best. Returns their sum.
-    float weigh(int64_t segment, float *weights) const {
-        const T *start = logits + segment * SEGMENT;
-        const int64_t length = length_of(segment);
-        const float top = summaries[segment].best, factor = sharpness;
-        F32 sum = {};
-        const auto add = [&](int64_t at, F32 x) {
-            const F32 shares = weights_of(x, top, factor);
-            store(weights + at, shares);
-            sum += shares;
-        };
-        int64_t at = 0;
-        for (; at + LANES <= length; at += LANES) {
-            // The next segment arrives while this one's exponentials are computed.
-            __builtin_prefetch(
-                reinterpret_cast<const void *>(uintptr_t(start + at) + sizeof(T[SEGMENT])));
-            add(at, load(start + at));
-        }
-        if (at < length)
-            add(at, load_logits(start + at, length - at));
-        return reduce_sum(sum);
+    float weigh_segment(int64_t segment, float *weights) const {
+        return weigh(logits + segment * SEGMENT, length_of(segment), summaries[segment].best,
+                     sharpness, weights);
     }
 
     void summarise(int64_t segment) {
@@ -176,7 +205,7 @@ class Row {
         if (sharpness == 0.f)
             return;
         float weights[SEGMENT];
-        summary.others = weigh(segment, weights);
+        summary.others = weigh_segment(segment, weights);
         bool listed = false;
         for (int i = 0; i < shortlist.count; ++i) {
             if (shortlist.tokens[i] / SEGMENT == segment) {

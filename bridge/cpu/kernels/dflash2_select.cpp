@@ -94,7 +94,7 @@ int32_t step(const SelectorParams &p, const Arrays &a, int64_t lane, int positio
     if (is_finite(best)) {
         float weights[MAX_CANDIDATES];
         int64_t chosen = 0;
-        confidence = 1.f / weigh(scores, p.width, best, 1.f, weights);
+        confidence = 1.f / weigh(scores, p.width, best, LOG2_E, weights);
         if (sharpness > 0.f) {
             const float total = weigh(scores, p.width, best, sharpness, weights);
             for (int i = 0; i < p.width; ++i)
