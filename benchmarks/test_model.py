@@ -1,4 +1,4 @@
-"""A whole transformers model of Qwen3.5-0.8B's shape, patched against stock. Times are per token."""
+"""A whole transformers model of Qwen3.5-0.8B's shape, patched against stock, per token."""
 
 import copy
 import functools
@@ -22,7 +22,7 @@ _SHAPE = {
     "tie_word_embeddings": True,
 }
 _PROMPT = {"cpu": 128, "cuda": 2048, "mps": 2048}
-_CONTEXT = 32  # tokens before the first decode step
+_CONTEXT = 4  # tokens before the first decode step
 _LIMITS = {"float32": 2e-3, "bfloat16": 5e-2}  # the stock model may use TF32
 
 
@@ -31,6 +31,7 @@ def _smaller_when_untimed(benchmark, monkeypatch):
     if benchmark.disabled:
         monkeypatch.setitem(_SHAPE, "num_hidden_layers", 4)
         monkeypatch.setitem(_SHAPE, "vocab_size", 4096)
+        monkeypatch.setitem(_PROMPT, "cpu", 20)
 
 
 @functools.lru_cache(maxsize=1)

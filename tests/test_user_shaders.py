@@ -1,5 +1,6 @@
 """Users' own shaders give the same results on Metal and on CUDA."""
 
+import re
 import struct
 from pathlib import Path
 
@@ -77,6 +78,7 @@ def test_vectors_swizzles_and_math(gpu, rng):
     out = gpu.zeros((32, 10, 4), "float32")
     run(gpu, "vectors", [gpu.array(v), out], threads=(32,))
     x, y, z, w = v.T
+    rounded = cast(cast(x, "bfloat16"), "float32")
     expected = [
         v[:, ::-1] * [1, 2, 3, 4],
         np.stack([w, y + z, y, w + w], -1),
@@ -87,7 +89,7 @@ def test_vectors_swizzles_and_math(gpu, rng):
         v.astype(np.float16) * np.float16(0.25) + np.float16(1),
         np.floor(v * 4) // 2,
         v < 0,
-        np.stack([(v > 1).any(1), x == x, cast(cast(x, "bfloat16"), "float32"), x.clip(y)], -1),
+        np.stack([(v > 1).any(1), x == x, rounded, np.maximum(x, y) + 0.25], -1),
     ]
     np.testing.assert_allclose(out.numpy(), np.stack(expected, 1), rtol=2e-6, atol=5e-7)
 
@@ -126,3 +128,12 @@ def test_cuda_refuses_what_it_cannot_pass(cuda):
         with pytest.raises(ValueError, match=message):
             run(cuda, "affine", arguments, groups, threads)
     assert not x.numpy().any()
+
+
+def test_the_manuals_example(gpu, monkeypatch):
+    page = (Path(__file__).parents[1] / "docs" / "shaders.md").read_text()
+    (example,) = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    monkeypatch.setenv("METALRT_DEVICE", gpu.kind)
+    before = gpu.counters.dispatches
+    exec(example, {})
+    assert gpu.counters.dispatches == before + 1

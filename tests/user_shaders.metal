@@ -112,7 +112,7 @@ kernel void vectors(const device float4 *x [[buffer(0)]], device float4 *out [[b
     row[6] = float4(half4(v) * QUARTER + 1.0h);
     row[7] = float4(int4(floor(v * 4.0)) >> 1);
     row[8] = float4(as_type<uint4>(v) >> 31);
-    row[9] = float4(any(v > 1.0), all(isfinite(v)), float(bfloat(v.x)), max(v.x, v.y));
+    row[9] = float4(any(v > 1.0), all(isfinite(v)), float(bfloat(v.x)), max(v.x, v.y) + QUARTER);
 }
 
 // x is {2^-70, 1 + 2^-12, -1 - 2^-11, 2^24}.

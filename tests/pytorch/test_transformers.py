@@ -151,10 +151,10 @@ def test_sixteen_bits_are_as_near_to_float32_as_the_stock_model(torch, pair, pro
 def test_the_indexer_takes_padding_anywhere_and_works_in_tiles(pair, prompt, monkeypatch):
     monkeypatch.setattr("metalrt.integrations._deepseek._TILE_SCORES", 2 * 12 * 7)
     tokens = prompt(2, 48)
-    tokens[0, 10:17] = tokens[1, 40:] = 0
-    mask = (tokens != 0).long()
-    stock, patched = (model(tokens, mask).logits for model in pair("deepseek_v4"))
-    assert_close(patched[tokens != 0], stock[tokens != 0])
+    mask = tokens > 0  # the padding keeps random tokens: equal keys would tie
+    mask[0, 10:17] = mask[1, 40:] = False
+    stock, patched = (model(tokens, mask.long()).logits for model in pair("deepseek_v4"))
+    assert_close(patched[mask], stock[mask])
 
 
 def test_unpatch_and_copies(integration, place, pair, prompt):

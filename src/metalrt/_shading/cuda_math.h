@@ -36,8 +36,6 @@
 namespace msl {
 namespace detail {
 
-template <class T>
-constexpr bool is_float16 = is_same_v<T, half> || is_same_v<T, bfloat>;
 template <class... A>
 using if_scalars = enable_if_t<((width<A> == 0) && ...)>;
 

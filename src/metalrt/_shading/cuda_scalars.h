@@ -113,28 +113,32 @@ struct float16 {
     MSL_INLINE constexpr float16 operator-() const {
         return as_type<float16>(ushort(bits ^ 0x8000));
     }
-
-    template <class T>
-    using if_narrow = enable_if_t<is_integral_v<T> || is_same_v<T, float16>, float16>;
-#define MSL_OPERATOR(op)                                                                           \
-    template <class T>                                                                             \
-    friend MSL_INLINE if_narrow<T> operator op(float16 a, T b) {                                   \
-        return float(a) op float(float16(b));                                                      \
-    }                                                                                              \
-    template <class T>                                                                             \
-    friend MSL_INLINE enable_if_t<is_integral_v<T>, float16> operator op(T a, float16 b) {         \
-        return float16(a) op b;                                                                    \
-    }                                                                                              \
-    template <class T>                                                                             \
-    MSL_INLINE float16 &operator op## = (T b) {                                                    \
-        return *this = *this op b;                                                                 \
-    }
-    MSL_OPERATOR(+)
-    MSL_OPERATOR(-)
-    MSL_OPERATOR(*)
-    MSL_OPERATOR(/)
-#undef MSL_OPERATOR
 };
+
+template <class T>
+constexpr bool is_float16 = is_same_v<T, float16<10>> || is_same_v<T, float16<7>>;
+
+// An operation stays in 16 bits if the other operand is an integer or of the same type. With a
+// float it is the built-in one.
+template <class A, class B>
+using narrow = enable_if_t<is_float16<A> ? is_same_v<A, B> || is_integral_v<B>
+                                         : is_integral_v<A> && is_float16<B>,
+                           conditional_t<is_float16<A>, A, B>>;
+
+#define MSL_OPERATOR(op)                                                                           \
+    template <class A, class B, class R = narrow<A, B>>                                            \
+    MSL_INLINE R operator op(A a, B b) {                                                           \
+        return float(R(a)) op float(R(b));                                                         \
+    }                                                                                              \
+    template <int Mantissa, class B>                                                               \
+    MSL_INLINE float16<Mantissa> &operator op## = (float16<Mantissa> & a, B b) {                   \
+        return a = a op b;                                                                         \
+    }
+MSL_OPERATOR(+)
+MSL_OPERATOR(-)
+MSL_OPERATOR(*)
+MSL_OPERATOR(/)
+#undef MSL_OPERATOR
 
 // A kernel's parameter for `constant T &`. The bridge takes any of 8 bytes for a pointer.
 template <class T, bool = sizeof(T) == 8>
