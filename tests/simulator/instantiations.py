@@ -14,7 +14,7 @@ from metalrt._plan.plan import Target
 from metalrt._shading.kernels import Kernel
 from metalrt.integrations import _upload
 
-METAL_TARGETS = (Target("metal", 16, True, True), Target("metal", 16, False, False))
+METAL_TARGETS = (Target("metal", 32, True, True), Target("metal", 32, False, False))
 
 
 class _Array:
@@ -44,13 +44,19 @@ class _Recorder(Host):
         self.kernels.update(dispatch.kernel for dispatch in plan.dispatches)
 
 
+def planned(case, target):
+    """The kernels that one case dispatches."""
+    recorder = _Recorder(target)
+    args, kwargs = map_arrays(recorder.upload, (case.args, case.kwargs))
+    getattr(ops, case.op)(*args, **kwargs)
+    return recorder.kernels
+
+
 @functools.cache
 def instantiations(target, *families):
     """The kernels of the doctor's cases, or of some families', and those that move data."""
-    recorder = _Recorder(target)
     modules = [importlib.import_module(f"metalrt._doctor.{family}") for family in families]
+    found = {_upload.KERNEL, *(Kernel("strided_copy", (unit,), 256) for unit in UNIT_TYPES.values())}
     for case in [case for module in modules for case in module.cases()] or all_cases():
-        args, kwargs = map_arrays(recorder.upload, (case.args, case.kwargs))
-        getattr(ops, case.op)(*args, **kwargs)
-    copies = (Kernel("strided_copy", (unit,), 256) for unit in UNIT_TYPES.values())
-    return tuple(sorted(recorder.kernels.union(copies, [_upload.KERNEL])))
+        found |= planned(case, target)
+    return tuple(sorted(found))
