@@ -6,7 +6,7 @@ from typing import NamedTuple
 _NODE = re.compile(r"([ |`-]*)(\w+) (0x\w+) ([^']*)(?:'([^']*)'(?::'([^']*)')?)?(.*)")
 _LOCATION = re.compile(r"\bcol:(\d+)|(?:<|, |> )([^<>,:]+|<[\w -]+>):(\d+):(\d+)")
 _DIRECTIVE = re.compile(r'#line (\d+) "(.*)"')
-_SPACE = re.compile(r"\b(address_space|device|threadgroup|constant)\b")
+_SPACE_MACRO = re.compile(r"^#define (\w+) (?:const )?(?:device|threadgroup)$", re.MULTILINE)
 _RESERVED = re.compile(
     r"kernel|vertex|fragment|half|bfloat|uchar|ushort|uint|ulong"
     r"|(bool|u?char|u?short|u?int|u?long|half|bfloat|float)[234]"
@@ -68,11 +68,11 @@ def _lines_of(code):
     return lines
 
 
-def _lacks_address_space(node, text):
+def _lacks_address_space(node, text, spaces):
     """`thread` and `auto` leave no trace in a type, so they are looked for in the line's `text`."""
     written = node.type.partition("(")[0] if node.kind in _FUNCTIONS else node.type
     outer = re.sub(r"\[.*\]|<.*>", "", written)  # lengths and template arguments may multiply
-    if not re.search(r"[*&]", outer) or _SPACE.search(written) or "implicit" in node.words:
+    if not re.search(r"[*&]", outer) or spaces.search(written) or "implicit" in node.words:
         return False
     before, after = text[: node.place[2] - 1], text[node.place[2] - 1 :]
     return not (
@@ -117,6 +117,9 @@ def _recursive(calls):
 def lint(code, dump):
     """Messages in the form of a compiler's, for `code` whose tree is `dump`."""
     lines = _lines_of(code)
+    # clang prints an address space as the outermost macro that stands for it.
+    names = ("address_space", "device", "threadgroup", *_SPACE_MACRO.findall(code))
+    spaces = re.compile(rf"\b({'|'.join(names)})\b")
     found, judged, calls, places = {}, set(), {}, {}
     for node in _nodes(dump):
         if node.place[:2] not in lines:
@@ -127,7 +130,7 @@ def lint(code, dump):
         typed = node.kind in (*_VARIABLES, *_FUNCTIONS, *_CASTS, "TypedefDecl", "TypeAliasDecl")
         if typed and (node.kind, node.place) not in judged:
             judged.add((node.kind, node.place))
-            if _lacks_address_space(node, lines[node.place[:2]]):
+            if _lacks_address_space(node, lines[node.place[:2]], spaces):
                 found[node.place] = "a pointer or reference must name its address space"
         if node.function and (callee := re.search(r"\b(?:Function|CXXMethod) (0x\w+)", node.rest)):
             calls.setdefault(node.function.address, set()).add(callee[1])
