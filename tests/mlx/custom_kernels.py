@@ -1,5 +1,6 @@
 """Runs mx.fast.metal_kernel in the simulator, from the source that real MLX generates for it."""
 
+import ctypes
 import functools
 
 import mlx.core as mx
@@ -35,6 +36,18 @@ def _exported(kernel, inputs, options):
     return arguments
 
 
+def _as_on_metal(view, ensure_row_contiguous):
+    """A copy with the alignment of a Metal buffer's; MLX's CPU allocator keeps a header first."""
+    if ensure_row_contiguous and not view.flags.c_contiguous:
+        return np.ascontiguousarray(view)
+    skew = (view.ctypes.data - np.asarray(mx.zeros(1)).ctypes.data) % 16
+    low, high = np.lib.array_utils.byte_bounds(view)
+    memory = np.empty(skew + high - low, np.uint8)
+    copy = np.ndarray(view.shape, view.dtype, memory, skew + view.ctypes.data - low, view.strides)
+    ctypes.memmove(memory.ctypes.data + skew, low, high - low)
+    return copy
+
+
 class SimulatedKernels:
     """Stands for mx.fast.metal_kernel, and does what its evaluation does, at once."""
 
@@ -51,13 +64,12 @@ class SimulatedKernels:
         assert not (grid % threads).any(), "MLX would launch a partial threadgroup"
         # These are views of MLX's own memory, with its offsets and strides.
         buffers = [_to_numpy(array) for array in inputs]
-        if ensure_row_contiguous:
-            buffers = [np.ascontiguousarray(buffer) for buffer in buffers]
+        self.launches.append((name, buffers))
+        buffers = [_as_on_metal(buffer, ensure_row_contiguous) for buffer in buffers]
         forms = zip(options["output_shapes"], options["output_dtypes"], strict=True)
         outputs = [np.empty(shape, _to_numpy(mx.zeros(1, dtype)).dtype) for shape, dtype in forms]
         for output in outputs:
             fill = {None: 0xFF, 0: 0}[options["init_value"]]
             output.reshape(-1).view(np.uint8).fill(fill)
         _library(source).run(name, buffers + outputs, grid // threads, threads)
-        self.launches.append((name, buffers))
         return [_from_numpy(output) for output in outputs]

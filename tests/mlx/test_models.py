@@ -109,6 +109,18 @@ def test_padded_batches_give_the_stock_tokens(route, mx, mlx_ops, model, rng):
     assert_same(right_padded(), stock[1])
 
 
+def test_a_quantised_bfloat16_model_stays_close(mx, mlx_ops, model, rng):
+    from mlx import nn
+
+    model.set_dtype(mx.bfloat16)
+    nn.quantize(model, group_size=32, bits=8)
+    prompt = mx.array(rng.integers(97, size=(1, 5)))
+    stock = model(prompt).astype(mx.float32)
+    ours = mlx_ops.patch(model)(prompt)
+    assert ours.dtype == mx.bfloat16
+    assert mx.linalg.norm((ours - stock).flatten()) < 0.05 * mx.linalg.norm(stock.flatten())
+
+
 def test_patching_changes_one_model_and_can_be_undone(mx, mlx_ops):
     model, other = make_model(mx, "qwen3_5"), make_model(mx, "qwen3_5")
     stock = type(other.layers[0].linear_attn)

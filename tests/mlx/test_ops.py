@@ -25,11 +25,19 @@ def to_numpy(value):
     return map_arrays(_to_numpy, value)
 
 
+def shifted(array):
+    """A contiguous view that starts one element into its buffer."""
+    import mlx.core as mx
+
+    flat = mx.concatenate([mx.zeros(1, array.dtype), array.reshape(-1)])
+    return flat[1:].reshape(array.shape)
+
+
 def without_slots(case):
     """The case with a row of each state for each sequence, as MLX needs."""
-    batch = case.kwargs.get("batch")
-    if batch is None:
+    if case.op not in STATES:
         return case
+    batch = case.kwargs.get("batch") or Batch()
     rows = len(case.args[0]) if batch.offsets is None else len(batch.offsets) - 1
     args = tuple(arg[:rows] if i in STATES[case.op] else arg for i, arg in enumerate(case.args))
     kwargs = case.kwargs | {"batch": dataclasses.replace(batch, slots=None)}
@@ -71,6 +79,10 @@ def test_results_and_new_states_match_the_reference(route, mx, mlx_ops, case):
     for after, before in zip(arrays_in(to_numpy(args)), arrays_in(case.args), strict=True):
         assert after.tobytes() == before.tobytes()
 
+    args, kwargs = map_arrays(shifted, (args, kwargs))
+    result = getattr(mlx_ops, case.op)(*args, **kwargs)
+    assert worst_error(case.op, result, case.args, case.kwargs) <= case.tolerance
+
 
 @pytest.mark.linux
 def test_nothing_is_evaluated(as_if_on_metal, mx, mlx_ops, monkeypatch):
@@ -89,10 +101,6 @@ def test_nothing_is_evaluated(as_if_on_metal, mx, mlx_ops, monkeypatch):
 
 
 def test_views_at_odd_addresses_and_strides(route, mx, mlx_ops, rng):
-    def shifted(array):
-        flat = mx.concatenate([mx.zeros(1, array.dtype), array.reshape(-1)])
-        return flat[1:].reshape(array.shape)
-
     def strided(array):
         return mx.stack([array, mx.zeros_like(array)], axis=-1)[..., 0]
 
@@ -111,6 +119,19 @@ def test_a_decode_step_is_two_kernels_on_the_callers_own_memory(simulated, mlx_o
     assert 1 <= len(simulated) <= 2
     bound = {buffer.ctypes.data for _, buffers in simulated for buffer in buffers}
     assert {array.ctypes.data for array in arrays_in(to_numpy(args))} <= bound
+
+
+@pytest.mark.linux
+def test_aligned_inputs_get_the_parameters_made_for_them(simulated, mlx_ops, rng, monkeypatch):
+    from metalrt.integrations import _mlx_graph, _mlx_host, _mlx_kernels
+
+    def only_aligned(cautious, aligned, offsets):
+        return _mlx_kernels.launch_data(bytes(len(cautious)), aligned, offsets)
+
+    monkeypatch.setattr(_mlx_graph, "launch_data", only_aligned)
+    monkeypatch.setattr(_mlx_host, "_steps", {})
+    args = layer_inputs(rng, (1, 1), HEADS, "bfloat16")
+    assert worst_error("gdn_layer", mlx_ops.gdn_layer(*to_mlx(args)), args, {}) <= 5e-3
 
 
 @pytest.mark.parametrize(
@@ -144,7 +165,7 @@ def test_bad_arguments_name_the_op_and_the_argument(route, mx, mlx_ops, rng):
         mlx_ops.gated_delta_rule(*inputs, to_numpy(state))
     with pytest.raises(TypeError, match="topk: takes no out"):
         mlx_ops.topk(mx.ones((1, 4)), 2, out=(mx.ones((1, 2)), mx.ones((1, 2), mx.int32)))
-    with pytest.raises(TypeError, match=r"topk: scores must be .* got int64"):
+    with pytest.raises(TypeError, match=r"topk: scores must .* got int64"):
         mlx_ops.topk(mx.ones((1, 4), mx.int64), 2)
     with pytest.raises(ValueError, match="gdn_gating: b must have shape"):
         mlx_ops.gdn_gating(mx.ones((1, 4)), mx.ones((1, 5)), mx.ones(4), mx.ones(4))

@@ -83,7 +83,9 @@ def test_sixteen_bit_floats_round_after_each_operation(rng):
     x = rng.standard_normal(64).astype(np.float32)
     body = "y[i] = i < 32 ? float(half(x[i]) * 1.7h + 0.3h) : float(bfloat(x[i]));"
     halves = x[:32].astype(np.float16) * np.float16(1.7) + np.float16(0.3)
-    assert np.array_equal(run(body, x), np.r_[halves.astype("f4"), x[32:].astype(ml_dtypes.bfloat16)])
+    assert np.array_equal(
+        run(body, x), np.r_[halves.astype("f4"), x[32:].astype(ml_dtypes.bfloat16)]
+    )
     with pytest.raises(CompileError, match="bfloat"):
         build(kernel(body), bfloat=False)
 
@@ -112,7 +114,9 @@ def test_kernels_are_described():
         "[[kernel, max_total_threads_per_threadgroup(2 * 32)]] void f(device int *y) {"
         "threadgroup int a[5], b[4]; y[0] = a[y[1]] + b[y[2]]; }\nkernel void g() {}"
     )
-    facts = [(k.argument_count, k.max_threads, k.threadgroup_bytes) for k in library.kernels.values()]
+    facts = [
+        (k.argument_count, k.max_threads, k.threadgroup_bytes) for k in library.kernels.values()
+    ]
     assert facts == [(1, 64, 48), (0, 1024, 0)]
 
 
@@ -173,7 +177,11 @@ def test_address_sanitizer_names_the_line():
     environment = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
     root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     done = subprocess.run(
-        [sys.executable, "-c", script, source], env=environment, cwd=root, capture_output=True, text=True
+        [sys.executable, "-c", script, source],
+        env=environment,
+        cwd=root,
+        capture_output=True,
+        text=True,
     )
     assert done.stdout == "in bounds\n"
     assert "stack-buffer-overflow" in done.stderr

@@ -56,7 +56,10 @@ def planned(case, target):
 def instantiations(target, *families):
     """The kernels of the doctor's cases, or of some families', and those that move data."""
     modules = [importlib.import_module(f"metalrt._doctor.{family}") for family in families]
-    found = {_upload.KERNEL, *(Kernel("strided_copy", (unit,), 256) for unit in UNIT_TYPES.values())}
+    found = {
+        _upload.KERNEL,
+        *(Kernel("strided_copy", (unit,), 256) for unit in UNIT_TYPES.values()),
+    }
     for case in [case for module in modules for case in module.cases()] or all_cases():
         found |= planned(case, target)
     return tuple(sorted(found))

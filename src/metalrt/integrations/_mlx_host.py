@@ -134,7 +134,9 @@ def _on_metal(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     for operand, value in zip(operands, values, strict=False):
         if operand is not None:
             # No dispatch writes an array without elements.
-            operand.value = mx.zeros(operand.shape, DTYPES[operand.dtype]) if value is None else value
+            operand.value = (
+                mx.zeros(operand.shape, DTYPES[operand.dtype]) if value is None else value
+            )
     return _converted(returned, (_Operand,), lambda operand: operand.value)
 
 
@@ -148,6 +150,8 @@ def _to_numpy(argument: Any) -> Any:
         values = np.asarray(array)
     if isinstance(argument, NewState):
         values = np.empty(values.shape, values.dtype)
+    elif isinstance(argument, State):
+        values = np.ascontiguousarray(values)  # the ops refuse some layouts, which MLX hides
     return values.swapaxes(-1, -2) if swapped else values
 
 

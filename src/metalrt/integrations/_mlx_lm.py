@@ -50,7 +50,13 @@ def _forward(layer: Any, project: _Projection, inputs: Any, mask: Any, cache: An
     lengths = None if cache is None else cache.lengths
     taps = layer.conv1d.weight.squeeze(-1)
     y, conv_state, state = fused_layer(
-        (qkv, z, a, b, GDNWeights(taps, layer.A_log, layer.dt_bias, layer.norm.weight, layer.norm.eps)),
+        (
+            qkv,
+            z,
+            a,
+            b,
+            GDNWeights(taps, layer.A_log, layer.dt_bias, layer.norm.weight, layer.norm.eps),
+        ),
         State(conv_state, swapped=True),
         State(state, swapped=True),
         None if lengths is None else Batch(lengths=lengths.astype(mx.int32)),

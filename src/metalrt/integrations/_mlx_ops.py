@@ -62,7 +62,7 @@ def causal_conv1d(
         _check_states("causal_conv1d", x, batch)
         return call(ops.causal_conv1d, x, weight, **options)[0], None
     _check_states("causal_conv1d", x, batch, state=state)
-    return call(ops.causal_conv1d, x, weight, state, state_out=NewState(state), **options)
+    return call(ops.causal_conv1d, x, weight, State(state), state_out=NewState(state), **options)
 
 
 def gated_delta_rule(
@@ -84,7 +84,7 @@ def gated_delta_rule(
     _check_states("gated_delta_rule", q, batch, state=state)
     return call(
         ops.gated_delta_rule,
-        *(q, k, v, g, beta, state),
+        *(q, k, v, g, beta, State(state)),
         scale=scale,
         qk_l2norm=qk_l2norm,
         head_map=head_map,
