@@ -38,6 +38,6 @@ def simulated(mx, as_if_on_metal, monkeypatch):
 
 @pytest.fixture(params=["native", pytest.param("simulated", marks=pytest.mark.linux)])
 def route(request):
-    """What MLX has here, which is our CPU device on Linux and Metal on a Mac; then the simulator."""
+    """What MLX has here, our CPU device on Linux and Metal on a Mac; then the simulator."""
     if request.param == "simulated":
         request.getfixturevalue("simulated")

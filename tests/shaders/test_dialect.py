@@ -34,7 +34,7 @@ def test_what_metal_allows_and_cpp_does_not_passes():
         HEADER
         + """struct Pair { int a[2 * 1]; static constant constexpr int size = 2; };
         struct Shared { atomic_uint count; Pair pair; };
-        template <typename T> T first(thread T (&items)[2]) { auto at = items; T x = *at; return x; }
+        template <typename T> T first(thread T (&items)[2]) { auto at = items; return *at; }
         kernel void f(constant Pair &p, device Pair *out, device bfloat *b) {
             threadgroup Shared shared;
             Pair own = p;

@@ -19,7 +19,8 @@ def kernel(body, kind="float"):
     """A library whose kernel `f` has `body` on line 4."""
     return (
         f"{HEADER}kernel void f(const device {kind} *x, device {kind} *y, "
-        f"uint i [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]) {{\n{body}\n}}"
+        f"uint i [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]) "
+        f"{{\n{body}\n}}"
     )
 
 
@@ -128,7 +129,7 @@ MISTAKES = {
     "y[i] = x[ulong(i) << 40];": "out of bounds: read",
     "((device float *)x)[i] = 1;": "of x, which has 256 read-only bytes",
     "float a[4] = {}; y[i] = a[i];": "an index is outside its array",
-    f"{SHARED} threadgroup float *p = s; p[i + 1] = 1; {BARRIER} y[i] = s[i];": "threadgroup variable",
+    f"{SHARED} threadgroup float *p = s; p[i + 1] = 1; {BARRIER} y[i] = s[i];": "of a thread",
     "*(device float4 *)(y + 1) = x[i];": "misaligned write of 16 bytes",
     "y[i] = 7 / i;": "division by zero",
     "y[i] = 1u << i;": "a shift by",

@@ -37,7 +37,7 @@ def _padded(size: int) -> int:
 
 
 def launch_data(cautious: bytes, aligned: bytes, offsets: list[int]) -> mx.array:
-    """The input `launch`: parameters for any inputs, for aligned ones, and each pointer's offset."""
+    """The input `launch`: parameters for any inputs, for aligned ones, and then the offsets."""
     size = _padded(len(cautious))
     data = cautious.ljust(size, b"\0") + aligned.ljust(size, b"\0")
     data += struct.pack(f"<{len(offsets)}q", *offsets)

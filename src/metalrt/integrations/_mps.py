@@ -37,7 +37,7 @@ def _as_integers(params: bytes) -> tuple[int, ...]:
 
 
 class MpsHost(TorchHost):
-    """Results and scratch come from torch's allocator, and torch's encoder orders the dispatches."""
+    """Results and scratch come from torch's allocator, and its encoder orders the dispatches."""
 
     def __init__(self, place: torch.device, cores: int) -> None:
         # PyTorch reads this once, and applies it to every shader that it compiles.
