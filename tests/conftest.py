@@ -65,8 +65,16 @@ def _devices_of(item):
 
 @pytest.fixture(autouse=True)
 def _metal_rules_are_kept():
+    if not standin.loaded():
+        yield
+        return
+    before = standin.leaks()
     yield
-    if standin.loaded() and (violations := standin.take_violations()):
+    violations = standin.take_violations()
+    violations += [
+        f"leaked {count} of {name}" for name, count in (standin.leaks() - before).items()
+    ]
+    if violations:
         pytest.fail("\n".join(["Metal's rules were broken:", *violations]), pytrace=False)
 
 

@@ -137,8 +137,8 @@ def test_an_argument_that_would_fault_the_gpu_is_refused(metal, bytes_given, rea
 def test_a_store_out_of_bounds_fails_the_command_buffer(metal):
     pipeline = metal.compile(SOURCE).pipeline("increment")
     with metal.encoder() as encoder:
-        encoder.dispatch(pipeline, [metal.zeros(32, "int32")], groups=(1 << 20,), threads=(32,))
-    with pytest.raises(metalrt.ExecutionError, match="increment"):
+        encoder.dispatch(pipeline, [metal.zeros(1024, "int32")], groups=(33,), threads=(32,))
+    with pytest.raises(metalrt.ExecutionError, match=r"increment.*out of bounds"):
         metal.synchronize()
 
 

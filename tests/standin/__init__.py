@@ -1,7 +1,7 @@
 """A strict stand-in for Apple's Metal, under the real bridge. Shaders run in the simulator.
 
 conftest.py loads it on Linux, which makes "metal" a device like any other, and fails any test
-during which one of Metal's rules was broken. A subprocess that breaks one exits with status 70.
+that breaks one of Metal's rules or leaks. A subprocess that breaks a rule exits with status 70.
 
     with standin.playing(macos=14, max_threads=832):
         dev = metalrt.Device("metal")
@@ -36,6 +36,7 @@ COUNTERS = (
     *("command_buffers", "encoders", "barriers", "dispatches"),  # ever made
     *("unfinished", "resident_bytes"),  # now
 )
+_HELD_BY_HANDLES = ("Device", "Buffer", "Pipeline", "Queue", "Fence", "ResidencySet")
 _STORAGE_MODES = {"shared": 0, "managed": 1, "private": 2}
 
 _library = None
@@ -136,6 +137,16 @@ def live_objects():
     _library.standin_settle()
     pairs = (item.split("=") for item in _text_from(_library.standin_live).split())
     return Counter({name: int(count) for name, count in pairs})
+
+
+def leaks():
+    """The live objects that no handle accounts for."""
+    unfinished = counters()["unfinished"]
+    live = live_objects()
+    held = Counter({name: live[name] for name in _HELD_BY_HANDLES})
+    held["Encoder"] = live["Queue"]
+    held["CommandBuffer"] = live["Queue"] + unfinished
+    return live - held
 
 
 def buffer_memory(handle):

@@ -2,7 +2,6 @@
 #include "standin.h"
 
 #include <Block.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
@@ -113,11 +112,9 @@ static Command *reordered(Command *command) {
     commands = reordered(commands);
     for (const Command *command = commands; command; command = command->next) {
         const Pipeline *pipeline = command->pipeline;
-        char fault[2048], text[2304];
-        if (pipeline->library->run(pipeline->kernel, &command->dispatch, fault, sizeof fault))
-            continue;
-        snprintf(text, sizeof text, "%s: %s", pipeline->kernel->name, fault);
-        return error_with(text);
+        char fault[2048];
+        if (!pipeline->library->run(pipeline->kernel, &command->dispatch, fault, sizeof fault))
+            return error_with(fault);
     }
     return nil;
 }
