@@ -72,25 +72,28 @@ MRT_INLINE F32 sigmoid(F32 x) {
 }
 
 // x / (1 + exp(-x)), for several vectors in step: the chain of dependent operations is longer than
-// a processor looks ahead.
+// a processor looks ahead. Far below 0, where the result is tiny, its error grows to |x| ulp.
 template <int N>
 MRT_INLINE void silu(F32 (&x)[N]) {
     constexpr float BIASED = ROUNDER + 127; // so that the sum's low bits are a float's exponent
+    // A minimax fit to 2^r on |r| <= 1/2.
+    constexpr float SERIES[] = {1.f,           0.693147004f,   0.240222424f,
+                                0.0555073395f, 0.00967153441f, 0.00132646994f};
     F32 r[N], power[N], y[N];
     MRT_UNROLL
     for (int i = 0; i < N; ++i) {
         // At the lower limit the power is infinite, and at the upper one too small to matter.
         const F32 limited = min(max(x[i], splat(-88.7f)), splat(40.f));
-        const F32 sum = mul_add(limited, -LOG2_E, splat(BIASED)), n = sum - BIASED;
-        r[i] = mul_add(n, -LN2_LOW, mul_add(n, -LN2_HIGH, -limited));
+        const F32 sum = mul_add(limited, -LOG2_E, splat(BIASED));
+        r[i] = mul_add(limited, -LOG2_E, BIASED - sum);
         power[i] = F32(U32(sum) << 23);
-        y[i] = splat(EXP_SERIES[6]);
+        y[i] = splat(SERIES[5]);
     }
     MRT_UNROLL
-    for (int degree = 5; degree >= 0; --degree) {
+    for (int degree = 4; degree >= 0; --degree) {
         MRT_UNROLL
         for (int i = 0; i < N; ++i)
-            y[i] = mul_add(y[i], r[i], splat(EXP_SERIES[degree]));
+            y[i] = mul_add(y[i], r[i], splat(SERIES[degree]));
     }
     MRT_UNROLL
     for (int i = 0; i < N; ++i)

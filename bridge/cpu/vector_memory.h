@@ -208,4 +208,25 @@ MRT_INLINE void store_any(void *base, int dtype, int64_t index, F32 x, int64_t c
         store(static_cast<Bfloat *>(base) + index, x, count, stride);
 }
 
+// Adjacent vectors, each of `count` elements, for the price of one choice of type.
+template <int N>
+MRT_INLINE void load_vectors(const void *base, int dtype, int64_t index, F32 (&x)[N],
+                             int64_t count = LANES) {
+    with_dtype(dtype, [&](auto type) MRT_INLINE_LAMBDA {
+        MRT_UNROLL
+        for (int i = 0; i < N; ++i)
+            x[i] = load(static_cast<const decltype(type) *>(base) + index + i * LANES, count);
+    });
+}
+
+template <int N>
+MRT_INLINE void store_vectors(void *base, int dtype, int64_t index, const F32 (&x)[N],
+                              int64_t count = LANES) {
+    with_dtype(dtype, [&](auto type) MRT_INLINE_LAMBDA {
+        MRT_UNROLL
+        for (int i = 0; i < N; ++i)
+            store(static_cast<decltype(type) *>(base) + index + i * LANES, x[i], count);
+    });
+}
+
 } // namespace

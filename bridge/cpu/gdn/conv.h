@@ -4,7 +4,7 @@
 // first, so its bits depend on neither the layouts nor how the tokens are divided.
 #pragma once
 
-#include "grid.h"
+#include "history.h"
 
 namespace {
 
@@ -18,24 +18,12 @@ struct Filter {
     static int64_t floats(int width, int64_t pitch) { return (int64_t(width) + 1) * pitch; }
 
     // `weight` is [W, C], and `bias` is [1, C] or has no data.
-    void fill(const Grid &weight, const Grid *bias) const {
+    void fill(const Grid &weight, const Grid &bias) const {
         load_rows(weight, width, channels, taps, pitch);
         float *last = taps + width * pitch;
-        if (bias)
-            return load_rows(*bias, 1, channels, last, pitch);
+        if (bias.data)
+            return load_rows(bias, 1, channels, last, pitch);
         __builtin_memset(last, 0, round_up(channels, LANES) * sizeof(float));
-    }
-};
-
-// A sequence's inputs to a block. Rows are tokens, and columns channels.
-struct ConvInputs {
-    Grid x;     // from the sequence's first token
-    Grid state; // `history` rows, oldest first
-    int history;
-    bool fresh;
-
-    ConvInputs at(int64_t channel) const {
-        return {x.at(0, channel), state.at(0, channel), history, fresh};
     }
 };
 
@@ -56,9 +44,7 @@ MRT_INLINE void convolve_vectors(const Filter f, const T *x, int64_t x_pitch, ch
     }
     if (f.silu)
         silu(sum);
-    MRT_UNROLL
-    for (int i = 0; i < N; ++i)
-        store_any(y, dtype, c + i * LANES, sum[i], count);
+    store_vectors(y, dtype, c, sum, count);
 }
 
 // `x` starts W - 1 rows before the first output's token. Both have a unit stride along the
@@ -108,8 +94,8 @@ inline int64_t window_rows(int width, int64_t tokens) {
 
 // Writes the outputs of tokens first..first + count to `y`, which has a unit stride along channels.
 // Inputs are read where they lie if they can be, and otherwise gathered in `window`.
-inline void convolve(const Filter &f, const ConvInputs &in, int64_t first, int64_t count,
-                     const Grid &y, float *window) {
+MRT_NOINLINE inline void convolve(const Filter &f, const ConvInputs &in, int64_t first,
+                                  int64_t count, const Grid &y, float *window) {
     const int64_t back = f.width - 1;
     const int64_t staged = in.x.column == 1 ? clamp(back - first, 0, count) : count;
     if (staged > 0) {
@@ -128,58 +114,6 @@ inline void convolve(const Filter &f, const ConvInputs &in, int64_t first, int64
     }
     if (staged < count)
         convolve_grid(f, in.x.at(first + staged - back, 0), y.at(staged, 0), count - staged);
-}
-
-// Copies a row, which may only widen to float.
-template <typename From, typename To>
-MRT_NOINLINE void copy_row_of(const From *from, int64_t from_step, To *to, int64_t to_step,
-                              int64_t count) {
-    int64_t i = 0;
-    if constexpr (sizeof(From) == sizeof(To)) {
-        if (from_step == 1 && to_step == 1)
-            return void(__builtin_memmove(to, from, count * sizeof(To)));
-        for (; i + 4 <= count; i += 4) {
-            MRT_UNROLL
-            for (int j = 0; j < 4; ++j)
-                to[(i + j) * to_step] = from[(i + j) * from_step];
-        }
-        for (; i < count; ++i)
-            to[i * to_step] = from[i * from_step];
-    } else {
-        for (; i < count; i += LANES)
-            store(to + i * to_step, load(from + i * from_step, count - i, from_step), count - i,
-                  to_step);
-    }
-}
-
-inline void copy_row(const Grid &from, const Grid &to, int64_t count) {
-    with_dtype(from.dtype, [&](auto type) {
-        using T = decltype(type);
-        const T *source = reinterpret_cast<const T *>(from.data);
-        if (to.dtype == from.dtype)
-            copy_row_of(source, from.column, reinterpret_cast<T *>(to.data), to.column, count);
-        else
-            copy_row_of(source, from.column, reinterpret_cast<float *>(to.data), to.column, count);
-    });
-}
-
-// Writes the state as it is after `kept` tokens. `target` may be the state itself.
-inline void advance_history(const ConvInputs &in, const Grid &target, int64_t kept,
-                            int64_t channels) {
-    const int64_t history = in.history, old = max<int64_t>(history - kept, 0);
-    const auto packed = [&](const Grid &g) { return g.row == 1 && g.column == history; };
-    if (in.fresh) {
-        zero_rows(target, old, channels);
-    } else if (old > 0 && packed(in.state) && packed(target)) {
-        // What spills into the channel before lands where the new inputs go.
-        __builtin_memmove(target.data, in.state.at(kept, 0).data,
-                          (channels * history - kept) * size_of(target.dtype));
-    } else {
-        for (int64_t row = 0; row < old; ++row)
-            copy_row(in.state.at(row + kept, 0), target.at(row, 0), channels);
-    }
-    for (int64_t row = old; row < history; ++row)
-        copy_row(in.x.at(kept - history + row, 0), target.at(row, 0), channels);
 }
 
 } // namespace

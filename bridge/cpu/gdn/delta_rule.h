@@ -4,7 +4,7 @@
 // the layer differ only in their Source, which is made for each part and supplies its tokens:
 //
 //     Source(call, team, arena)      takes its scratch from the arena
-//     begin()                        before the first block
+//     begin(tokens)                  before the first block
 //     load_keys(block, first)        fills k, and q if there are outputs
 //     load_gates(first, n, g, beta)  fills [head of the team][token]
 //     load_values(block, first, h)   fills v, for the team's head h
@@ -103,7 +103,7 @@ class Worker {
     }
 
     template <typename Source>
-    void run(const Team &team, const Source &source) {
+    void run(const Team &team, Source &source) {
         const Sequence &sequence = team.sequence;
         const int total = rule.outputs ? sequence.length : sequence.kept;
         if (total == 0 && !writes_state(sequence, rule.in_place))
@@ -112,7 +112,7 @@ class Worker {
         for (int h = 0; h < team.size; ++h)
             begin_head(team, h, chunked);
         if (total > 0)
-            source.begin();
+            source.begin(total);
         for (int first = 0; first < total; first += block.tokens) {
             // A block ends where the state is kept.
             block.tokens = min(BLOCK, (first < sequence.kept ? sequence.kept : total) - first);
@@ -239,7 +239,7 @@ mrt_status run_rule(Cpu cpu, const Call &call, const Rule &rule, Sequences seque
         for (int64_t part; (part = mrt_cpu_next(parts)) >= 0;) {
             const Team team = teams[part];
             Arena rest = arena;
-            const Source source(call, team, rest);
+            Source source(call, team, rest);
             worker.run(team, source);
             if (!ends_apart)
                 source.end();
@@ -252,6 +252,15 @@ mrt_status run_rule(Cpu cpu, const Call &call, const Rule &rule, Sequences seque
         Source(call, team, arena).end();
     });
     return MRT_OK;
+}
+
+// A [B, T, Hv] array's entries for a team, as [head of the team][token].
+inline void load_team_gates(const void *data, const Operand &layout, const Team &team, int first,
+                            int count, float *to) {
+    Grid gates = grid_of(data, layout, team.sequence.row, 2, 1)
+                     .at(team.first_head, team.sequence.start + first);
+    gates.row *= team.head_step;
+    load_elements(gates, team.size, count, to);
 }
 
 // One head of a [B, T, H, D] array, for every token of a row.

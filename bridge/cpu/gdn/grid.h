@@ -18,9 +18,6 @@ struct Grid {
                 column};
     }
     Grid transposed() const { return {data, dtype, column, row}; }
-    float element(int64_t r, int64_t c) const {
-        return load_any(data, dtype, r * row + c * column);
-    }
 };
 
 // Two axes of an operand, at position `first` of its first axis.
@@ -157,7 +154,14 @@ inline void store_rows(const Grid &to, int64_t rows, int64_t columns, const floa
     });
 }
 
-inline void zero_rows(Grid to, int64_t rows, int64_t columns) {
+// Element by element, with no padding: for the few gates of a block.
+MRT_NOINLINE inline void load_elements(const Grid &from, int rows, int columns, float *to) {
+    for (int r = 0; r < rows; ++r)
+        for (int c = 0; c < columns; ++c)
+            *to++ = load_any(from.data, from.dtype, r * from.row + c * from.column);
+}
+
+MRT_NOINLINE inline void zero_rows(Grid to, int64_t rows, int64_t columns) {
     const bool across = to.column != 1 && to.row == 1;
     const int64_t lines = across ? columns : rows, length = across ? rows : columns;
     to = across ? to.transposed() : to;

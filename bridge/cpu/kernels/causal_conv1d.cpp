@@ -2,6 +2,7 @@
 #include "../kernel.h"
 
 #include "../gdn/conv.h"
+#include "../gdn/conv_step.h"
 #include "../gdn/sequences.h"
 #include "params/causal_conv1d.h"
 
@@ -76,13 +77,18 @@ mrt_status run(Cpu cpu, const ConvParams &p, const void *x, const void *weight, 
         const int64_t length =
             max(ceil_div(sequence.length, pieces), max<int64_t>(LEAST_PIECE, p.width));
         const int64_t begin = piece * length, end = min<int64_t>(begin + length, sequence.length);
-        if (p.outputs && begin < end) {
+        const Grid taps = grid_of(weight, p.weight, channel, 1, 0);
+        const Grid biases = grid_of(bias, p.bias, channel, 1, 0),
+                   to = outputs.at(sequence.start, 0);
+        int64_t done = p.outputs && begin < end ? 0 : channels;
+        if (done == 0 && sequence.length == 1)
+            done = convolve_step(taps, p.width, biases, p.silu, inputs, to, channels);
+        if (done < channels) {
             Arena arena(workspace.of(thread));
             const Scratch scratch(arena, p.width, pitch, tile.tokens);
-            const Filter filter = {scratch.taps, pitch, channels, p.width, p.silu != 0};
-            const Grid biases = grid_of(bias, p.bias, channel, 1, 0);
-            filter.fill(grid_of(weight, p.weight, channel, 1, 0), bias ? &biases : nullptr);
-            convolve_piece(filter, inputs, outputs.at(sequence.start, 0), begin, end, tile.tokens,
+            const Filter filter = {scratch.taps, pitch, channels - done, p.width, p.silu != 0};
+            filter.fill(taps.at(0, done), biases.at(0, done));
+            convolve_piece(filter, inputs.at(done), to.at(0, done), begin, end, tile.tokens,
                            scratch);
         }
         if (piece == 0 && p.outputs)

@@ -18,7 +18,7 @@ class Source {
 
     Source(const Call &call, const Team &team, Arena &) : call(call), p(call.p), team(team) {}
 
-    void begin() const {}
+    void begin(int) const {}
 
     void load_keys(const Block &block, int first) const {
         load_key_rows(rows(call.k, p.k, team.key_head, first), block, block.k);
@@ -27,15 +27,8 @@ class Source {
     }
 
     void load_gates(int first, int count, float *g, float *beta) const {
-        const Sequence &s = team.sequence;
-        const Grid gates = grid_of(call.g, p.g, s.row, 1, 2).at(s.start + first, 0);
-        const Grid strengths = grid_of(call.beta, p.beta, s.row, 1, 2).at(s.start + first, 0);
-        for (int h = 0; h < team.size; ++h) {
-            for (int t = 0; t < count; ++t) {
-                *g++ = gates.element(t, team.head(h));
-                *beta++ = strengths.element(t, team.head(h));
-            }
-        }
+        load_team_gates(call.g, p.g, team, first, count, g);
+        load_team_gates(call.beta, p.beta, team, first, count, beta);
     }
 
     void load_values(const Block &block, int first, int h) const {

@@ -3,6 +3,7 @@
 #include "../kernel.h"
 
 #include "../gdn/conv.h"
+#include "../gdn/conv_step.h"
 #include "../gdn/delta_rule.h"
 #include "params/gdn_layer.h"
 
@@ -18,16 +19,13 @@ struct Call {
 template <int N>
 MRT_INLINE void gate_vectors(const float *o, float factor, const float *gains, const Grid &z,
                              const Grid &y, int c, int count) {
-    F32 gates[N];
+    F32 x[N];
+    load_vectors(z.data, z.dtype, c, x, count);
+    silu(x);
     MRT_UNROLL
     for (int i = 0; i < N; ++i)
-        gates[i] = load_any(z.data, z.dtype, c + i * LANES, count);
-    silu(gates);
-    MRT_UNROLL
-    for (int i = 0; i < N; ++i) {
-        const int at = c + i * LANES;
-        store_any(y.data, y.dtype, at, load(o + at) * factor * load(gains + at) * gates[i], count);
-    }
+        x[i] *= load(o + c + i * LANES) * factor * load(gains + c + i * LANES);
+    store_vectors(y.data, y.dtype, c, x, count);
 }
 
 class Source {
@@ -41,9 +39,10 @@ class Source {
           window(arena.take<float>(window_rows(p.width, BLOCK) * pitch)),
           gains(arena.take<float>(pitch)) {}
 
-    void begin() const {
-        for (int run = p.outputs ? QUERIES : KEYS; run < VALUES + team.size; ++run)
-            filter(run).fill(grid_of(call.conv, p.conv, first_channel(run), 1, 0), nullptr);
+    void begin(int tokens) {
+        steps_once = tokens == 1;
+        for (int run = p.outputs ? QUERIES : KEYS; run < VALUES + team.size && !steps_once; ++run)
+            filter(run, 0).fill(weights(run), {});
         if (p.outputs)
             load_rows(grid_of(call.norm, p.norm, 0, 1, 0), 1, p.value_dim, gains, pitch);
     }
@@ -53,16 +52,14 @@ class Source {
             float *rows = run == KEYS ? block.k : block.q;
             for (int t = 0; t < block.tokens && p.key_dim % LANES; ++t)
                 store(rows + t * KEY_PITCH + p.key_dim / LANES * LANES, F32{});
-            convolve(filter(run), inputs(run), first, block.tokens, grid_of(rows, KEY_PITCH),
-                     window);
+            convolve_run(run, first, block.tokens, grid_of(rows, KEY_PITCH));
             normalize_rows(rows, block.tokens, p.key_dim);
         }
     }
 
     void load_gates(int first, int count, float *g, float *beta) const {
-        const Sequence &s = team.sequence;
-        const Grid a = grid_of(call.a, p.a, s.row, 1, 2).at(s.start + first, 0);
-        const Grid b = grid_of(call.b, p.b, s.row, 1, 2).at(s.start + first, 0);
+        load_team_gates(call.a, p.a, team, first, count, g);
+        load_team_gates(call.b, p.b, team, first, count, beta);
         float logs[MAX_TEAM * BLOCK] = {};
         for (int h = 0, i = 0; h < team.size; ++h) {
             const int head = team.head(h);
@@ -70,8 +67,7 @@ class Source {
             const float bias = load_any(call.dt_bias, p.dt_bias.dtype, head * p.dt_bias.stride[0]);
             for (int t = 0; t < count; ++t, ++i) {
                 logs[i] = a_log;
-                g[i] = a.element(t, head) + bias;
-                beta[i] = b.element(t, head);
+                g[i] += bias;
             }
         }
         for (int i = 0; i < team.size * count; i += LANES) {
@@ -81,8 +77,7 @@ class Source {
     }
 
     void load_values(const Block &block, int first, int h) const {
-        convolve(filter(VALUES + h), inputs(VALUES + h), first, block.tokens,
-                 grid_of(block.v, block.value_pitch), window);
+        convolve_run(VALUES + h, first, block.tokens, grid_of(block.v, block.value_pitch));
     }
 
     void store_outputs(const Block &block, int first, int h) const {
@@ -146,8 +141,23 @@ class Source {
         return 2 * p.key_heads * p.key_dim + int64_t(team.head(run - VALUES)) * p.value_dim;
     }
 
-    Filter filter(int run) const {
-        return {taps + run * Filter::floats(p.width, pitch), pitch, channels(run), p.width, true};
+    Grid weights(int run) const { return grid_of(call.conv, p.conv, first_channel(run), 1, 0); }
+
+    // For the run's channels from `skipped` on.
+    Filter filter(int run, int64_t skipped) const {
+        float *rows = taps + run * Filter::floats(p.width, pitch);
+        return {rows, pitch, channels(run) - skipped, p.width, true};
+    }
+
+    MRT_NOINLINE void convolve_run(int run, int first, int count, const Grid &to) const {
+        const ConvInputs in = inputs(run);
+        if (!steps_once)
+            return convolve(filter(run, 0), in, first, count, to, window);
+        const int64_t done = convolve_step(weights(run), p.width, {}, true, in, to, channels(run));
+        if (done < channels(run)) {
+            filter(run, done).fill(weights(run).at(0, done), {});
+            convolve(filter(run, done), in.at(done), 0, 1, to.at(0, done), window);
+        }
     }
 
     ConvInputs inputs(int run) const {
@@ -163,6 +173,7 @@ class Source {
     const Team &team;
     const int64_t pitch;
     float *const taps, *const window, *const gains;
+    bool steps_once = false;
 };
 
 mrt_status run(Cpu cpu, const LayerParams &p, const void *qkv, const void *z, const void *a,
