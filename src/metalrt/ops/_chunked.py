@@ -7,15 +7,14 @@ from metalrt._dtypes import SIZES
 from metalrt._plan.plan import Target
 from metalrt._plan.planner import Planner, ceil_div
 from metalrt._plan.tensor import Tensor
+from metalrt.ops._sequences import NEVER
 
 _CHUNK = 32
 _CHUNK_VECTORS = 4
 _TILE = 16
 _WIDTHS = (64, 128, 256)  # keys are padded with zeros to one of these
 _PANEL_BYTES = 256  # of each key, in threadgroup memory at once
-_PREPARE_THREADS = 128
-_SCAN_THREADS = 128
-_NEVER = 2**31 - 1
+_THREADS = 128
 
 
 def _factor_type(fields: Mapping[str, Any]) -> str:
@@ -26,7 +25,7 @@ def _factor_type(fields: Mapping[str, Any]) -> str:
 def chunked_from(target: Target, fields: Mapping[str, Any]) -> int:
     """The length from which the block form is faster than stepping through a sequence."""
     if not target.has_matrix:
-        return _NEVER
+        return NEVER
     return 64 if _factor_type(fields) == "float32" else 32
 
 
@@ -46,8 +45,32 @@ def _lay_out_records(fields: Mapping[str, Any]) -> tuple[int, int, int]:
 
 
 def _holds_pairs(tensor: Tensor | None) -> bool:
-    """Whether each row starts on a boundary of two elements."""
-    return tensor is None or tensor.narrow(3, 0, 1).alignment >= 2 * tensor.itemsize
+    """Whether each row starts on a boundary of two elements, and int32 can index a chunk."""
+    if tensor is None:
+        return True
+    near = tensor.strides[1] * _CHUNK < 2**31
+    return near and tensor.narrow(3, 0, 1).alignment >= 2 * tensor.itemsize
+
+
+def _key_fields(planner: Planner, q: Tensor, k: Tensor, factor: str) -> dict[str, Any]:
+    """Where the scan finds q and k as matrix operands: in place, or else in padded copies."""
+    per_unit = 16 // SIZES[factor]
+    *rows, key_dim = k.shape
+    if key_dim % per_unit == 0 and all(x.dtype == factor and x.aligned for x in (q, k)):
+        return {"converts": False, "queries": q, "keys": k, "q_copy": None, "k_copy": None}
+    shape = (*rows, ceil_div(key_dim, per_unit) * per_unit)
+    q, k = planner.scratch(shape, factor), planner.scratch(shape, factor)
+    return {"converts": True, "queries": q, "keys": k, "q_copy": q, "k_copy": k}
+
+
+def _scan_schedule(target: Target, factor: str, width: int) -> dict[str, int]:
+    """How many of the state's tiles the scan unrolls, and whether it fetches a chunk ahead."""
+    panel = min(width, _PANEL_BYTES // SIZES[factor])
+    # Products that take many instructions would overflow the instruction cache if all unrolled.
+    brief = target.has_matrix and (target.kind == "metal" or factor != "float32")
+    # Fetching ahead takes 60 registers, which Apple GPUs and the widest keys cannot spare.
+    ahead = target.kind == "cuda" and panel == width
+    return {"Step": panel // _TILE if brief else 2, "Ahead": ahead}
 
 
 def plan_chunked(planner: Planner, fields: Mapping[str, Any]) -> None:
@@ -56,8 +79,6 @@ def plan_chunked(planner: Planner, fields: Mapping[str, Any]) -> None:
     `fields` holds DeltaRuleParams and its arrays, and as `operands` the dtype to which matrix
     operands may be rounded. Everything else that the op writes is left to the caller.
     """
-    if fields["batch"]["max_tokens"] < fields["chunked_from"]:
-        return
     target = planner.target
     factor = _factor_type(fields)
     width = next(width for width in _WIDTHS if width >= fields["key_dim"])
@@ -66,27 +87,18 @@ def plan_chunked(planner: Planner, fields: Mapping[str, Any]) -> None:
     mix_rows = (2 if factor == "float32" else 3) * _CHUNK
     fields = {
         **fields,
+        **_key_fields(planner, fields["q"], fields["k"], factor),
         "rule": fields,
         "spare": spare,
         "spacing": spacing,
         "paired": _holds_pairs(fields["v"]) and _holds_pairs(fields["o"]),
-        "panels": planner.scratch((records, key_heads, 2 * _CHUNK * width), factor),
         "mixes": planner.scratch((records, value_heads, mix_rows * _CHUNK), factor),
         "vectors": planner.scratch((records, value_heads, _CHUNK_VECTORS * _CHUNK), "float32"),
     }
-    shape: dict[str, str | int] = {"Factor": factor, "Width": width, "Matrix": target.has_matrix}
-    planner.dispatch("delta_prepare", fields, (records, key_heads), _PREPARE_THREADS, **shape)
+    template: dict[str, str | int] = {"Factor": factor, "Width": width, "Matrix": target.has_matrix}
+    planner.dispatch("delta_prepare", fields, (records, key_heads), _THREADS, **template)
 
-    slices = ceil_div(fields["value_dim"], _TILE * _SCAN_THREADS // 32)
-    # Fetching ahead takes 60 registers, which Apple GPUs and wide keys cannot spare.
-    ahead = target.kind == "cuda" and width * SIZES[factor] <= _PANEL_BYTES
-    planner.dispatch(
-        "delta_scan",
-        fields,
-        (fields["batch"]["sequences"], value_heads, slices),
-        _SCAN_THREADS,
-        T=fields["v"].dtype,
-        Threads=_SCAN_THREADS,
-        Ahead=ahead,
-        **shape,
-    )
+    template.update(_scan_schedule(target, factor, width), T=fields["v"].dtype)
+    slices = ceil_div(fields["value_dim"], _TILE * _THREADS // 32)
+    groups = (fields["batch"]["sequences"], value_heads, slices)
+    planner.dispatch("delta_scan", fields, groups, _THREADS, **template)

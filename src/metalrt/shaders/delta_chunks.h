@@ -19,23 +19,22 @@
 #include "tile.h"
 
 #define CHUNK 32 // tokens; one to a lane while the triangular system is solved
+#define CHUNK_THREADS 128
 
-// A record holds CHUNK floats of each, for each value head.
+// For each value head, a record holds CHUNK floats of each of these.
 enum ChunkVector { READ_K, READ_Q, TO_END, CARRY, CHUNK_VECTORS };
 
-// A record's sizes, for matrix operands of type Factor and keys padded to Width. A unit is 16
-// bytes.
+// Sizes, for matrix operands of type Factor and keys of up to Width. A unit is 16 bytes.
 template <typename Factor, int Width>
 struct ChunkShape {
     enum {
         per_unit = 16 / sizeof(Factor),
-        // For each key head: panels of columns, each with CHUNK rows of k and then of q.
+        // Threadgroup memory holds one panel of columns: CHUNK rows of k, then CHUNK rows of q.
         panel_width = Width < 16 * per_unit ? Width : 16 * per_unit,
-        panels = Width / panel_width,
+        panel_stride = panel_width + per_unit,
         row_units = panel_width / per_unit,
-        panel_units = 2 * CHUNK * row_units,
-        panel_stride = panel_width + per_unit, // in threadgroup memory
-        // For each value head: `attend`, then `solve` as a sum of parts. With a repeated key the
+        rows_at_once = CHUNK_THREADS / row_units,
+        // A record's mix is `attend`, then `solve` as a sum of parts. With a repeated key the
         // entries of a row of `solve` nearly cancel, which one bfloat16 would not preserve.
         solve_parts = sizeof(Factor) == 2 ? 2 : 1,
         mix_rows = (1 + solve_parts) * CHUNK,
@@ -43,6 +42,43 @@ struct ChunkShape {
         mix_units = mix_rows * mix_row_units,
         mix_stride = CHUNK + per_unit,
     };
+};
+
+inline long place_of(constant Operand &layout, int row, int token, int head) {
+    return row * layout.stride[0] + token * layout.stride[1] + head * layout.stride[2];
+}
+
+// One thread's share of a panel, on its way to threadgroup memory.
+template <typename Factor, int Width>
+struct PanelShare {
+    typedef ChunkShape<Factor, Width> Shape;
+    enum { count = CHUNK / Shape::rows_at_once };
+
+    uint4 k[count], q[count];
+
+    // `keys` and `queries` point at the chunk's first token. Missing rows and columns become zero.
+    void fetch(constant DeltaChunkParams &p, const device Factor *keys,
+               const device Factor *queries, int first_column, int tokens, uint index) {
+        const int row = int(index / Shape::row_units);
+        const int column = first_column + int(index % Shape::row_units) * Shape::per_unit;
+        const int rows = column < p.rule.key_dim ? tokens - row : 0;
+        keys += row * p.keys.stride[1] + column;
+        queries += row * p.queries.stride[1] + column;
+        UNROLL for (int i = 0; i < count; ++i) {
+            const bool exists = i * Shape::rows_at_once < rows;
+            k[i] = exists ? *(const device uint4 *)keys : uint4(0u);
+            q[i] = exists ? *(const device uint4 *)queries : uint4(0u);
+            keys += Shape::rows_at_once * p.keys.stride[1];
+            queries += Shape::rows_at_once * p.queries.stride[1];
+        }
+    }
+    void deliver(threadgroup uint4 *panel, uint index) const {
+        panel += index + index / Shape::row_units;
+        UNROLL for (int i = 0; i < count; ++i) {
+            panel[i * Shape::rows_at_once * (Shape::row_units + 1)] = k[i];
+            panel[(i * Shape::rows_at_once + CHUNK) * (Shape::row_units + 1)] = q[i];
+        }
+    }
 };
 
 // The kept tokens and the rest are cut up separately, so that the state to keep lies between

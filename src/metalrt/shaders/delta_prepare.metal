@@ -2,7 +2,6 @@
 // A threadgroup of four SIMD groups takes one chunk of one key head, and its value heads.
 #include "delta_chunks.h"
 
-#define PREPARE_THREADS 128
 #define GRAM_STRIDE (CHUNK + 4)
 
 template <typename Factor, int Width>
@@ -29,18 +28,35 @@ inline float4 load_four(const device uchar *base, constant Operand &layout, long
     return x;
 }
 
-// A unit of matrix operands, padded with zeros from the `count`th on.
-template <typename Factor>
-inline uint4 load_unit(const device uchar *base, constant Operand &layout, long index, int count) {
-    const int size = int(sizeof(Factor));
-    if (layout.dtype == (size == 4 ? FLOAT32 : BFLOAT16) && layout.aligned && count >= 16 / size)
-        return *(const device uint4 *)(base + index * size);
-    const float4 a = load_four(base, layout, index, count);
-    if (size == 4)
-        return as_type<uint4>(a);
-    const float4 b = load_four(base, layout, index + 4, count - 4);
-    return uint4(rounded_pair(bf16(0), a.x, a.y), rounded_pair(bf16(0), a.z, a.w),
-                 rounded_pair(bf16(0), b.x, b.y), rounded_pair(bf16(0), b.z, b.w));
+// The rows of one chunk of one key head.
+struct KeyRows {
+    int row, first, tokens, head;
+};
+
+// Converts a panel's rows of k or q, into both threadgroup memory and the copy for delta_scan.
+template <typename Factor, int Width>
+inline void convert_rows(threadgroup uint4 *panel, device Factor *copy, constant Operand &to,
+                         const device uchar *source, constant Operand &from, KeyRows rows,
+                         int first_column, int key_dim, uint index) {
+    typedef ChunkShape<Factor, Width> Shape;
+    const int unit = int(index % Shape::row_units);
+    const int column = first_column + unit * Shape::per_unit;
+    ROLLED for (int i = int(index / Shape::row_units); i < CHUNK; i += Shape::rows_at_once) {
+        uint4 bits = uint4(0u);
+        if (i < rows.tokens && column < key_dim) {
+            const long place = place_of(from, rows.row, rows.first + i, rows.head) + column;
+            const float4 a = load_four(source, from, place, key_dim - column);
+            bits = as_type<uint4>(a);
+            if (sizeof(Factor) == 2) {
+                const float4 b = load_four(source, from, place + 4, key_dim - column - 4);
+                bits = uint4(rounded_pair(bf16(0), a.x, a.y), rounded_pair(bf16(0), a.z, a.w),
+                             rounded_pair(bf16(0), b.x, b.y), rounded_pair(bf16(0), b.z, b.w));
+            }
+            *(device uint4 *)(copy + place_of(to, rows.row, rows.first + i, rows.head) + column) =
+                bits;
+        }
+        panel[i * (Shape::row_units + 1) + unit] = bits;
+    }
 }
 
 inline float from_lane(float x, int lane) {
@@ -96,13 +112,17 @@ template <typename Factor>
 inline void write_attend(device Factor *attend, device float *vectors,
                          const threadgroup float *products, TokenGates token, int lane) {
     float from_start = 1.0f, decay = 1.0f;
-    UNROLL for (int i = 0; i < CHUNK; ++i) {
-        const float fade = from_lane(token.fade, i);
-        const float q_scale = from_lane(token.q_scale, i);
-        from_start *= i <= lane ? fade : 1.0f;
-        decay *= i > lane ? fade : 1.0f;
-        const float weight = i >= lane ? products[i * GRAM_STRIDE + lane] * q_scale * decay : 0.0f;
-        store(attend + i * CHUNK + lane, weight);
+    ROLLED for (int first = 0; first < CHUNK; first += 8) {
+        UNROLL for (int step = 0; step < 8; ++step) {
+            const int i = first + step;
+            const float fade = from_lane(token.fade, i);
+            const float q_scale = from_lane(token.q_scale, i);
+            from_start *= i <= lane ? fade : 1.0f;
+            decay *= i > lane ? fade : 1.0f;
+            const float weight =
+                i >= lane ? products[i * GRAM_STRIDE + lane] * q_scale * decay : 0.0f;
+            store(attend + i * CHUNK + lane, weight);
+        }
     }
     vectors[READ_K * CHUNK + lane] = from_start * token.k_scale;
     vectors[READ_Q * CHUNK + lane] = from_start * token.q_scale;
@@ -110,17 +130,57 @@ inline void write_attend(device Factor *attend, device float *vectors,
     vectors[CARRY * CHUNK + lane] = from_start * decay;
 }
 
+// A SIMD group's two tiles of dot products. Three groups each take a lower tile of K K^T and of
+// Q K^T, and the fourth takes the diagonal of Q Q^T.
+template <typename Factor, int Width, bool Matrix>
+struct GramShare {
+    Tiles<Factor, Matrix> tiles;
+    Tile sums[2];
+    int down, across;
+    bool squares;
+
+    void start(threadgroup TileProbe &probe, Place at) {
+        tiles.start(probe, at);
+        sums[0] = sums[1] = zero_tile();
+        down = at.simd > 0u ? TILE : 0;
+        across = at.simd > 1u ? TILE : 0;
+        squares = at.simd == 3u;
+    }
+    void add_panel(const threadgroup Factor *panel) {
+        const int stride = ChunkShape<Factor, Width>::panel_stride;
+        const int left[2] = {squares ? CHUNK : down, CHUNK + down};
+        const int right[2] = {squares ? CHUNK : across, squares ? CHUNK + TILE : across};
+        UNROLL for (int k = 0; k < ChunkShape<Factor, Width>::panel_width; k += TILE) {
+            UNROLL for (int n = 0; n < 2; ++n) {
+                tiles.multiply_add(sums[n], tiles.left(panel + left[n] * stride + k, stride),
+                                   tiles.right_transposed(panel + right[n] * stride + k, stride));
+            }
+        }
+    }
+    void finish(threadgroup float *gram, threadgroup float *q_squares) const {
+        UNROLL for (int n = 0; n < 2; ++n) {
+            UNROLL for (int i = 0; i < 8; ++i) {
+                const int row = tiles.row(i), column = tiles.column(i);
+                if (!squares)
+                    gram[(n * CHUNK + down + row) * GRAM_STRIDE + across + column] = sums[n].e[i];
+                else if (row == column)
+                    q_squares[n * TILE + row] = sums[n].e[i];
+            }
+        }
+    }
+};
+
 template <typename Factor, int Width, bool Matrix>
 KERNEL void delta_prepare(constant DeltaChunkParams &p, const device uchar *q,
                           const device uchar *k, const device uchar *g, const device uchar *beta,
                           const device int *offsets, const device int *lengths,
                           const device int *slots, const device int *fresh, const device int *keep,
-                          device uint4 *panels, device Factor *mixes, device float *vectors,
-                          threadgroup PrepareMemory<Factor, Width> &memory, Place at) {
+                          device Factor *q_copy, device Factor *k_copy, device Factor *mixes,
+                          device float *vectors, threadgroup PrepareMemory<Factor, Width> &memory,
+                          Place at) {
     typedef ChunkShape<Factor, Width> Shape;
     constant DeltaRuleParams &rule = p.rule;
-    const int record = int(at.group.x), key_head = int(at.group.y);
-    const int index = int(at.index), lane = int(at.lane), simd = int(at.simd);
+    const int record = int(at.group.x), lane = int(at.lane);
 
     const int owner = record_owner(p, offsets, record, lane);
     if (owner < 0)
@@ -131,87 +191,55 @@ KERNEL void delta_prepare(constant DeltaChunkParams &p, const device uchar *q,
     const int chunk = record - first_record(p, owner, sequence.start);
     if (sequence.length < rule.chunked_from || chunk >= chunks.count)
         return;
-    const int first = sequence.start + chunks.start(chunk), size = chunks.size(chunk);
+    const KeyRows rows = {sequence.row, sequence.start + chunks.start(chunk), chunks.size(chunk),
+                          int(at.group.y)};
 
-    Tiles<Factor, Matrix> tiles;
-    tiles.start(memory.probe, at);
-
-    // Three SIMD groups take a lower tile of K K^T and of Q K^T; the fourth, the diagonal of Q Q^T.
-    const bool squares = simd == 3;
-    const int down = simd > 0 ? TILE : 0, across = simd > 1 ? TILE : 0;
-    const int left_rows[2] = {squares ? CHUNK : down, CHUNK + down};
-    const int right_rows[2] = {squares ? CHUNK : across, squares ? CHUNK + TILE : across};
-    const threadgroup Factor *panel = (const threadgroup Factor *)memory.panel;
-    Tile sums[2] = {zero_tile(), zero_tile()};
-
-    const int units = Shape::panel_units / PREPARE_THREADS;
-    const int rows_at_once = PREPARE_THREADS / Shape::row_units;
-    const int own_row = index / Shape::row_units, own_unit = index % Shape::row_units;
-    panels += (long(record) * rule.key_heads + key_head) * (Shape::panels * Shape::panel_units);
-    ROLLED for (int part = 0; part < Shape::panels; ++part) {
-        const int column = part * Shape::panel_width + own_unit * Shape::per_unit;
-        uint4 loaded[units];
-        UNROLL for (int i = 0; i < units; ++i) {
-            const bool is_key = i < units / 2;
-            constant Operand &layout = is_key ? rule.k : rule.q;
-            const int row = (i * rows_at_once) % CHUNK + own_row;
-            const long source = sequence.row * layout.stride[0] + (first + row) * layout.stride[1] +
-                                key_head * layout.stride[2] + column;
-            const int count = row < size ? rule.key_dim - column : 0;
-            loaded[i] = load_unit<Factor>(is_key ? k : q, layout, source, count);
-        }
-        if (part > 0)
-            threadgroup_barrier(mem_flags::mem_threadgroup);
-        UNROLL for (int i = 0; i < units; ++i) {
-            const int row = i * rows_at_once + own_row;
-            memory.panel[row * (Shape::row_units + 1) + own_unit] = loaded[i];
-            panels[part * Shape::panel_units + i * PREPARE_THREADS + index] = loaded[i];
+    GramShare<Factor, Width, Matrix> share;
+    share.start(memory.probe, at);
+    ROLLED for (int column = 0; column < Width; column += Shape::panel_width) {
+        if (p.converts) {
+            convert_rows<Factor, Width>(memory.panel, k_copy, p.keys, k, rule.k, rows, column,
+                                        rule.key_dim, at.index);
+            convert_rows<Factor, Width>(memory.panel + CHUNK * (Shape::row_units + 1), q_copy,
+                                        p.queries, q, rule.q, rows, column, rule.key_dim, at.index);
+        } else {
+            PanelShare<Factor, Width> panel;
+            panel.fetch(
+                p, (const device Factor *)k + place_of(p.keys, rows.row, rows.first, rows.head),
+                (const device Factor *)q + place_of(p.queries, rows.row, rows.first, rows.head),
+                column, rows.tokens, at.index);
+            panel.deliver(memory.panel, at.index);
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
-        ROLLED for (int step = 0; step < Shape::panel_width; step += TILE) {
-            UNROLL for (int n = 0; n < 2; ++n) {
-                const int stride = Shape::panel_stride;
-                tiles.multiply_add(
-                    sums[n], tiles.left(panel + left_rows[n] * stride + step, stride),
-                    tiles.right_transposed(panel + right_rows[n] * stride + step, stride));
-            }
-        }
+        share.add_panel((const threadgroup Factor *)memory.panel);
+        if (column + Shape::panel_width >= Width)
+            share.finish((threadgroup float *)memory.gram, memory.q_squares);
+        threadgroup_barrier(mem_flags::mem_threadgroup);
     }
 
-    threadgroup float *gram = (threadgroup float *)memory.gram;
-    UNROLL for (int n = 0; n < 2; ++n) {
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const int row = tiles.row(i), column = tiles.column(i);
-            if (!squares)
-                gram[(n * CHUNK + down + row) * GRAM_STRIDE + across + column] = sums[n].e[i];
-            else if (row == column)
-                memory.q_squares[n * TILE + row] = sums[n].e[i];
-        }
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-
+    const threadgroup float *gram = (const threadgroup float *)memory.gram;
     TokenGates token = {1.0f, 0.0f, 1.0f, rule.scale};
     if (rule.qk_l2norm) {
         token.k_scale = rsqrt(gram[lane * GRAM_STRIDE + lane] + 1e-6f);
         token.q_scale *= rsqrt(memory.q_squares[lane] + 1e-6f);
     }
-    const int shared_by = rule.value_heads / rule.key_heads;
-    ROLLED for (int job = simd; job < 2 * shared_by; job += PREPARE_THREADS / 32) {
-        const int member = job % shared_by;
+    // Each value head makes two jobs for a SIMD group. The long ones come first.
+    const int heads = rule.value_heads / rule.key_heads;
+    ROLLED for (int job = int(at.simd); job < 2 * heads; job += CHUNK_THREADS / 32) {
+        const int member = job < heads ? job : job - heads;
         const int head =
-            rule.tiled ? member * rule.key_heads + key_head : key_head * shared_by + member;
-        if (lane < size) {
-            const long row = sequence.row, position = first + lane;
-            token.fade = exp(load_any(g, rule.g.dtype,
-                                      row * rule.g.stride[0] + position * rule.g.stride[1] +
-                                          head * rule.g.stride[2]));
-            token.beta = load_any(beta, rule.beta.dtype,
-                                  row * rule.beta.stride[0] + position * rule.beta.stride[1] +
-                                      head * rule.beta.stride[2]);
+            rule.tiled ? member * rule.key_heads + rows.head : rows.head * heads + member;
+        if (lane < rows.tokens) {
+            const int position = rows.first + lane;
+            const float log_decay =
+                load_any(g, rule.g.dtype, place_of(rule.g, rows.row, position, head));
+            token.beta =
+                load_any(beta, rule.beta.dtype, place_of(rule.beta, rows.row, position, head));
+            token.fade = exp(log_decay);
         }
         const long entry = long(record) * rule.value_heads + head;
         device Factor *mix = mixes + entry * (Shape::mix_rows * CHUNK);
-        if (job < shared_by)
+        if (job < heads)
             write_solve(mix + CHUNK * CHUNK, memory.gram, token, lane);
         else
             write_attend(mix, vectors + entry * (CHUNK_VECTORS * CHUNK), gram + CHUNK * GRAM_STRIDE,

@@ -1,6 +1,6 @@
 // Walks a sequence's chunks: see delta_chunks.h. Everything is held transposed, so that a SIMD
 // group owns 16 columns of one head's state, and each product's result is the next one's left
-// factor without leaving registers. The SIMD groups of a threadgroup share only the chunk's record.
+// factor without leaving registers. The SIMD groups of a threadgroup share only the right factors.
 #include "delta_chunks.h"
 #include "delta_values.h"
 
@@ -8,216 +8,241 @@
 
 template <typename Factor, int Width>
 struct ScanMemory {
-    uint4 panel[2 * CHUNK * (ChunkShape<Factor, Width>::row_units + 1)];
-    uint4 mix[ChunkShape<Factor, Width>::mix_rows * (ChunkShape<Factor, Width>::mix_row_units + 1)];
+    typedef ChunkShape<Factor, Width> Shape;
+
+    uint4 panel[2 * CHUNK * (Shape::row_units + 1)];
+    uint4 mix[Shape::mix_rows * (Shape::mix_row_units + 1)];
     float vectors[CHUNK_VECTORS * CHUNK];
     TileProbe probe;
 };
 
-// One thread's share of Units units, on their way to padded rows of threadgroup memory.
-template <int Units, int RowUnits, int Threads>
-struct Transfer {
-    uint4 held[Units / Threads];
-
-    void fetch(const device uint4 *from, int index) {
-        UNROLL for (int i = 0; i < Units / Threads; ++i) held[i] = from[i * Threads + index];
-    }
-    void deliver(threadgroup uint4 *to, int index) const {
-        UNROLL for (int i = 0; i < Units / Threads; ++i) {
-            to[i * (Threads + Threads / RowUnits) + index + index / RowUnits] = held[i];
-        }
-    }
-};
-
-// One thread's share of what a chunk needs first.
-template <typename T, typename Factor, int Width, int Threads>
-struct Inputs {
+// One thread's share of a chunk's inputs, and where they come from.
+template <typename T, typename Factor, int Width>
+struct Feed {
     typedef ChunkShape<Factor, Width> Shape;
+    static_assert(CHUNK_VECTORS * CHUNK == CHUNK_THREADS, "each thread moves one vector entry");
 
-    Transfer<Shape::panel_units, Shape::row_units, Threads> panel;
-    Transfer<Shape::mix_units, Shape::mix_row_units, Threads> mix;
-    float vectors[CHUNK_VECTORS * CHUNK / Threads];
-    Pair<T> values[8];
+    const device Factor *keys;
+    const device Factor *queries;
+    const device T *v;
+    const device uint4 *mixes;
+    const device float *vectors;
 
-    void fetch_record(const device uint4 *panels, const device uint4 *mixes,
-                      const device float *entries, int index) {
-        panel.fetch(panels, index);
-        mix.fetch(mixes, index);
-        UNROLL for (int i = 0; i < CHUNK_VECTORS * CHUNK / Threads; ++i) {
-            vectors[i] = entries[i * Threads + index];
+    PanelShare<Factor, Width> panel;
+    Pair<T> pairs[8];
+    uint4 mix[Shape::mix_units / CHUNK_THREADS];
+    float entry;
+
+    void fetch(constant DeltaChunkParams &p, int tokens, Columns columns, uint index) {
+        panel.fetch(p, keys, queries, 0, tokens, index);
+        UNROLL for (int i = 0; i < Shape::mix_units / CHUNK_THREADS; ++i) {
+            mix[i] = mixes[i * CHUNK_THREADS];
         }
+        entry = *vectors;
+        fetch_values(pairs, v, p.rule.v.stride[1], columns, tokens);
     }
-    void deliver(threadgroup ScanMemory<Factor, Width> &memory, int index) const {
+
+    // Hands over what was fetched, and moves on to the next chunk.
+    void deliver(constant DeltaChunkParams &p, threadgroup ScanMemory<Factor, Width> &memory,
+                 thread Tile *values, int tokens, uint index) {
         threadgroup_barrier(mem_flags::mem_threadgroup);
         panel.deliver(memory.panel, index);
-        mix.deliver(memory.mix, index);
-        UNROLL for (int i = 0; i < CHUNK_VECTORS * CHUNK / Threads; ++i) {
-            memory.vectors[i * Threads + index] = vectors[i];
+        threadgroup uint4 *to = memory.mix + index + index / Shape::mix_row_units;
+        UNROLL for (int i = 0; i < Shape::mix_units / CHUNK_THREADS; ++i) {
+            to[i * (CHUNK_THREADS + CHUNK_THREADS / Shape::mix_row_units)] = mix[i];
         }
+        memory.vectors[index] = entry;
+        unpack_values(values, pairs);
+        keys += tokens * p.keys.stride[1];
+        queries += tokens * p.queries.stride[1];
+        v += tokens * p.rule.v.stride[1];
+        mixes += p.rule.value_heads * Shape::mix_units;
+        vectors += p.rule.value_heads * CHUNK_THREADS;
         threadgroup_barrier(mem_flags::mem_threadgroup);
     }
 };
 
-// Replaces the panel in threadgroup memory, for keys too wide to fit there at once.
-template <typename Shape, int Threads>
-inline void swap_panel(threadgroup uint4 *to, const device uint4 *from, int index) {
-    Transfer<Shape::panel_units, Shape::row_units, Threads> panel;
-    panel.fetch(from, index);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    panel.deliver(to, index);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-}
+// The rows of k and q of the chunk in hand, for keys too wide for one panel.
+template <typename Factor, int Width>
+struct PanelSource {
+    const device Factor *keys;
+    const device Factor *queries;
+    int tokens;
+    uint index;
 
-// The entry of a vector that belongs to element i of a chunk's tile t.
-template <typename Unit>
-inline float entry_of(Unit tiles, const threadgroup float *vectors, int which, int t, int i) {
-    return vectors[which * CHUNK + t * TILE + tiles.column(i)];
-}
-
-// sums += factors * lower^T, for a lower triangular [CHUNK, CHUNK] matrix.
-template <typename Unit, typename Factor>
-inline void multiply_lower(Unit tiles, thread Tile *sums, const thread Tile *factors,
-                           const threadgroup Factor *lower, int stride) {
-    UNROLL for (int j = 0; j < CHUNK_TILES; ++j) {
-        UNROLL for (int i = j; i < CHUNK_TILES; ++i) {
-            tiles.multiply_add(sums[i], tiles.left(factors[j]),
-                               tiles.right_transposed(lower + (i * stride + j) * TILE, stride));
-        }
+    void swap_in(constant DeltaChunkParams &p, threadgroup uint4 *panel, int first_column) const {
+        PanelShare<Factor, Width> share;
+        share.fetch(p, keys, queries, first_column, tokens, index);
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        share.deliver(panel, index);
+        threadgroup_barrier(mem_flags::mem_threadgroup);
     }
-}
+};
 
-// With Ahead, a chunk's operands are fetched into registers while the one before is multiplied.
-template <typename T, typename Factor, int Width, int Threads, bool Matrix, bool Ahead>
-KERNEL void delta_scan(constant DeltaChunkParams &p, const device T *v, const device float *state,
-                       const device int *offsets, const device int *lengths,
-                       const device int *slots, const device int *fresh, const device int *keep,
-                       const device uint4 *panels, const device uint4 *mixes,
-                       const device float *vectors, device float *state_out, device T *o,
-                       threadgroup ScanMemory<Factor, Width> &memory, Place at) {
+// A SIMD group's 16 columns of the state. Registers cannot be indexed, so the loops over its tiles
+// unroll Step of them, and rotate the rest into place.
+template <typename Factor, int Width, int Step, bool Matrix>
+struct HeldState {
     typedef ChunkShape<Factor, Width> Shape;
     typedef typename Tiles<Factor, Matrix>::Factor Left;
-    const int key_tiles = Width / TILE, panel_tiles = Shape::panel_width / TILE;
-    constant DeltaRuleParams &rule = p.rule;
-    const int head = int(at.group.y), index = int(at.index);
+    enum { count = Width / TILE, span = Step * TILE };
 
+    Tiles<Factor, Matrix> tiles;
+    Tile held[count];
+
+    template <int By>
+    void rotate() {
+        Tile moved[count];
+        UNROLL for (int j = 0; j < count; ++j) moved[j] = held[(j + By) % count];
+        UNROLL for (int j = 0; j < count; ++j) held[j] = moved[j];
+    }
+
+    // recalled = (K S)^T and output = (Q S)^T. It takes the panels in order, from the first.
+    void read(constant DeltaChunkParams &p, thread Tile *recalled, thread Tile *output,
+              threadgroup uint4 *panel, PanelSource<Factor, Width> source) {
+        const int stride = Shape::panel_stride;
+        UNROLL for (int t = 0; t < CHUNK_TILES; ++t) recalled[t] = output[t] = zero_tile();
+        ROLLED for (int key = 0; key < Width; key += span) {
+            if (key > 0 && key % Shape::panel_width == 0)
+                source.swap_in(p, panel, key);
+            const threadgroup Factor *keys =
+                (const threadgroup Factor *)panel + key % Shape::panel_width;
+            UNROLL for (int j = 0; j < Step; ++j) {
+                const Left left = tiles.left(held[j]);
+                UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
+                    const threadgroup Factor *corner = keys + (t * stride + j) * TILE;
+                    tiles.multiply_add(recalled[t], left, tiles.right_transposed(corner, stride));
+                    tiles.multiply_add(output[t], left,
+                                       tiles.right_transposed(corner + CHUNK * stride, stride));
+                }
+            }
+            rotate<Step>();
+        }
+    }
+
+    // S = carry * S + K^T delta. It takes the panels in reverse, from the one that `read` left.
+    void update(constant DeltaChunkParams &p, float carry, const thread Tile *delta,
+                threadgroup uint4 *panel, PanelSource<Factor, Width> source) {
+        const int stride = Shape::panel_stride;
+        Left left[CHUNK_TILES];
+        UNROLL for (int t = 0; t < CHUNK_TILES; ++t) left[t] = tiles.left(delta[t]);
+        ROLLED for (int key = Width - span; key >= 0; key -= span) {
+            if (key + span < Width && (key + span) % Shape::panel_width == 0)
+                source.swap_in(p, panel, key + span - Shape::panel_width);
+            const threadgroup Factor *keys =
+                (const threadgroup Factor *)panel + key % Shape::panel_width;
+            rotate<count - Step>();
+            UNROLL for (int j = 0; j < Step; ++j) {
+                UNROLL for (int i = 0; i < 8; ++i) held[j].e[i] *= carry;
+                UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
+                    tiles.multiply_add(held[j], left[t],
+                                       tiles.right(keys + (t * stride + j) * TILE, stride));
+                }
+            }
+        }
+    }
+
+    // Scales each token's column by its entry of a vector.
+    void scale(thread Tile *x, const threadgroup float *entries) const {
+        UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
+            UNROLL for (int i = 0; i < 8; ++i) x[t].e[i] *= entries[t * TILE + tiles.column(i)];
+        }
+    }
+
+    // sums += x lower^T, for a lower triangular matrix of the mix.
+    void multiply_lower(thread Tile *sums, const thread Tile *x,
+                        const threadgroup Factor *lower) const {
+        const int stride = Shape::mix_stride;
+        UNROLL for (int j = 0; j < CHUNK_TILES; ++j) {
+            const Left left = tiles.left(x[j]);
+            UNROLL for (int i = j; i < CHUNK_TILES; ++i) {
+                tiles.multiply_add(sums[i], left,
+                                   tiles.right_transposed(lower + (i * stride + j) * TILE, stride));
+            }
+        }
+    }
+
+    // Advances by the chunk in threadgroup memory. It uses up `values`.
+    void advance(constant DeltaChunkParams &p, thread Tile *values, thread Tile *output,
+                 threadgroup ScanMemory<Factor, Width> &memory, PanelSource<Factor, Width> source) {
+        const threadgroup Factor *mix = (const threadgroup Factor *)memory.mix;
+        Tile recalled[CHUNK_TILES], delta[CHUNK_TILES];
+        read(p, recalled, output, memory.panel, source);
+        UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
+            UNROLL for (int i = 0; i < 8; ++i) {
+                const float read_k = memory.vectors[READ_K * CHUNK + t * TILE + tiles.column(i)];
+                values[t].e[i] = fma(-read_k, recalled[t].e[i], values[t].e[i]);
+            }
+            delta[t] = zero_tile();
+        }
+        UNROLL for (int part = Shape::solve_parts; part > 0; --part) {
+            multiply_lower(delta, values, mix + part * CHUNK * Shape::mix_stride);
+        }
+        scale(output, memory.vectors + READ_Q * CHUNK);
+        multiply_lower(output, delta, mix);
+        scale(delta, memory.vectors + TO_END * CHUNK);
+        update(p, memory.vectors[CARRY * CHUNK], delta, memory.panel, source);
+    }
+};
+
+// With Ahead, a chunk's inputs are fetched into registers while the one before is multiplied.
+template <typename T, typename Factor, int Width, int Step, bool Matrix, bool Ahead>
+KERNEL void delta_scan(constant DeltaChunkParams &p, const device Factor *queries,
+                       const device Factor *keys, const device T *v, const device float *state,
+                       const device int *offsets, const device int *lengths,
+                       const device int *slots, const device int *fresh, const device int *keep,
+                       const device uint4 *mixes, const device float *vectors,
+                       device float *state_out, device T *o,
+                       threadgroup ScanMemory<Factor, Width> &memory, Place at) {
+    constant DeltaRuleParams &rule = p.rule;
+    const int head = int(at.group.y);
     const Sequence sequence = sequence_at(rule.batch, offsets, lengths, slots, fresh, keep,
                                           int(at.group.x), int(at.lane));
     if (sequence.length < rule.chunked_from)
         return;
     const Chunks chunks = chunks_of(rule, sequence);
-    const bool saves = writes_state(sequence, rule.in_place != 0);
+    const int save_before = writes_state(sequence, rule.in_place != 0) ? chunks.kept_count : -1;
 
-    Tiles<Factor, Matrix> tiles;
-    tiles.start(memory.probe, at);
-    const int first_value = (int(at.group.z) * (Threads / 32) + int(at.simd)) * TILE;
-    const int values = rule.value_dim - first_value;
-    const bool whole = p.paired && values >= TILE;
-    const PairPlaces places = {{tiles.column(0), tiles.column(1)},
-                               {value_of_row(tiles.row(0)), value_of_row(tiles.row(1))}};
+    HeldState<Factor, Width, Step, Matrix> running;
+    running.tiles.start(memory.probe, at);
+    const int first_value = int(at.group.z * (CHUNK_THREADS / 32) + at.simd) * TILE;
+    const Columns columns = columns_of(running.tiles, rule.value_dim - first_value, p.paired != 0);
 
-    const long record = first_record(p, int(at.group.x), sequence.start);
-    const int key_head = key_head_of(head, rule.key_heads, rule.value_heads, rule.tiled != 0);
-    panels += (record * rule.key_heads + key_head) * (Shape::panels * Shape::panel_units);
-    mixes += (record * rule.value_heads + head) * Shape::mix_units;
-    vectors += (record * rule.value_heads + head) * (CHUNK_VECTORS * CHUNK);
-    const long v_start = sequence.row * rule.v.stride[0] + sequence.start * rule.v.stride[1] +
-                         head * rule.v.stride[2] + first_value;
-    const long o_start = sequence.row * rule.o.stride[0] + sequence.start * rule.o.stride[1] +
-                         head * rule.o.stride[2] + first_value;
-
-    Tile held[key_tiles];
-    StateWalk reading = state_walk(rule.state, sequence.slot, head, first_value, places,
-                                   rule.key_dim, sequence.fresh ? 0 : values);
-    reading.load<key_tiles>(held, rule.in_place ? state_out : state, rule.state);
+    StateWalk reading = state_walk(rule.state, sequence.slot, head, first_value, columns,
+                                   sequence.fresh ? 0 : rule.key_dim);
     StateWalk writing =
-        state_walk(rule.state_out, sequence.slot, head, first_value, places, rule.key_dim, values);
+        state_walk(rule.state_out, sequence.slot, head, first_value, columns, rule.key_dim);
+    reading.load<Width / TILE>(running.held, rule.in_place ? state_out : state, rule.state);
 
-    const threadgroup Factor *keys = (const threadgroup Factor *)memory.panel;
-    const threadgroup Factor *queries = keys + CHUNK * Shape::panel_stride;
-    const threadgroup Factor *attend = (const threadgroup Factor *)memory.mix;
-    const int stride = Shape::panel_stride;
-    const long panels_step = long(rule.key_heads) * (Shape::panels * Shape::panel_units);
-    const long mixes_step = long(rule.value_heads) * Shape::mix_units;
-    const long vectors_step = long(rule.value_heads) * (CHUNK_VECTORS * CHUNK);
+    const int key_head = key_head_of(head, rule.key_heads, rule.value_heads, rule.tiled != 0);
+    const long entry =
+        long(first_record(p, int(at.group.x), sequence.start)) * rule.value_heads + head;
+    const long o_start = place_of(rule.o, sequence.row, sequence.start, head) + first_value;
+    Feed<T, Factor, Width> feed;
+    feed.keys = keys + place_of(p.keys, sequence.row, sequence.start, key_head);
+    feed.queries = queries + place_of(p.queries, sequence.row, sequence.start, key_head);
+    feed.v = v + place_of(rule.v, sequence.row, sequence.start, head) + first_value;
+    feed.mixes = mixes + entry * ChunkShape<Factor, Width>::mix_units + at.index;
+    feed.vectors = vectors + entry * CHUNK_THREADS + at.index;
 
-    Inputs<T, Factor, Width, Threads> inputs;
-    if (Ahead && chunks.count > 0) {
-        inputs.fetch_record(panels, mixes, vectors, index);
-        fetch_values(inputs.values, v + v_start, rule.v.stride[1], places, chunks.size(0), values,
-                     whole);
-    }
+    if (Ahead && chunks.count > 0)
+        feed.fetch(p, chunks.size(0), columns, at.index);
     ROLLED for (int chunk = 0;; ++chunk) {
-        if (chunk == chunks.kept_count && saves)
-            writing.save<key_tiles>(state_out, rule.state_out, held);
+        if (chunk == save_before)
+            writing.save<Width / TILE>(state_out, rule.state_out, running.held);
         if (chunk == chunks.count)
             break;
-
-        Tile residual[CHUNK_TILES];
-        if (Ahead) {
-            inputs.deliver(memory, index);
-            unpack_values(residual, inputs.values);
-        }
-        const int wanted = chunk + (Ahead ? 1 : 0);
-        if (wanted < chunks.count) {
-            inputs.fetch_record(panels + wanted * panels_step, mixes + wanted * mixes_step,
-                                vectors + wanted * vectors_step, index);
-            fetch_values(inputs.values, v + v_start + chunks.start(wanted) * rule.v.stride[1],
-                         rule.v.stride[1], places, chunks.size(wanted), values, whole);
-        }
-        if (!Ahead) {
-            inputs.deliver(memory, index);
-            unpack_values(residual, inputs.values);
-        }
-
-        Tile recalled[CHUNK_TILES], output[CHUNK_TILES], delta[CHUNK_TILES];
-        UNROLL for (int t = 0; t < CHUNK_TILES; ++t) recalled[t] = output[t] = delta[t] =
-            zero_tile();
-        const device uint4 *own_panels = panels + chunk * panels_step;
-        UNROLL for (int j = 0; j < key_tiles; ++j) {
-            if (j > 0 && j % panel_tiles == 0)
-                swap_panel<Shape, Threads>(
-                    memory.panel, own_panels + j / panel_tiles * Shape::panel_units, index);
-            const Left left = tiles.left(held[j]);
-            UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
-                const int corner = (t * stride + j % panel_tiles) * TILE;
-                tiles.multiply_add(recalled[t], left,
-                                   tiles.right_transposed(keys + corner, stride));
-                tiles.multiply_add(output[t], left,
-                                   tiles.right_transposed(queries + corner, stride));
-            }
-        }
-        UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
-            UNROLL for (int i = 0; i < 8; ++i) {
-                const float read_k = entry_of(tiles, memory.vectors, READ_K, t, i);
-                residual[t].e[i] = fma(-read_k, recalled[t].e[i], residual[t].e[i]);
-                output[t].e[i] *= entry_of(tiles, memory.vectors, READ_Q, t, i);
-            }
-        }
-        UNROLL for (int part = Shape::solve_parts; part > 0; --part) {
-            multiply_lower(tiles, delta, residual, attend + part * CHUNK * Shape::mix_stride,
-                           Shape::mix_stride);
-        }
-        multiply_lower(tiles, output, delta, attend, Shape::mix_stride);
-
-        Left update[CHUNK_TILES];
-        UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
-            UNROLL for (int i = 0; i < 8; ++i) delta[t].e[i] *=
-                entry_of(tiles, memory.vectors, TO_END, t, i);
-            update[t] = tiles.left(delta[t]);
-        }
-        const float carry = memory.vectors[CARRY * CHUNK];
-        UNROLL for (int j = key_tiles - 1; j >= 0; --j) {
-            if (j < key_tiles - 1 && (j + 1) % panel_tiles == 0)
-                swap_panel<Shape, Threads>(
-                    memory.panel, own_panels + j / panel_tiles * Shape::panel_units, index);
-            UNROLL for (int i = 0; i < 8; ++i) held[j].e[i] *= carry;
-            UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
-                const int corner = (t * stride + j % panel_tiles) * TILE;
-                tiles.multiply_add(held[j], update[t], tiles.right(keys + corner, stride));
-            }
-        }
+        const int tokens = chunks.size(chunk);
+        const PanelSource<Factor, Width> source = {feed.keys, feed.queries, tokens, at.index};
+        Tile values[CHUNK_TILES], output[CHUNK_TILES];
+        if (!Ahead)
+            feed.fetch(p, tokens, columns, at.index);
+        feed.deliver(p, memory, values, tokens, at.index);
+        if (Ahead && chunk + 1 < chunks.count)
+            feed.fetch(p, chunks.size(chunk + 1), columns, at.index);
+        running.advance(p, values, output, memory, source);
         if (rule.outputs)
             store_outputs(o + o_start + chunks.start(chunk) * rule.o.stride[1], rule.o.stride[1],
-                          output, places, chunks.size(chunk), values, whole);
+                          output, columns, tokens);
     }
 }

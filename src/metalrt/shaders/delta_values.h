@@ -29,34 +29,44 @@ struct Pair<float> {
     }
 };
 
-// Rows r and r + 8 of a tile stand for adjacent columns of v, since one lane holds both.
-inline int value_of_row(int row) {
-    return (row & 7) * 2 + (row >> 3);
-}
+// A SIMD group's columns of v, o and the state, which are the rows of its tiles. A lane holds rows
+// r and r + 8, so these stand for adjacent columns: it has eight pairs of a chunk's two tiles.
+struct Columns {
+    int across[2]; // the tile columns of its first two elements: tokens, or in the state, keys
+    int value[2];  // the first of the pair that goes with each
+    int count;     // how many columns exist, from the SIMD group's first on
+    bool whole;    // all 16 do, and can be accessed in pairs
 
-// Where a lane's eight pairs of one chunk lie in v or o.
-struct PairPlaces {
-    int token[2], value[2];
-
-    int token_of(int pair) const { return token[pair & 1] + (pair >> 1) * 8; }
+    int token_of(int pair) const { return across[pair & 1] + (pair >> 1) * 8; }
     int value_of(int pair) const { return value[pair & 1]; }
-    // Its tile is pair / 4, and its second element is two further on.
-    static int element_of(int pair) { return (pair & 1) + (pair & 2) * 2; }
 };
 
-// `whole` says that the SIMD group's 16 columns exist, and can be accessed in pairs.
+template <typename Unit>
+inline Columns columns_of(Unit tiles, int count, bool paired) {
+    const Columns columns = {{tiles.column(0), tiles.column(1)},
+                             {2 * tiles.row(0), 2 * tiles.row(1)},
+                             count,
+                             paired && count >= TILE};
+    return columns;
+}
+
+// A pair's tile is pair / 4, and its second element is two further on.
+inline int element_of(int pair) {
+    return (pair & 1) + (pair & 2) * 2;
+}
+
 template <typename T>
-inline void fetch_values(thread Pair<T> *pairs, const device T *v, long stride, PairPlaces places,
-                         int tokens, int values, bool whole) {
-    if (whole && tokens == CHUNK) {
+inline void fetch_values(thread Pair<T> *pairs, const device T *v, long stride, Columns columns,
+                         int tokens) {
+    if (columns.whole && tokens == CHUNK) {
         UNROLL for (int i = 0; i < 8; ++i) {
-            pairs[i].load(v + places.token_of(i) * stride + places.value_of(i));
+            pairs[i].load(v + (columns.token_of(i) * int(stride) + columns.value_of(i)));
         }
         return;
     }
     UNROLL for (int i = 0; i < 8; ++i) {
-        const long index = places.token_of(i) * stride + places.value_of(i);
-        const int left = places.token_of(i) < tokens ? values - places.value_of(i) : 0;
+        const long index = columns.token_of(i) * stride + columns.value_of(i);
+        const int left = columns.token_of(i) < tokens ? columns.count - columns.value_of(i) : 0;
         pairs[i].set(left > 0 ? v[index] : T(0), left > 1 ? v[index + 1] : T(0));
     }
 }
@@ -64,27 +74,27 @@ inline void fetch_values(thread Pair<T> *pairs, const device T *v, long stride, 
 template <typename T>
 inline void unpack_values(thread Tile *tiles, const thread Pair<T> *pairs) {
     UNROLL for (int i = 0; i < 8; ++i) {
-        tiles[i / 4].e[PairPlaces::element_of(i)] = pairs[i].get(0);
-        tiles[i / 4].e[PairPlaces::element_of(i) + 2] = pairs[i].get(1);
+        tiles[i / 4].e[element_of(i)] = pairs[i].get(0);
+        tiles[i / 4].e[element_of(i) + 2] = pairs[i].get(1);
     }
 }
 
 template <typename T>
-inline void store_outputs(device T *o, long stride, const thread Tile *tiles, PairPlaces places,
-                          int tokens, int values, bool whole) {
-    if (whole && tokens == CHUNK) {
+inline void store_outputs(device T *o, long stride, const thread Tile *tiles, Columns columns,
+                          int tokens) {
+    if (columns.whole && tokens == CHUNK) {
         UNROLL for (int i = 0; i < 8; ++i) {
-            const int e = PairPlaces::element_of(i);
-            Pair<T>::write(o + places.token_of(i) * stride + places.value_of(i), tiles[i / 4].e[e],
-                           tiles[i / 4].e[e + 2]);
+            const int e = element_of(i);
+            Pair<T>::write(o + (columns.token_of(i) * int(stride) + columns.value_of(i)),
+                           tiles[i / 4].e[e], tiles[i / 4].e[e + 2]);
         }
         return;
     }
     UNROLL for (int i = 0; i < 16; ++i) {
-        const int pair = i / 2, value = places.value_of(pair) + (i & 1);
-        if (places.token_of(pair) < tokens && value < values)
-            store(o + places.token_of(pair) * stride + value,
-                  tiles[pair / 4].e[PairPlaces::element_of(pair) + (i & 1) * 2]);
+        const int pair = i / 2, value = columns.value_of(pair) + (i & 1);
+        if (columns.token_of(pair) < tokens && value < columns.count)
+            store(o + columns.token_of(pair) * stride + value,
+                  tiles[pair / 4].e[element_of(pair) + (i & 1) * 2]);
     }
 }
 
@@ -125,15 +135,14 @@ struct StateWalk {
 };
 
 inline StateWalk state_walk(constant Operand &layout, int slot, int head, int first_value,
-                            PairPlaces places, int keys, int values) {
+                            Columns columns, int keys) {
     StateWalk walk;
     UNROLL for (int j = 0; j < 2; ++j) {
-        // In the state's tiles, columns stand for keys.
         walk.place[j] = slot * layout.stride[0] + head * layout.stride[1] +
-                        places.token[j] * layout.stride[2] +
-                        (first_value + places.value[j]) * layout.stride[3];
-        walk.keys[j] = keys - places.token[j];
-        walk.values[j] = values - places.value[j];
+                        columns.across[j] * layout.stride[2] +
+                        (first_value + columns.value[j]) * layout.stride[3];
+        walk.keys[j] = keys - columns.across[j];
+        walk.values[j] = columns.count - columns.value[j];
     }
     return walk;
 }
