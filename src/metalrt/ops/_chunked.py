@@ -44,19 +44,24 @@ def _lay_out_records(fields: Mapping[str, Any]) -> tuple[int, int, int]:
     return records, partial, spacing
 
 
+def _chunk_fits_int32(tensor: Tensor) -> bool:
+    return tensor.strides[1] * _CHUNK < 2**31
+
+
 def _holds_pairs(tensor: Tensor | None) -> bool:
-    """Whether each row starts on a boundary of two elements, and int32 can index a chunk."""
+    """Whether the scan can access two adjacent elements at a time."""
     if tensor is None:
         return True
-    near = tensor.strides[1] * _CHUNK < 2**31
-    return near and tensor.narrow(3, 0, 1).alignment >= 2 * tensor.itemsize
+    aligned = tensor.narrow(3, 0, 1).alignment >= 2 * tensor.itemsize
+    return aligned and tensor.shape[3] % 2 == 0 and _chunk_fits_int32(tensor)
 
 
 def _key_fields(planner: Planner, q: Tensor, k: Tensor, factor: str) -> dict[str, Any]:
     """Where the scan finds q and k as matrix operands: in place, or else in padded copies."""
     per_unit = 16 // SIZES[factor]
     *rows, key_dim = k.shape
-    if key_dim % per_unit == 0 and all(x.dtype == factor and x.aligned for x in (q, k)):
+    usable = all(x.dtype == factor and x.aligned and _chunk_fits_int32(x) for x in (q, k))
+    if usable and key_dim % per_unit == 0:
         return {"converts": False, "queries": q, "keys": k, "q_copy": None, "k_copy": None}
     shape = (*rows, ceil_div(key_dim, per_unit) * per_unit)
     q, k = planner.scratch(shape, factor), planner.scratch(shape, factor)
@@ -91,7 +96,6 @@ def plan_chunked(planner: Planner, fields: Mapping[str, Any]) -> None:
         "rule": fields,
         "spare": spare,
         "spacing": spacing,
-        "paired": _holds_pairs(fields["v"]) and _holds_pairs(fields["o"]),
         "mixes": planner.scratch((records, value_heads, mix_rows * _CHUNK), factor),
         "vectors": planner.scratch((records, value_heads, _CHUNK_VECTORS * _CHUNK), "float32"),
     }
@@ -99,6 +103,7 @@ def plan_chunked(planner: Planner, fields: Mapping[str, Any]) -> None:
     planner.dispatch("delta_prepare", fields, (records, key_heads), _THREADS, **template)
 
     template.update(_scan_schedule(target, factor, width), T=fields["v"].dtype)
+    template["Paired"] = _holds_pairs(fields["v"]) and _holds_pairs(fields["o"])
     slices = ceil_div(fields["value_dim"], _TILE * _THREADS // 32)
     groups = (fields["batch"]["sequences"], value_heads, slices)
     planner.dispatch("delta_scan", fields, groups, _THREADS, **template)

@@ -62,14 +62,15 @@ struct PanelShare {
         const int row = int(index / Shape::row_units);
         const int column = first_column + int(index % Shape::row_units) * Shape::per_unit;
         const int rows = column < p.rule.key_dim ? tokens - row : 0;
-        keys += row * p.keys.stride[1] + column;
-        queries += row * p.queries.stride[1] + column;
         UNROLL for (int i = 0; i < count; ++i) {
-            const bool exists = i * Shape::rows_at_once < rows;
-            k[i] = exists ? *(const device uint4 *)keys : uint4(0u);
-            q[i] = exists ? *(const device uint4 *)queries : uint4(0u);
-            keys += Shape::rows_at_once * p.keys.stride[1];
-            queries += Shape::rows_at_once * p.queries.stride[1];
+            const uint token = uint(row + i * Shape::rows_at_once);
+            k[i] = q[i] = uint4(0u);
+            if (i * Shape::rows_at_once < rows) {
+                k[i] =
+                    *(const device uint4 *)(keys + (token * uint(p.keys.stride[1]) + uint(column)));
+                q[i] = *(const device uint4 *)(queries +
+                                               (token * uint(p.queries.stride[1]) + uint(column)));
+            }
         }
     }
     void deliver(threadgroup uint4 *panel, uint index) const {
@@ -90,6 +91,7 @@ struct Chunks {
     int start(int chunk) const {
         return chunk < kept_count ? chunk * CHUNK : kept + (chunk - kept_count) * CHUNK;
     }
+    // It is not positive past the last chunk.
     int size(int chunk) const {
         return min(CHUNK, (chunk < kept_count ? kept : length) - start(chunk));
     }

@@ -17,7 +17,7 @@ struct ScanMemory {
 };
 
 // One thread's share of a chunk's inputs, and where they come from.
-template <typename T, typename Factor, int Width>
+template <typename T, typename Factor, int Width, bool Paired>
 struct Feed {
     typedef ChunkShape<Factor, Width> Shape;
     static_assert(CHUNK_VECTORS * CHUNK == CHUNK_THREADS, "each thread moves one vector entry");
@@ -29,17 +29,20 @@ struct Feed {
     const device float *vectors;
 
     PanelShare<Factor, Width> panel;
-    Pair<T> pairs[8];
+    ValueShare<T, Paired> pairs;
     uint4 mix[Shape::mix_units / CHUNK_THREADS];
     float entry;
 
+    // It has no branches, so that its arithmetic can be scheduled among the matrix products.
     void fetch(constant DeltaChunkParams &p, int tokens, Columns columns, uint index) {
+        pairs.fetch(v, p.rule.v.stride[1], columns, tokens);
         panel.fetch(p, keys, queries, 0, tokens, index);
-        UNROLL for (int i = 0; i < Shape::mix_units / CHUNK_THREADS; ++i) {
-            mix[i] = mixes[i * CHUNK_THREADS];
+        if (tokens > 0) {
+            UNROLL for (int i = 0; i < Shape::mix_units / CHUNK_THREADS; ++i) {
+                mix[i] = mixes[i * CHUNK_THREADS];
+            }
+            entry = *vectors;
         }
-        entry = *vectors;
-        fetch_values(pairs, v, p.rule.v.stride[1], columns, tokens);
     }
 
     // Hands over what was fetched, and moves on to the next chunk.
@@ -52,7 +55,7 @@ struct Feed {
             to[i * (CHUNK_THREADS + CHUNK_THREADS / Shape::mix_row_units)] = mix[i];
         }
         memory.vectors[index] = entry;
-        unpack_values(values, pairs);
+        pairs.unpack(values);
         keys += tokens * p.keys.stride[1];
         queries += tokens * p.queries.stride[1];
         v += tokens * p.rule.v.stride[1];
@@ -186,7 +189,7 @@ struct HeldState {
 };
 
 // With Ahead, a chunk's inputs are fetched into registers while the one before is multiplied.
-template <typename T, typename Factor, int Width, int Step, bool Matrix, bool Ahead>
+template <typename T, typename Factor, int Width, int Step, bool Matrix, bool Ahead, bool Paired>
 KERNEL void delta_scan(constant DeltaChunkParams &p, const device Factor *queries,
                        const device Factor *keys, const device T *v, const device float *state,
                        const device int *offsets, const device int *lengths,
@@ -206,7 +209,7 @@ KERNEL void delta_scan(constant DeltaChunkParams &p, const device Factor *querie
     HeldState<Factor, Width, Step, Matrix> running;
     running.tiles.start(memory.probe, at);
     const int first_value = int(at.group.z * (CHUNK_THREADS / 32) + at.simd) * TILE;
-    const Columns columns = columns_of(running.tiles, rule.value_dim - first_value, p.paired != 0);
+    const Columns columns = columns_of(running.tiles, rule.value_dim - first_value);
 
     StateWalk reading = state_walk(rule.state, sequence.slot, head, first_value, columns,
                                    sequence.fresh ? 0 : rule.key_dim);
@@ -217,15 +220,16 @@ KERNEL void delta_scan(constant DeltaChunkParams &p, const device Factor *querie
     const int key_head = key_head_of(head, rule.key_heads, rule.value_heads, rule.tiled != 0);
     const long entry =
         long(first_record(p, int(at.group.x), sequence.start)) * rule.value_heads + head;
-    const long o_start = place_of(rule.o, sequence.row, sequence.start, head) + first_value;
-    Feed<T, Factor, Width> feed;
+    if (rule.outputs)
+        o += place_of(rule.o, sequence.row, sequence.start, head) + first_value;
+    Feed<T, Factor, Width, Paired> feed;
     feed.keys = keys + place_of(p.keys, sequence.row, sequence.start, key_head);
     feed.queries = queries + place_of(p.queries, sequence.row, sequence.start, key_head);
     feed.v = v + place_of(rule.v, sequence.row, sequence.start, head) + first_value;
     feed.mixes = mixes + entry * ChunkShape<Factor, Width>::mix_units + at.index;
     feed.vectors = vectors + entry * CHUNK_THREADS + at.index;
 
-    if (Ahead && chunks.count > 0)
+    if (Ahead)
         feed.fetch(p, chunks.size(0), columns, at.index);
     ROLLED for (int chunk = 0;; ++chunk) {
         if (chunk == save_before)
@@ -238,11 +242,10 @@ KERNEL void delta_scan(constant DeltaChunkParams &p, const device Factor *querie
         if (!Ahead)
             feed.fetch(p, tokens, columns, at.index);
         feed.deliver(p, memory, values, tokens, at.index);
-        if (Ahead && chunk + 1 < chunks.count)
+        if (Ahead)
             feed.fetch(p, chunks.size(chunk + 1), columns, at.index);
         running.advance(p, values, output, memory, source);
-        if (rule.outputs)
-            store_outputs(o + o_start + chunks.start(chunk) * rule.o.stride[1], rule.o.stride[1],
-                          output, columns, tokens);
+        store_outputs<T, Paired>(o, rule.o.stride[1], output, columns, rule.outputs ? tokens : 0);
+        o += tokens * rule.o.stride[1];
     }
 }

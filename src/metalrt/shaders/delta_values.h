@@ -3,29 +3,51 @@
 
 #include "delta_chunks.h"
 
-// Two adjacent elements, left as bits so that nothing waits for a load before it must.
-template <typename T>
+// Two adjacent elements, of which `count` exist. They stay as they were loaded, so that nothing
+// waits for a load before it must. Paired says that `at` is aligned to both, and `count` is even.
+template <typename T, bool Paired, int Size = sizeof(T)>
 struct Pair {
-    uint bits;
+    T first, second;
 
-    void load(const device T *at) { bits = *(const device uint *)at; }
-    void set(T low, T high) {
-        bits = uint(as_type<ushort>(low)) | uint(as_type<ushort>(high)) << 16;
+    void load(const device T *at, int count) {
+        first = count > 0 ? at[0] : T(0);
+        second = count > 1 ? at[1] : T(0);
     }
-    float get(int i) const { return to_float(as_type<T>(ushort(bits >> (16 * i)))); }
-    static void write(device T *at, float low, float high) {
-        *(device uint *)at = rounded_pair(T(0), low, high);
+    float2 get() const { return float2(to_float(first), to_float(second)); }
+    static void save(device T *at, int count, float low, float high) {
+        if (count > 0)
+            store(at, low);
+        if (count > 1)
+            store(at + 1, high);
     }
 };
-template <>
-struct Pair<float> {
+
+template <typename T>
+struct Pair<T, true, 2> {
+    uint bits;
+
+    void load(const device T *at, int count) { bits = count > 0 ? *(const device uint *)at : 0u; }
+    float2 get() const {
+        return float2(to_float(as_type<T>(ushort(bits))), to_float(as_type<T>(ushort(bits >> 16))));
+    }
+    static void save(device T *at, int count, float low, float high) {
+        const uint rounded = rounded_pair(T(0), low, high);
+        if (count > 0)
+            *(device uint *)at = rounded;
+    }
+};
+
+template <typename T>
+struct Pair<T, true, 4> {
     float2 both;
 
-    void load(const device float *at) { both = *(const device float2 *)at; }
-    void set(float low, float high) { both = float2(low, high); }
-    float get(int i) const { return i ? both.y : both.x; }
-    static void write(device float *at, float low, float high) {
-        *(device float2 *)at = float2(low, high);
+    void load(const device T *at, int count) {
+        both = count > 0 ? *(const device float2 *)at : float2(0.0f);
+    }
+    float2 get() const { return both; }
+    static void save(device T *at, int count, float low, float high) {
+        if (count > 0)
+            *(device float2 *)at = float2(low, high);
     }
 };
 
@@ -35,18 +57,22 @@ struct Columns {
     int across[2]; // the tile columns of its first two elements: tokens, or in the state, keys
     int value[2];  // the first of the pair that goes with each
     int count;     // how many columns exist, from the SIMD group's first on
-    bool whole;    // all 16 do, and can be accessed in pairs
 
     int token_of(int pair) const { return across[pair & 1] + (pair >> 1) * 8; }
-    int value_of(int pair) const { return value[pair & 1]; }
+    int present(int pair, int tokens) const {
+        return token_of(pair) < tokens ? count - value[pair & 1] : 0;
+    }
+    long place(int pair, long stride, bool near) const {
+        if (near)
+            return long(uint(token_of(pair)) * uint(stride) + uint(value[pair & 1]));
+        return token_of(pair) * stride + value[pair & 1];
+    }
 };
 
 template <typename Unit>
-inline Columns columns_of(Unit tiles, int count, bool paired) {
-    const Columns columns = {{tiles.column(0), tiles.column(1)},
-                             {2 * tiles.row(0), 2 * tiles.row(1)},
-                             count,
-                             paired && count >= TILE};
+inline Columns columns_of(Unit tiles, int count) {
+    const Columns columns = {
+        {tiles.column(0), tiles.column(1)}, {2 * tiles.row(0), 2 * tiles.row(1)}, count};
     return columns;
 }
 
@@ -55,46 +81,31 @@ inline int element_of(int pair) {
     return (pair & 1) + (pair & 2) * 2;
 }
 
-template <typename T>
-inline void fetch_values(thread Pair<T> *pairs, const device T *v, long stride, Columns columns,
-                         int tokens) {
-    if (columns.whole && tokens == CHUNK) {
+// A lane's share of a chunk of v. Paired also promises that 32 bits can index the chunk.
+template <typename T, bool Paired>
+struct ValueShare {
+    Pair<T, Paired> pairs[8];
+
+    void fetch(const device T *v, long stride, Columns columns, int tokens) {
         UNROLL for (int i = 0; i < 8; ++i) {
-            pairs[i].load(v + (columns.token_of(i) * int(stride) + columns.value_of(i)));
+            pairs[i].load(v + columns.place(i, stride, Paired), columns.present(i, tokens));
         }
-        return;
     }
-    UNROLL for (int i = 0; i < 8; ++i) {
-        const long index = columns.token_of(i) * stride + columns.value_of(i);
-        const int left = columns.token_of(i) < tokens ? columns.count - columns.value_of(i) : 0;
-        pairs[i].set(left > 0 ? v[index] : T(0), left > 1 ? v[index + 1] : T(0));
+    void unpack(thread Tile *tiles) const {
+        UNROLL for (int i = 0; i < 8; ++i) {
+            const float2 both = pairs[i].get();
+            tiles[i / 4].e[element_of(i)] = both.x;
+            tiles[i / 4].e[element_of(i) + 2] = both.y;
+        }
     }
-}
+};
 
-template <typename T>
-inline void unpack_values(thread Tile *tiles, const thread Pair<T> *pairs) {
-    UNROLL for (int i = 0; i < 8; ++i) {
-        tiles[i / 4].e[element_of(i)] = pairs[i].get(0);
-        tiles[i / 4].e[element_of(i) + 2] = pairs[i].get(1);
-    }
-}
-
-template <typename T>
+template <typename T, bool Paired>
 inline void store_outputs(device T *o, long stride, const thread Tile *tiles, Columns columns,
                           int tokens) {
-    if (columns.whole && tokens == CHUNK) {
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const int e = element_of(i);
-            Pair<T>::write(o + (columns.token_of(i) * int(stride) + columns.value_of(i)),
-                           tiles[i / 4].e[e], tiles[i / 4].e[e + 2]);
-        }
-        return;
-    }
-    UNROLL for (int i = 0; i < 16; ++i) {
-        const int pair = i / 2, value = columns.value_of(pair) + (i & 1);
-        if (columns.token_of(pair) < tokens && value < columns.count)
-            store(o + columns.token_of(pair) * stride + value,
-                  tiles[pair / 4].e[element_of(pair) + (i & 1) * 2]);
+    UNROLL for (int i = 0; i < 8; ++i) {
+        Pair<T, Paired>::save(o + columns.place(i, stride, Paired), columns.present(i, tokens),
+                              tiles[i / 4].e[element_of(i)], tiles[i / 4].e[element_of(i) + 2]);
     }
 }
 
