@@ -6,7 +6,7 @@ import functools
 import mlx.core as mx
 import numpy as np
 
-from metalrt.integrations._mlx_host import _from_numpy, _to_numpy
+from metalrt.integrations._mlx_cpu import as_numpy, from_numpy
 from tests.simulator import Library, dialect
 
 # Of what MLX puts before a custom kernel, the part that a generated signature uses, and names that
@@ -63,13 +63,13 @@ class SimulatedKernels:
         grid, threads, ensure_row_contiguous = np.array(rest[1:4]), rest[4:7], rest[8]
         assert not (grid % threads).any(), "MLX would launch a partial threadgroup"
         # These are views of MLX's own memory, with its offsets and strides.
-        buffers = [_to_numpy(array) for array in inputs]
+        buffers = [as_numpy(array) for array in inputs]
         self.launches.append((name, buffers))
         buffers = [_as_on_metal(buffer, ensure_row_contiguous) for buffer in buffers]
         forms = zip(options["output_shapes"], options["output_dtypes"], strict=True)
-        outputs = [np.empty(shape, _to_numpy(mx.zeros(1, dtype)).dtype) for shape, dtype in forms]
+        outputs = [np.empty(shape, as_numpy(mx.zeros(1, dtype)).dtype) for shape, dtype in forms]
         for output in outputs:
             fill = {None: 0xFF, 0: 0}[options["init_value"]]
             output.reshape(-1).view(np.uint8).fill(fill)
         _library(source).run(name, buffers + outputs, grid // threads, threads)
-        return [_from_numpy(output) for output in outputs]
+        return [from_numpy(output) for output in outputs]

@@ -14,15 +14,15 @@ HEADS = Heads(1, 2, 128, 128)
 
 
 def to_mlx(value):
-    from metalrt.integrations._mlx_host import _from_numpy
+    from metalrt.integrations._mlx_cpu import from_numpy
 
-    return map_arrays(_from_numpy, value)
+    return map_arrays(from_numpy, value)
 
 
 def to_numpy(value):
-    from metalrt.integrations._mlx_host import _to_numpy
+    from metalrt.integrations._mlx_cpu import as_numpy
 
-    return map_arrays(_to_numpy, value)
+    return map_arrays(as_numpy, value)
 
 
 def shifted(array):
@@ -130,6 +130,7 @@ def test_aligned_inputs_get_the_parameters_made_for_them(simulated, mlx_ops, rng
 
     monkeypatch.setattr(_mlx_graph, "launch_data", only_aligned)
     monkeypatch.setattr(_mlx_host, "_steps", {})
+    monkeypatch.setattr(_mlx_host, "_recipes", {})
     args = layer_inputs(rng, (1, 1), HEADS, "bfloat16")
     assert worst_error("gdn_layer", mlx_ops.gdn_layer(*to_mlx(args)), args, {}) <= 5e-3
 
@@ -143,6 +144,18 @@ def test_a_state_that_does_not_advance_is_returned_as_it_was(route, mlx_ops, rng
     o, state = mlx_ops.gated_delta_rule(*to_mlx(args), batch=batch)
     assert o.shape == args[2].shape
     assert np.array_equal(to_numpy(state), args[-1])
+
+
+def test_calls_that_differ_in_one_number_or_array_are_not_confused(route, mx, mlx_ops):
+    scores = mx.array([[1.0, 2.0, 3.0, 4.0]])
+    for length in (2, 3, [1], [4], mx.array([2]), mx.array([3]), 2):
+        _, index = mlx_ops.topk(scores, 1, lengths=length)
+        assert index.item() == np.array(length).item() - 1
+    with pytest.raises(TypeError, match="k must be an int"):
+        mlx_ops.topk(scores, 1.0, lengths=2)
+    zeros, ones = mx.zeros(8), mx.ones(8)
+    assert mlx_ops.gdn_gating(zeros, zeros, zeros, zeros)[1][0] == 0.5
+    assert mlx_ops.gdn_gating(zeros, ones, zeros, zeros)[1][0] > 0.7
 
 
 def test_absent_results_are_none(route, mx, mlx_ops, rng):

@@ -60,6 +60,7 @@ MISTAKES = {
     "float g(float x) { return log1p(x); }": "undeclared identifier",
     "void g() { int half = 2; }": "'half' is a type or a keyword",
     "void g(int fragment) {}": "'fragment' is a type or a keyword",
+    "constant int level = 1; int g() { return level; }": "ambiguous",
     "void g() { long long x = 0; }": "long long",
     "int g() { return [] { return 1; }(); }": "lambdas",
     "int g(int n) { return n ? g(n - 1) : 0; }": "recursion",

@@ -5,16 +5,14 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from metalrt._dtypes import NAMES
 from metalrt._plan.plan import Dispatch, Plan
+from metalrt.integrations._mlx_arguments import DTYPES
 from metalrt.integrations._mlx_kernels import (
     DEVICE_SPACE_ELEMENTS,
     Wiring,
     custom_kernel,
     launch_data,
 )
-
-DTYPES = {name: getattr(mx, name) for name in NAMES}
 
 _BITS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32}
 _MAX_GRID = 2**31 - 1  # MLX counts threads in an int

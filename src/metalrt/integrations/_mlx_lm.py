@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from metalrt._batch import Batch
-from metalrt.integrations._mlx_host import State
+from metalrt.integrations._mlx_arguments import State
 from metalrt.integrations._mlx_ops import layer as fused_layer
 from metalrt.ops import GDNWeights
 

@@ -9,7 +9,8 @@ import mlx.core as mx
 
 from metalrt import ops
 from metalrt._batch import Batch
-from metalrt.integrations._mlx_host import NewState, State, call
+from metalrt.integrations._mlx_arguments import NewState, State
+from metalrt.integrations._mlx_host import call
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -8,3 +8,21 @@
 #define MSL_ENTRY
 
 #include <metal_stdlib>
+
+// Metal has these too, so a shader's own program-scope name would be ambiguous with them.
+namespace metal {
+struct access;
+struct address;
+struct bias;
+struct component;
+struct coord;
+struct extents;
+struct filter;
+struct level;
+struct matrix;
+struct mesh;
+struct sampler;
+struct tensor;
+struct texture;
+struct uniform;
+} // namespace metal

@@ -111,6 +111,8 @@ __attribute__((noinline)) uint16_t find_region(uintptr_t address, size_t size, A
 
 inline __attribute__((always_inline)) void check(uintptr_t address, size_t size, size_t alignment,
                                                  Access access, const void *code) {
+    if (address >= uintptr_t(__builtin_frame_address(0)) && address < current->stack_top)
+        return;
     uint16_t &guess = guesses[uintptr_t(code) / 4 % GUESSES];
     if (!regions[guess].holds(address, size) || (access != READ && !regions[guess].writable))
         guess = find_region(address, size, access, code);
@@ -127,13 +129,13 @@ void check_range(const void *start, size_t size, Access access, const void *code
 
 } // namespace
 
-void allow(const void *low, size_t size, bool writable) {
-    regions[region_count++] = {uintptr_t(low), size, writable, nullptr, nullptr};
+void allow_reads(const void *low, size_t size) {
+    regions[region_count++] = {uintptr_t(low), size, false, nullptr, nullptr};
 }
 
 void map_memory(const SimulatorKernel &kernel, const SimulatorDispatch &dispatch) {
     const Program &program = *static_cast<const Program *>(kernel.program);
-    size_t count = kernel.argument_count + 3, words = 0;
+    size_t count = kernel.argument_count + 2, words = 0;
     for (const Variable *v = program.threadgroup_variables; v; v = v->next)
         count += 1, words += words_of(*v);
     free(regions);
@@ -156,7 +158,7 @@ void map_memory(const SimulatorKernel &kernel, const SimulatorDispatch &dispatch
         const uintptr_t low = uintptr_t(binding.low), high = uintptr_t(binding.high);
         regions[region_count++] = {low, high - low, argument.written, argument.name, nullptr};
     }
-    allow(program.constants_low, program.constants_high - program.constants_low, false);
+    allow_reads(program.constants_low, program.constants_high - program.constants_low);
 }
 
 // All bits set is a NaN in every float type.

@@ -13,6 +13,7 @@ enum class State : uint8_t { Ready, AtCollective, AtSimdBarrier, AtGroupBarrier,
 
 struct Thread {
     void *stack_pointer;
+    uintptr_t stack_top;
     Thread *successor; // the lane that runs when this one blocks; null for the last
     uint16_t index;    // in the threadgroup
     State state;
@@ -38,7 +39,7 @@ void resolve(Thread *lanes, uint32_t live);
 
 // memory.cpp
 void map_memory(const SimulatorKernel &kernel, const SimulatorDispatch &dispatch);
-void allow(const void *low, size_t size, bool writable);
+void allow_reads(const void *low, size_t size);
 void clear_threadgroup_memory();
 void order_threadgroup();
 void order_simd_group(unsigned simd);

@@ -75,6 +75,7 @@ void start_thread(unsigned index) {
     frame[5] = frame[7] = nullptr;
     frame[6] = reinterpret_cast<void *>(thread_main);
     threads[index].stack_pointer = frame;
+    threads[index].stack_top = uintptr_t(frame + 8);
     threads[index].index = index;
     threads[index].state = State::Ready;
 }
@@ -202,8 +203,7 @@ bool prepare(const SimulatorKernel &kernel, const SimulatorDispatch &dispatch) {
     for (unsigned slot = 0; slot < SIMULATOR_SLOTS; ++slot)
         slots[slot] = dispatch.bindings[slot].pointer;
     map_memory(kernel, dispatch);
-    allow(stacks, ALL_STACK_BYTES, true);
-    allow(slots, sizeof slots, false);
+    allow_reads(slots, sizeof slots);
     return true;
 }
 
