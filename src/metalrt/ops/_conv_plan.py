@@ -6,6 +6,7 @@ from typing import Any
 from metalrt._plan.planner import Planner, ceil_div
 from metalrt._plan.tensor import Tensor
 
+ANY_FLOAT = "ANY_FLOAT"
 _THREADS = 128
 _TAPS = 4
 _TILE_SIDE = 32
@@ -32,23 +33,32 @@ def holds_vectors(tensor: Tensor | None, axis: int, count: int) -> bool:
     return tensor.unit_stride(axis) and whole and starts >= count * tensor.itemsize
 
 
+def tuned_conv_type(conv: Mapping[str, Any]) -> str:
+    """The `Type` for a kernel that reads these ConvParams; conv_channel.h has the conditions."""
+    x, weight, state = conv["x"], conv["weight"], conv["state"]
+    alike = weight.dtype == x.dtype and (state is None or state.dtype == x.dtype)
+    taps = conv["width"] == _TAPS and weight.contiguous and holds_vectors(weight, 1, _TAPS)
+    return x.dtype.upper() if alike and taps and holds_vectors(x, 2, 4) else ANY_FLOAT
+
+
 def plan_conv(planner: Planner, conv: Mapping[str, Any], only_from: int = 0) -> None:
     """`conv` holds ConvParams and its arrays. ConvRunParams explains `only_from`."""
-    x, y, weight, batch = conv["x"], conv["y"], conv["weight"], conv["batch"]
+    x, y, batch = conv["x"], conv["y"], conv["batch"]
     if y is None:
-        batch = {**batch, "max_tokens": 0}  # so each sequence gets just its leading run
-    packed = weight.dtype == x.dtype and weight.contiguous and holds_vectors(weight, 1, _TAPS)
-    fields = {**conv, "conv": conv, "only_from": only_from, "packed_taps": packed}
+        y, batch = x, {**batch, "max_tokens": 0}  # each sequence gets just its leading run
+    fields = {**conv, "conv": conv, "only_from": only_from}
     if only_from:
         fields["state_out"] = None
 
-    if conv["width"] <= _TAPS and holds_vectors(x, 2, 4) and holds_vectors(y, 2, 4):
+    token_major = x.unit_stride(2) and y.unit_stride(2)
+    if conv["width"] <= _TAPS and (token_major or batch["max_tokens"] <= _AHEAD):
         blocks = ceil_div(conv["channels"], 4 * _THREADS)
         # Long runs load the taps less often, but there must be enough to fill the GPU.
         share = x.shape[0] * x.shape[1] * blocks // (8 * planner.target.cores)
         fields["runs"], runs = cut_into_runs(batch, min(max(share, _AHEAD), _LONGEST_RUN))
-        types = {"T": x.dtype, "Out": (x if y is None else y).dtype}
-        planner.dispatch("conv_rows", fields, (runs, blocks), _THREADS, Ahead=_AHEAD, **types)
+        kind = tuned_conv_type(conv) if holds_vectors(y, 2, 4) else ANY_FLOAT
+        out = ANY_FLOAT if kind == ANY_FLOAT else y.dtype.upper()
+        planner.dispatch("conv_rows", fields, (runs, blocks), _THREADS, Type=kind, Out=out)
     else:
         fields["runs"], runs = cut_into_runs(batch, max(_TILE_SIDE, conv["width"] - 1))
         blocks = ceil_div(conv["channels"], _TILE_SIDE)

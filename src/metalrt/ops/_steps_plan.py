@@ -5,13 +5,14 @@ from typing import Any
 
 from metalrt._plan.planner import Planner, ceil_div
 from metalrt._plan.tensor import Tensor
-from metalrt.ops._conv_plan import holds_vectors
+from metalrt.ops._conv_plan import ANY_FLOAT, holds_vectors, tuned_conv_type
 
 _THREADS = 128
 _TEAMS = _THREADS // 8
 _WIDTHS = (64, 128, 256)  # keys are padded with zeros to one of these
 _WINDOW = 8
 _COLUMNS = 2
+_EARLY = False
 _NO_CONV = {
     **dict.fromkeys(("channels", "width", "history", "silu", "in_place", "outputs"), 0),
     **dict.fromkeys(("x", "y", "weight", "bias", "state", "state_out")),
@@ -21,6 +22,12 @@ _NO_CONV = {
 def _moves_vectors(state: Tensor, along_k: bool, columns: int) -> bool:
     whole = state.shape[2] % 4 == 0 and state.shape[3] % columns == 0
     return whole and (holds_vectors(state, 2, 4) if along_k else holds_vectors(state, 3, columns))
+
+
+def _tuned_inputs_type(rule: Mapping[str, Any]) -> str:
+    inputs = [rule[name] for name in "qkv"]
+    alike = all(x.dtype == rule["v"].dtype and holds_vectors(x, 3, 4) for x in inputs)
+    return str(rule["v"].dtype).upper() if alike else ANY_FLOAT
 
 
 def plan_steps(
@@ -33,10 +40,14 @@ def plan_steps(
     """
     batch, state = rule["batch"], rule["state"]
     keys = next(width for width in _WIDTHS if width >= rule["key_dim"])
-    tuned = keys <= 128
     along_k = not state.unit_stride(3)
-    tokens = 1 if tuned and batch["max_tokens"] <= 1 else _WINDOW if tuned else _WINDOW // 2
     columns = _COLUMNS
+    loads, stores = (_moves_vectors(x, along_k, columns) for x in (state, rule["state_out"]))
+    whole = rule["key_dim"] == keys and rule["value_dim"] % (_TEAMS * columns) == 0
+    kind = ANY_FLOAT
+    if whole and loads and stores:
+        kind = _tuned_inputs_type(rule) if conv is None else tuned_conv_type(conv)
+    tokens = _WINDOW // 2 if kind == ANY_FLOAT else 1 if batch["max_tokens"] <= 1 else _WINDOW
     slice_shift = (ceil_div(rule["value_dim"], _TEAMS * columns) - 1).bit_length()
     group_size = rule["value_heads"] // rule["key_heads"]
     fields = {
@@ -44,8 +55,8 @@ def plan_steps(
         "rule": rule,
         "group_size": group_size,
         "slice_shift": slice_shift,
-        "loads_vectors": _moves_vectors(state, along_k, columns),
-        "stores_vectors": _moves_vectors(rule["state_out"], along_k, columns),
+        "loads_vectors": loads,
+        "stores_vectors": stores,
     }
     if conv is None:
         fields.update(dict.fromkeys(("weight", "conv_state", "a_log", "dt_bias")))
@@ -58,7 +69,9 @@ def plan_steps(
         fields,
         (batch["sequences"] << slice_shift, group_size, rule["key_heads"]),
         _THREADS,
+        Type=kind,
         Keys=keys,
+        Early=_EARLY,
         Columns=columns,
         Tokens=tokens,
         AlongK=along_k,

@@ -5,86 +5,85 @@
 #include "gates.h"
 #include "token_runs.h"
 
-// Token-major rows and W <= TAPS. A thread takes four channels, and loads `Ahead` tokens at a time.
-template <typename T, typename Out, int Ahead>
-KERNEL void conv_rows(constant ConvRunParams &p, const device T *x, const device uchar *weight,
+#define AHEAD 8 // tokens that a thread loads at a time
+
+// The outputs of `count` neighbouring channels, from element `at` of y.
+template <int Out>
+inline void store_outputs(constant ConvParams &p, device uchar *y, long at, float4 sums,
+                          int count) {
+    if (Out == FLOAT32)
+        store4((device float *)y + at, sums);
+    if (Out == FLOAT16)
+        store4((device half *)y + at, sums);
+    if (Out == BFLOAT16)
+        store4((device bf16 *)y + at, sums);
+#pragma unroll
+    for (int c = 0; c < 4; ++c)
+        if (Out == ANY_FLOAT && c < count)
+            store_any(y, p.y.dtype, at + c * p.y.stride[2], sums[c]);
+}
+
+// For token-major arrays and W <= TAPS. A thread takes four channels through the run.
+template <int Type, int Out>
+KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const device uchar *weight,
                       const device uchar *bias, const device uchar *state, device uchar *state_out,
                       const device int *offsets, const device int *lengths, const device int *slots,
-                      const device int *fresh, const device int *keep, device Out *y, Place at) {
+                      const device int *fresh, const device int *keep, device uchar *y, Place at) {
     constant ConvParams &conv = p.conv;
     const Run run = run_at(conv.batch, p.runs, offsets, lengths, slots, fresh, keep, at);
     const Sequence sequence = run.sequence;
     const int channel = int(at.group.y * at.threads + at.index) * 4;
     if (channel >= conv.channels || sequence.length < p.only_from)
         return;
-    const device uchar *bytes = (const device uchar *)x;
-    const long from = sequence.row * conv.x.stride[0] + sequence.start * conv.x.stride[1] + channel;
-    const long to = sequence.row * conv.y.stride[0] + sequence.start * conv.y.stride[1] + channel;
+    const int count = Type == ANY_FLOAT ? min(4, conv.channels - channel) : 4;
+    const long to = sequence.row * conv.y.stride[0] + sequence.start * conv.y.stride[1] +
+                    channel * conv.y.stride[2];
 
     if (conv.outputs && run.first < run.last) {
         const device uchar *past = conv.in_place ? (const device uchar *)state_out : state;
-        Filter filters[4];
-        float4 offset = float4(0.0f);
-        if (p.packed_taps && !run.leads) {
+        const ConvChannel source = conv_channel<Type>(conv, x, weight, past, sequence, channel);
+        const FilterBits filter_bits = fetch_filter<Type>(source, run.first, count);
+        const uint4 bias_bits = conv.bias.present
+                                    ? gather_bits(strand(bias, conv.bias, 0, 0), channel, count)
+                                    : uint4(0u);
+        uint4 ahead[AHEAD];
 #pragma unroll
-            for (int c = 0; c < 4; ++c) {
-                const float4 taps = load4((const device T *)weight + long(channel + c) * TAPS);
-#pragma unroll
-                for (int tap = 0; tap < TAPS; ++tap)
-                    filters[c].taps[tap] = taps[tap];
-            }
-#pragma unroll
-            for (int tap = 0; tap < TAPS - 1; ++tap) {
-                const float4 inputs =
-                    load4(x + from + (run.first + tap - (TAPS - 1)) * conv.x.stride[1]);
-#pragma unroll
-                for (int c = 0; c < 4; ++c)
-                    filters[c].before[tap] = inputs[c];
-            }
-        } else {
-            FilterBits bits[4];
-#pragma unroll
-            for (int c = 0; c < 4; ++c)
-                bits[c] =
-                    fetch_filter(conv_channel(conv, bytes, weight, past, sequence, channel + c),
-                                 conv.width, run.first, true);
-#pragma unroll
-            for (int c = 0; c < 4; ++c)
-                filters[c] =
-                    start_filter(conv_channel(conv, bytes, weight, past, sequence, channel + c),
-                                 bits[c], run.first);
-        }
-        if (conv.bias.present) {
-#pragma unroll
-            for (int c = 0; c < 4; ++c)
-                offset[c] = value_at(strand(bias, conv.bias, 0, 0), channel + c);
-        }
+        for (int t = 0; t < AHEAD; ++t)
+            ahead[t] = quad_bits<Type>(source.tokens, min(run.first + t, run.last - 1), count);
 
-        for (int first = run.first; first < run.last; first += Ahead) {
-            float4 inputs[Ahead];
+        Filter filter = start_filter<Type>(source, filter_bits, run.first);
+        const float4 offset = from_bits(bias_bits, conv.bias.dtype);
+#pragma unroll(1)
+        for (int first = run.first; first < run.last; first += AHEAD) {
+            uint4 bits[AHEAD];
 #pragma unroll
-            for (int t = 0; t < Ahead; ++t)
-                inputs[t] = load4(x + from + min(first + t, run.last - 1) * conv.x.stride[1]);
+            for (int t = 0; t < AHEAD; ++t)
+                bits[t] = ahead[t];
+            if (first + AHEAD < run.last) {
 #pragma unroll
-            for (int t = 0; t < Ahead; ++t) {
-                float4 sums;
+                for (int t = 0; t < AHEAD; ++t)
+                    ahead[t] =
+                        quad_bits<Type>(source.tokens, min(first + AHEAD + t, run.last - 1), count);
+            }
 #pragma unroll
-                for (int c = 0; c < 4; ++c) {
-                    const float sum =
-                        advance_filter(filters[c], conv.width, inputs[t][c], offset[c]);
-                    sums[c] = conv.silu ? silu(sum) : sum;
-                }
-                if (first + t < run.last)
-                    store4(y + to + (first + t) * conv.y.stride[1], sums);
+            for (int t = 0; t < AHEAD; ++t) {
+                if (first + t >= run.last)
+                    break;
+                const float4 inputs = from_quad<Type>(bits[t], source.tokens.dtype);
+                const float4 sums = advance_filter(filter, inputs, offset);
+                store_outputs<Out>(conv, y, to + (first + t) * conv.y.stride[1],
+                                   conv.silu ? silu(sums) : sums, count);
             }
         }
     }
     if (p.only_from)
         return;
+#pragma unroll(1)
     for (int i = 0; conv.outputs && i < zero_count(run); ++i)
-        store4(y + to + zero_position(run, i) * conv.y.stride[1], float4(0.0f));
+        store_outputs<Out>(conv, y, to + zero_position(run, i) * conv.y.stride[1], float4(0.0f),
+                           count);
     if (run.leads)
-        advance_states<4>(conv, bytes, state, state_out, sequence, channel);
+        advance_states<Type, 4>(conv, x, state, state_out, sequence, channel, count);
 }
 
 #define SIDE 32      // channels and tokens in a tile
@@ -122,7 +121,7 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
     // edge.
     const int own = min(int(at.lane), channels - 1);
     const int edge = int(at.simd);
-    const ConvChannel mine = conv_channel(conv, x, weight, past, sequence, base + own);
+    const ConvChannel mine = conv_channel<ANY_FLOAT>(conv, x, weight, past, sequence, base + own);
 
     for (int first = run.first; conv.outputs && first < run.last; first += SIDE) {
         const int tokens = min(SIDE, run.last - first);
@@ -141,11 +140,14 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
             for (int i = 0; i < CELLS_EACH; ++i) {
                 const int2 cell = tile_cell(conv.x, i, at);
                 const int channel = base + min(cell.x, channels - 1);
-                bits[i] = input_bits(conv_channel(conv, x, weight, past, sequence, channel),
-                                     min(origin + cell.y, last));
+                bits[i] =
+                    input_bits(conv_channel<ANY_FLOAT>(conv, x, weight, past, sequence, channel),
+                               min(origin + cell.y, last));
             }
             const uint tap_bits = bits_at(mine.taps, tap + min(edge, taps - 1));
-            const float beyond = input_at(mine, min(origin + SIDE + edge, last));
+            const int past_edge = min(origin + SIDE + edge, last);
+            const float beyond =
+                from_bits(input_bits(mine, past_edge), input_dtype(mine, past_edge));
             tile.taps[at.lane][edge] = from_bits(tap_bits, mine.taps.dtype);
             if (edge < TAPS - 1)
                 tile.inputs[at.lane][SIDE + edge] = beyond;
@@ -182,5 +184,5 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
         store_any(y, conv.y.dtype,
                   to + zero_position(run, i) * conv.y.stride[1] + own * conv.y.stride[2], 0.0f);
     if (run.leads && at.simd == 0)
-        advance_states<1>(conv, x, state, state_out, sequence, base + own);
+        advance_states<ANY_FLOAT, 1>(conv, x, state, state_out, sequence, base + own, 1);
 }

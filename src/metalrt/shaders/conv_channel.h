@@ -1,5 +1,8 @@
-// One channel of one sequence in the causal convolution. Every kernel sums the taps by fma, oldest
-// first, so that they all give the same bits.
+// A channel of one sequence in the causal convolution, with its neighbours. Every kernel sums the
+// taps by fma, oldest first, so that they all give the same bits.
+//
+// In the tuned layout, x is token-major and aligned, the weight is contiguous [C, TAPS] and
+// aligned, and they and the state have one dtype.
 #pragma once
 
 #include "common.h"
@@ -13,18 +16,22 @@ struct ConvChannel {
     Strand tokens; // from the sequence's first
     Strand past;   // from the end of the state, so its indices are negative
     Strand taps;
+    int width;
     bool fresh;
 };
 
+template <int Type>
 inline ConvChannel conv_channel(constant ConvParams &p, const device uchar *x,
                                 const device uchar *weight, const device uchar *state,
-                                Sequence sequence, long channel) {
+                                Sequence sequence, int channel) {
+    const bool tuned = Type != ANY_FLOAT;
     const long first = sequence.row * p.x.stride[0] + sequence.start * p.x.stride[1];
     const long end = sequence.slot * p.state.stride[0] + p.history * p.state.stride[2];
-    const ConvChannel result = {strand(x, p.x, first + channel * p.x.stride[2], 1),
-                                strand(state, p.state, end + channel * p.state.stride[1], 2),
-                                strand(weight, p.weight, channel * p.weight.stride[0], 1),
-                                sequence.fresh};
+    const ConvChannel result = {
+        strand<Type>(x, p.x, first + channel * (tuned ? 1 : p.x.stride[2]), 1, 2),
+        strand<Type>(state, p.state, end + channel * p.state.stride[1], 2, 1),
+        strand<Type>(weight, p.weight, channel * (tuned ? TAPS : p.weight.stride[0]), 1, 0),
+        tuned ? TAPS : p.width, sequence.fresh};
     return result;
 }
 
@@ -39,93 +46,128 @@ inline int input_dtype(ConvChannel channel, int position) {
     return position >= 0 ? channel.tokens.dtype : channel.past.dtype;
 }
 
-inline float input_at(ConvChannel channel, int position) {
-    return from_bits(input_bits(channel, position), input_dtype(channel, position));
+// The same for `count` neighbours.
+inline uint4 inputs_bits(ConvChannel channel, int position, int count) {
+    if (position >= 0)
+        return gather_bits(channel.tokens, position, count);
+    return channel.fresh ? uint4(0u) : gather_bits(channel.past, position, count);
 }
 
-// What a filter of up to TAPS needs before it can start at some position.
+// The outputs of `count` neighbours at a position, for a filter of any width.
+inline float4 convolve(ConvChannel channel, int position, int count) {
+    float4 sums = float4(0.0f);
+#pragma unroll(1)
+    for (int tap = 0; tap < channel.width; ++tap) {
+        const int source = position + tap + 1 - channel.width;
+        sums =
+            fma(from_bits(gather_bits(channel.taps, tap, count), channel.taps.dtype),
+                from_bits(inputs_bits(channel, source, count), input_dtype(channel, source)), sums);
+    }
+    return sums;
+}
+
+// What the filters of four neighbours need before they can start at some position.
 struct FilterBits {
-    uint taps[TAPS];
-    uint before[TAPS - 1];
+    uint4 taps[TAPS]; // in the tuned layout by channel, and otherwise by tap
+    uint4 before[TAPS - 1];
 };
 
 // The position is 0, or at least TAPS - 1, so the inputs before it lie all in the state or all in
 // x.
-inline FilterBits fetch_filter(ConvChannel channel, int width, int position, bool wanted) {
-    const Strand before = position > 0 ? channel.tokens : channel.past;
-    const bool has_before = wanted && (position > 0 || !channel.fresh);
+template <int Type>
+inline FilterBits fetch_filter(ConvChannel channel, int position, int count) {
     FilterBits bits;
+    const int padding = TAPS - channel.width;
+    if (Type != ANY_FLOAT)
+        channel.taps.step = TAPS * (Type == FLOAT32 ? 4 : 2);
 #pragma unroll
-    for (int tap = 0; tap < TAPS; ++tap) {
-        const int own = tap + width - TAPS;
-        bits.taps[tap] = wanted && own >= 0 ? bits_at(channel.taps, own) : 0u;
-        if (tap < TAPS - 1)
-            bits.before[tap] =
-                has_before && own >= 0 ? bits_at(before, position + tap - (TAPS - 1)) : 0u;
+    for (int i = 0; i < TAPS; ++i)
+        bits.taps[i] = i >= padding ? quad_bits<Type>(channel.taps, i - padding, count) : uint4(0u);
+#pragma unroll
+    for (int i = 0; i < TAPS - 1; ++i)
+        bits.before[i] = uint4(0u);
+    if (position > 0) {
+#pragma unroll
+        for (int i = 0; i < TAPS - 1; ++i)
+            if (i >= padding)
+                bits.before[i] = quad_bits<Type>(channel.tokens, position + i + 1 - TAPS, count);
+    } else if (!channel.fresh) {
+#pragma unroll
+        for (int i = 0; i < TAPS - 1; ++i)
+            if (i >= padding)
+                bits.before[i] = gather_bits(channel.past, i + 1 - TAPS, count);
     }
     return bits;
 }
 
 struct Filter {
-    float taps[TAPS];
-    float before[TAPS - 1];
+    float4 taps[TAPS];
+    float4 before[TAPS - 1];
+    int padding;
 };
 
+template <int Type>
 inline Filter start_filter(ConvChannel channel, FilterBits bits, int position) {
     Filter filter;
+    filter.padding = TAPS - channel.width;
 #pragma unroll
-    for (int tap = 0; tap < TAPS; ++tap) {
-        filter.taps[tap] = from_bits(bits.taps[tap], channel.taps.dtype);
-        if (tap < TAPS - 1)
-            filter.before[tap] = from_bits(bits.before[tap], input_dtype(channel, position - 1));
+    for (int i = 0; i < TAPS; ++i) {
+        const float4 taps = from_quad<Type>(bits.taps[i], channel.taps.dtype);
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+            filter.taps[Type == ANY_FLOAT ? i : j][Type == ANY_FLOAT ? j : i] = taps[j];
     }
+#pragma unroll
+    for (int i = 0; i < TAPS - 1; ++i)
+        filter.before[i] = position > 0 ? from_quad<Type>(bits.before[i], channel.tokens.dtype)
+                                        : from_bits(bits.before[i], channel.past.dtype);
     return filter;
 }
 
-// Takes the next input, and returns `sum` plus its output.
-inline float advance_filter(thread Filter &filter, int width, float input, float sum) {
+// Takes the next inputs, and returns `sums` plus their outputs.
+inline float4 advance_filter(thread Filter &filter, float4 inputs, float4 sums) {
 #pragma unroll
     for (int tap = 0; tap < TAPS - 1; ++tap) {
-        sum = fma(filter.taps[tap], filter.before[tap], sum);
+        sums = fma(filter.taps[tap], filter.before[tap], sums);
         // An input that has left a narrower filter is dropped: zero times NaN would not be zero.
-        const float next = tap < TAPS - 2 ? filter.before[min(tap + 1, TAPS - 2)] : input;
-        filter.before[tap] = tap + width >= TAPS ? next : 0.0f;
+        const float4 next = tap < TAPS - 2 ? filter.before[min(tap + 1, TAPS - 2)] : inputs;
+        filter.before[tap] = tap >= filter.padding ? next : float4(0.0f);
     }
-    return fma(filter.taps[TAPS - 1], input, sum);
+    return fma(filter.taps[TAPS - 1], inputs, sums);
 }
 
-// Moves the states of `Count` adjacent channels on by the kept tokens. In place this is safe, since
+// Moves the states of up to four neighbours on by the kept tokens. In place this is safe, since
 // each input moves towards the front, and is loaded before anything is stored behind it.
-template <int Count>
+template <int Type, int Most>
 inline void advance_states(constant ConvParams &p, const device uchar *x, const device uchar *state,
-                           device uchar *state_out, Sequence sequence, int channel) {
+                           device uchar *state_out, Sequence sequence, int channel, int count) {
     if (!writes_state(sequence, p.in_place != 0))
         return;
     const device uchar *source = p.in_place ? (const device uchar *)state_out : state;
-    const long target = sequence.slot * p.state_out.stride[0] + channel * p.state_out.stride[1];
+    const ConvChannel from = conv_channel<Type>(p, x, x, source, sequence, channel);
+    const Strand to =
+        strand<Type>(x, p.state_out,
+                     sequence.slot * p.state_out.stride[0] + channel * p.state_out.stride[1], 2, 1);
+#pragma unroll(1)
     for (int first = 0; first < p.history; first += TAPS) {
         const int position = sequence.kept - p.history + first;
-        uint bits[Count][TAPS];
+        const int last = min(TAPS, p.history - first) - 1;
+        uint4 bits[TAPS];
 #pragma unroll
-        for (int c = 0; c < Count; ++c) {
-            const ConvChannel from = conv_channel(p, x, x, source, sequence, channel + c);
-#pragma unroll
-            for (int i = 0; i < TAPS; ++i)
-                bits[c][i] = first + i < p.history ? input_bits(from, position + i) : 0u;
-        }
+        for (int i = 0; i < TAPS; ++i)
+            bits[i] = inputs_bits(from, position + min(i, last), count);
 #pragma unroll
         for (int i = 0; i < TAPS; ++i) {
-            if (first + i >= p.history)
-                continue;
-            const int dtype = position + i >= 0 ? p.x.dtype : p.state.dtype;
+            device uchar *at = state_out + (to.start + (first + i) * to.step);
 #pragma unroll
-            for (int c = 0; c < Count; ++c) {
-                const long to =
-                    target + c * p.state_out.stride[1] + (first + i) * p.state_out.stride[2];
-                if (p.state_out.dtype == FLOAT32)
-                    ((device float *)state_out)[to] = from_bits(bits[c][i], dtype);
+            for (int c = 0; c < Most; ++c) {
+                if (i > last || c >= count)
+                    continue;
+                if (to.dtype == FLOAT32)
+                    *(device float *)(at + c * to.gap) =
+                        from_bits(bits[i][c], input_dtype(from, position + i));
                 else
-                    ((device ushort *)state_out)[to] = ushort(bits[c][i]);
+                    *(device ushort *)(at + c * to.gap) = ushort(bits[i][c]);
             }
         }
     }

@@ -49,20 +49,8 @@ struct SharePlace {
     long first;
     long row_step, column_step;
     int rows, columns; // how many there are from its first on
-    bool vectors;
+    bool vectors;      // the layout allows wide accesses
 };
-
-inline SharePlace share_place(constant Operand &state, int slot, int head, int row, int column,
-                              int key_dim, int value_dim, bool vectors) {
-    const SharePlace place = {slot * state.stride[0] + head * state.stride[1] +
-                                  row * state.stride[2] + column * state.stride[3],
-                              state.stride[2],
-                              state.stride[3],
-                              key_dim - row,
-                              value_dim - column,
-                              vectors};
-    return place;
-}
 
 // Leaves what lies outside the array as it is.
 template <bool AlongK, int Keys, int Columns>
@@ -144,65 +132,42 @@ inline void store_share(thread StateShare<Keys, Columns> &share, device float *s
     }
 }
 
-// One token, for a slice of `Width` columns. q and k are as they came, and their norms are factors.
+// One token, for a slice of `Width` columns. q has the op's scale in it.
 template <int Keys, int Width>
 struct Token {
-    float4 q[Keys / 4], k[Keys / 4];
-    float v[Width], o[Width];
-    float decay, beta;
-    float k_factor, q_factor; // q_factor includes the op's scale
-    float overlap;            // k . q
+    float4 inputs[(2 * Keys + Width) / 4]; // q, k and v
+    float o[Width];
+    float2 gates; // exp(g) and beta
 };
 
-// Fills in the factors, if `wanted`. A team takes a token, but all lanes call it together.
-template <int Keys, int Width>
-inline void weigh_token(threadgroup Token<Keys, Width> &token, bool wanted, bool l2norm,
-                        float scale, Teammate me) {
-    float kk = 0.0f, qq = 0.0f, kq = 0.0f;
-#pragma unroll
-    for (int band = 0; band < Keys / BAND; ++band) {
-        const float4 k = token.k[band * TEAM + me.member];
-        const float4 q = token.q[band * TEAM + me.member];
-        kk = dot_onto(kk, k, k);
-        qq = dot_onto(qq, q, q);
-        kq = dot_onto(kq, k, q);
-    }
-    kk = team_sum(kk, me);
-    qq = team_sum(qq, me);
-    kq = team_sum(kq, me);
-    if (wanted && me.member == 0) {
-        token.k_factor = l2norm ? rsqrt(kk + 1e-6f) : 1.0f;
-        token.q_factor = l2norm ? rsqrt(qq + 1e-6f) * scale : scale;
-        token.overlap = kq;
-    }
-}
-
-// The output is read from the old state, as o = decay * S^T q + (k . q) * delta, so that both sums
-// over K share one round of shuffles.
+// The output is read from the old state, as o = decay * S^T q + (k . q) * delta, so that all the
+// sums over K share one round of shuffles.
 template <int Keys, int Columns, int Width>
 inline void delta_step(thread StateShare<Keys, Columns> &share,
                        threadgroup Token<Keys, Width> &token, Teammate me) {
     float4 k[Keys / BAND];
     float recalled[Columns], read[Columns];
+    float overlap = 0.0f;
 #pragma unroll
     for (int band = 0; band < Keys / BAND; ++band) {
-        k[band] = token.k[band * TEAM + me.member];
-        const float4 q = token.q[band * TEAM + me.member];
+        k[band] = token.inputs[Keys / 4 + band * TEAM + me.member];
+        const float4 q = token.inputs[band * TEAM + me.member];
+        overlap = dot_onto(overlap, k[band], q);
 #pragma unroll
         for (int c = 0; c < Columns; ++c) {
             recalled[c] = dot_onto(band ? recalled[c] : 0.0f, share.rows[c][band], k[band]);
             read[c] = dot_onto(band ? read[c] : 0.0f, share.rows[c][band], q);
         }
     }
-    const float decay = token.decay;
-    const float recall = -decay * token.k_factor;
-    const float gain = token.beta * token.k_factor;
+    overlap = team_sum(overlap, me);
+    const float decay = token.gates.x;
+    const threadgroup float *values =
+        (const threadgroup float *)token.inputs + 2 * Keys + me.team * Columns;
     float outputs[Columns];
 #pragma unroll
     for (int c = 0; c < Columns; ++c) {
-        const float value = token.v[me.team * Columns + c];
-        const float delta = gain * fma(recall, team_sum(recalled[c], me), value);
-        outputs[c] = token.q_factor * fma(token.overlap, delta, decay * team_sum(read[c], me));
+        const float delta = token.gates.y * fma(-decay, team_sum(recalled[c], me), values[c]);
+        outputs[c] = fma(overlap, delta, decay * team_sum(read[c], me));
 #pragma unroll
         for (int band = 0; band < Keys / BAND; ++band)
             share.rows[c][band] = fma(k[band], float4(delta), share.rows[c][band] * decay);

@@ -1,6 +1,9 @@
 // The gated delta rule, token by token. A threadgroup takes a slice of V of one head of one
 // sequence, and reads and writes its state once. With `Fused` it also does the layer's convolution
 // and gating; it only reads the conv state, whose q and k channels other threadgroups need too.
+//
+// In the tuned layout K is Keys, V is whole slices, q, k and v are aligned, and both states allow
+// wide accesses.
 #include "common.h"
 #include "conv_channel.h"
 #include "delta_state.h"
@@ -9,72 +12,113 @@
 
 #define THREADS 128
 
+// Before a window of tokens is stepped through, each SIMD group prepares one kind of input.
+enum Feeder { QUERIES, KEYS, VALUES, GATES };
+
 template <int Keys, int Columns, int Tokens>
 struct StepWindow {
     Token<Keys, THREADS / TEAM * Columns> tokens[Tokens];
 };
 
-// One element of q, k or v, for each token of a window, on its way from memory.
+// Four adjacent elements of q, k or v, for each token of a window, on their way from memory.
 template <int Tokens>
-struct Element {
+struct Feed {
     ConvChannel source;
-    uint bits[Tokens];
+    int count; // of the four, those inside the head
+    uint4 bits[Tokens];
     FilterBits filter;
 };
 
-// Element `index` of a head, where `channel` is the head's first in the convolution.
-template <bool Fused>
-inline ConvChannel element_source(constant DeltaStepParams &p, const device uchar *array,
-                                  constant Operand &layout, const device uchar *weight,
-                                  const device uchar *conv_state, Sequence sequence, int head,
-                                  int channel, int index) {
-    if (Fused)
-        return conv_channel(p.conv, array, weight, conv_state, sequence, channel + index);
+template <int Type>
+inline ConvChannel plain_source(const device uchar *array, constant Operand &layout,
+                                Sequence sequence, int head, int element) {
     const long first = sequence.row * layout.stride[0] + sequence.start * layout.stride[1];
-    const Strand tokens = strand(array, layout, first + head * layout.stride[2] + index, 1);
-    const ConvChannel source = {tokens, tokens, tokens, true};
+    const Strand tokens =
+        strand<Type>(array, layout, first + head * layout.stride[2] + element, 1, 3);
+    const ConvChannel source = {tokens, tokens, tokens, 0, true};
     return source;
 }
 
-// Starts the loads for `count` tokens from `first`. The rest of the window is zero.
-template <bool Fused, int Tokens>
-inline void fetch_element(thread Element<Tokens> &element, ConvChannel source, int width, int first,
-                          int count) {
-    element.source = source;
+// Starts the loads. Past the last of the `tokens`, the window repeats it.
+template <int Type, bool Fused, int Tokens>
+inline void fetch_feed(thread Feed<Tokens> &feed, int first, int tokens) {
+    if (feed.count <= 0 || (Fused && feed.source.width > TAPS))
+        return;
 #pragma unroll
     for (int t = 0; t < Tokens; ++t)
-        element.bits[t] = t < count ? bits_at(source.tokens, first + t) : 0u;
+        feed.bits[t] = quad_bits<Type>(feed.source.tokens, first + min(t, tokens - 1), feed.count);
     if (Fused)
-        element.filter = fetch_filter(source, width, first, count > 0);
+        feed.filter = fetch_filter<Type>(feed.source, first, feed.count);
 }
 
-// Writes the element of each token to `target`, where tokens are `spacing` floats apart.
-template <bool Fused, int Tokens>
-inline void publish_element(thread Element<Tokens> &element, int width, int first, int count,
-                            threadgroup float *target, int spacing) {
-    const ConvChannel source = element.source;
-    if (Fused && width > TAPS) {
-        for (int t = 0; t < Tokens; ++t) {
-            float sum = 0.0f;
-            for (int tap = 0; t < count && tap < width; ++tap)
-                sum = fma(value_at(source.taps, tap), input_at(source, first + t + tap + 1 - width),
-                          sum);
-            target[t * spacing] = silu(sum);
-        }
+// The feed's value for each token, which is zero outside the head.
+template <int Type, bool Fused, int Tokens>
+inline void finish_feed(thread Feed<Tokens> &feed, int first, int tokens, thread float4 *values) {
+#pragma unroll
+    for (int t = 0; t < Tokens; ++t)
+        values[t] = float4(0.0f);
+    if (feed.count <= 0)
         return;
-    }
     Filter filter;
-    if (Fused)
-        filter = start_filter(source, element.filter, first);
+    if (Fused && feed.source.width <= TAPS)
+        filter = start_filter<Type>(feed.source, feed.filter, first);
 #pragma unroll
     for (int t = 0; t < Tokens; ++t) {
-        const float input = from_bits(element.bits[t], source.tokens.dtype);
-        target[t * spacing] = Fused ? silu(advance_filter(filter, width, input, 0.0f)) : input;
+        float4 value;
+        if (Fused && feed.source.width > TAPS) {
+            value = convolve(feed.source, first + min(t, tokens - 1), feed.count);
+        } else {
+            value = from_quad<Type>(feed.bits[t], feed.source.tokens.dtype);
+            if (Fused)
+                value = advance_filter(filter, value, float4(0.0f));
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            if (i < feed.count)
+                values[t][i] = Fused ? silu(value[i]) : value[i];
     }
+}
+
+struct GateBits {
+    uint g, beta, a_log, dt_bias;
+};
+
+inline uint gate_bits(const device uchar *array, constant Operand &layout, int row, int token,
+                      int head) {
+    return bits_at(strand(array, layout, row * layout.stride[0] + head * layout.stride[2], 1),
+                   token);
+}
+
+// exp(g) and beta.
+template <bool Fused>
+inline float2 finish_gates(constant DeltaStepParams &p, GateBits bits) {
+    const float g = from_bits(bits.g, p.rule.g.dtype);
+    const float beta = from_bits(bits.beta, p.rule.beta.dtype);
+    if (!Fused)
+        return float2(exp(g), beta);
+    const float rate = -exp(from_bits(bits.a_log, p.a_log.dtype));
+    return float2(exp(rate * softplus(g + from_bits(bits.dt_bias, p.dt_bias.dtype))),
+                  sigmoid(beta));
+}
+
+template <int Type, int Keys, bool AlongK>
+inline SharePlace share_place(constant DeltaRuleParams &rule, constant Operand &state, int slot,
+                              int head, int row, int column, bool vectors) {
+    const bool tuned = Type != ANY_FLOAT;
+    const long row_step = tuned && AlongK ? 1 : state.stride[2];
+    const long column_step = tuned && !AlongK ? 1 : state.stride[3];
+    const SharePlace place = {slot * state.stride[0] + head * state.stride[1] + row * row_step +
+                                  column * column_step,
+                              row_step,
+                              column_step,
+                              tuned ? Keys : rule.key_dim - row,
+                              tuned ? 4 : rule.value_dim - column,
+                              tuned || vectors};
+    return place;
 }
 
 // `Tokens` is 1 only if no sequence is longer, and otherwise at least TAPS - 1.
-template <int Keys, int Columns, int Tokens, bool AlongK, bool Fused>
+template <int Type, int Keys, int Columns, int Tokens, bool AlongK, bool Fused, bool Early>
 KERNEL void
 delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uchar *k,
             const device uchar *v, const device uchar *g, const device uchar *beta,
@@ -83,37 +127,25 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uch
             const device int *offsets, const device int *lengths, const device int *slots,
             const device int *fresh, const device int *keep, device uchar *o,
             threadgroup StepWindow<Keys, Columns, Tokens> &window, Place at) {
+    const bool tuned = Type != ANY_FLOAT;
     const int slice_width = THREADS / TEAM * Columns;
-    const int keys_each = (Keys + THREADS - 1) / THREADS;
-    const int spacing = int(sizeof(window.tokens[0]) / sizeof(float));
+    const int feeds_each = (Keys + 127) / 128;
     constant DeltaRuleParams &rule = p.rule;
-    const int index = int(at.index);
+    const int lane = int(at.lane);
+    const int feeder = int(at.simd);
     const int slice = int(at.group.x & ((1u << p.slice_shift) - 1u)) * slice_width;
-    const int columns = min(slice_width, rule.value_dim - slice);
-    if (columns <= 0)
+    if (slice >= rule.value_dim)
         return;
+    const int columns = tuned ? slice_width : min(slice_width, rule.value_dim - slice);
+    const int key_dim = tuned ? Keys : rule.key_dim;
     const int key_head = int(at.group.z);
     const int head = rule.tiled ? int(at.group.y) * rule.key_heads + key_head
                                 : key_head * p.group_size + int(at.group.y);
     const Sequence sequence = sequence_at(rule.batch, offsets, lengths, slots, fresh, keep,
-                                          int(at.group.x >> p.slice_shift), int(at.lane));
-
-    // Whole rows of the slice go out together, THREADS / slice_width tokens at a time.
-    const int column = index % slice_width;
-    const long out = sequence.row * rule.o.stride[0] + head * rule.o.stride[2] + slice + column;
-    const bool writes_outputs = rule.outputs && column < columns;
-    if (!Fused && writes_outputs) {
-        const int gaps_end = sequence.end - sequence.length;
-        for (int t = sequence.begin + index / slice_width; t < gaps_end;
-             t += THREADS / slice_width) {
-            const int position = t < sequence.start ? t : t + sequence.length;
-            store_any(o, rule.o.dtype, out + position * rule.o.stride[1], 0.0f);
-        }
-    }
+                                          int(at.group.x >> p.slice_shift), lane);
     const int steps = rule.outputs ? sequence.length : sequence.kept;
     bool stores = writes_state(sequence, rule.in_place != 0);
-    if (sequence.length >= rule.chunked_from || (steps == 0 && !stores))
-        return;
+    const bool works = sequence.length < rule.chunked_from && (steps > 0 || stores);
 
     const Teammate me = teammate(AlongK, at);
     const int first_column = slice + me.team * Columns;
@@ -121,108 +153,126 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uch
 #pragma unroll
     for (int i = 0; i < Columns * Keys / BAND; ++i)
         share.rows[i % Columns][i / Columns] = float4(0.0f);
+    if (Early && works && !sequence.fresh)
+        load_share<AlongK>(share, rule.in_place ? (const device float *)state_out : state,
+                           share_place<Type, Keys, AlongK>(rule, rule.state, sequence.slot, head,
+                                                           4 * me.member, first_column,
+                                                           p.loads_vectors != 0));
 
-    for (int first = 0;; first += Tokens) {
-        const int count = min(Tokens, steps - first);
-        const int key_channels = rule.key_heads * rule.key_dim;
-        Element<Tokens> queries[keys_each], keys[keys_each], values;
+    // Whole rows of the slice go out together, THREADS / slice_width tokens at a time.
+    const int out_column = int(at.index % uint(slice_width));
+    const int out_token = int(at.index / uint(slice_width));
+    const bool writes_outputs = rule.outputs && out_column < columns;
+    const long out = sequence.row * rule.o.stride[0] + head * rule.o.stride[2] + slice + out_column;
+
+#pragma unroll(1)
+    for (int first = 0; works; first += Tokens) {
+        const int tokens = min(Tokens, steps - first);
+        const bool feeds = tokens > 0 && feeder != GATES;
+        const bool has_gates = lane < tokens && feeder == GATES;
+        Feed<Tokens> feed[feeds_each];
+        GateBits gates = {0u, 0u, 0u, 0u};
+        if (feeds) {
 #pragma unroll
-        for (int i = 0; i < keys_each; ++i) {
-            const int row = i * THREADS + index;
-            const int channel = key_head * rule.key_dim;
-            const int wanted = row < rule.key_dim ? count : 0;
-            fetch_element<Fused>(queries[i],
-                                 element_source<Fused>(p, q, rule.q, weight, conv_state, sequence,
-                                                       key_head, channel, row),
-                                 p.conv.width, first, wanted);
-            fetch_element<Fused>(keys[i],
-                                 element_source<Fused>(p, k, rule.k, weight, conv_state, sequence,
-                                                       key_head, key_channels + channel, row),
-                                 p.conv.width, first, wanted);
-        }
-        if (index < slice_width)
-            fetch_element<Fused>(
-                values,
-                element_source<Fused>(p, v, rule.v, weight, conv_state, sequence, head,
-                                      2 * key_channels + head * rule.value_dim, slice + index),
-                p.conv.width, first, index < columns ? count : 0);
-
-        // The last SIMD group, which has no part of v, takes the gates: a token to a lane.
-        const int gated = index - (THREADS - 32);
-        const bool has_gates = gated >= 0 && gated < count;
-        uint g_bits = 0u, beta_bits = 0u, a_log_bits = 0u, dt_bias_bits = 0u;
-        if (has_gates) {
-            const int token = sequence.start + first + gated;
-            g_bits = bits_at(
-                strand(g, rule.g, sequence.row * rule.g.stride[0] + head * rule.g.stride[2], 1),
-                token);
-            beta_bits =
-                bits_at(strand(beta, rule.beta,
-                               sequence.row * rule.beta.stride[0] + head * rule.beta.stride[2], 1),
-                        token);
+            for (int i = 0; i < feeds_each; ++i) {
+                const int element = 4 * (32 * i + lane);
+                const int inside = (feeder == VALUES ? columns : key_dim) - element;
+                feed[i].count = tuned && inside > 0 ? 4 : clamped(inside, 0, tuned ? 0 : 4);
+                const int own =
+                    feeder == VALUES ? head * rule.value_dim + slice : key_head * key_dim;
+                if (Fused)
+                    feed[i].source =
+                        conv_channel<Type>(p.conv, q, weight, conv_state, sequence,
+                                           feeder * rule.key_heads * key_dim + own + element);
+                else if (feeder == VALUES)
+                    feed[i].source = plain_source<Type>(v, rule.v, sequence, head, slice + element);
+                else if (feeder == KEYS)
+                    feed[i].source = plain_source<Type>(k, rule.k, sequence, key_head, element);
+                else
+                    feed[i].source = plain_source<Type>(q, rule.q, sequence, key_head, element);
+                fetch_feed<Type, Fused>(feed[i], first, tokens);
+            }
+        } else if (has_gates) {
+            const int token = sequence.start + first + lane;
+            gates.g = gate_bits(g, rule.g, sequence.row, token, head);
+            gates.beta = gate_bits(beta, rule.beta, sequence.row, token, head);
             if (Fused) {
-                a_log_bits = bits_at(strand(a_log, p.a_log, 0, 0), head);
-                dt_bias_bits = bits_at(strand(dt_bias, p.dt_bias, 0, 0), head);
+                gates.a_log = bits_at(strand(a_log, p.a_log, 0, 0), head);
+                gates.dt_bias = bits_at(strand(dt_bias, p.dt_bias, 0, 0), head);
             }
         }
 
         // The state is asked for last, so that the inputs are prepared while it arrives.
-        if (first == 0 && !sequence.fresh)
+        if (!Early && first == 0 && !sequence.fresh)
             load_share<AlongK>(share, rule.in_place ? (const device float *)state_out : state,
-                               share_place(rule.state, sequence.slot, head, 4 * me.member,
-                                           first_column, rule.key_dim, rule.value_dim,
-                                           p.loads_vectors != 0));
+                               share_place<Type, Keys, AlongK>(rule, rule.state, sequence.slot,
+                                                               head, 4 * me.member, first_column,
+                                                               p.loads_vectors != 0));
 
+        if (feeds) {
+            float4 values[feeds_each][Tokens];
 #pragma unroll
-        for (int i = 0; i < keys_each; ++i) {
-            const int row = i * THREADS + index;
-            const int wanted = row < rule.key_dim ? count : 0;
-            if (row < Keys) {
-                publish_element<Fused>(queries[i], p.conv.width, first, wanted,
-                                       (threadgroup float *)window.tokens[0].q + row, spacing);
-                publish_element<Fused>(keys[i], p.conv.width, first, wanted,
-                                       (threadgroup float *)window.tokens[0].k + row, spacing);
+            for (int i = 0; i < feeds_each; ++i)
+                finish_feed<Type, Fused>(feed[i], first, tokens, values[i]);
+            float factors[Tokens];
+#pragma unroll
+            for (int t = 0; t < Tokens; ++t)
+                factors[t] = feeder == QUERIES ? rule.scale : 1.0f;
+            if (rule.qk_l2norm && feeder != VALUES) {
+#pragma unroll
+                for (int t = 0; t < Tokens; ++t) {
+                    float squares = 0.0f;
+#pragma unroll
+                    for (int i = 0; i < feeds_each; ++i)
+                        squares = dot_onto(squares, values[i][t], values[i][t]);
+                    factors[t] *= rsqrt(simd_sum(squares) + 1e-6f);
+                }
             }
+#pragma unroll
+            for (int i = 0; i < feeds_each; ++i) {
+                const int quad = 32 * i + lane;
+                if (4 * quad >= (feeder == VALUES ? slice_width : Keys))
+                    continue;
+#pragma unroll
+                for (int t = 0; t < Tokens; ++t)
+                    window.tokens[t].inputs[feeder * (Keys / 4) + quad] = values[i][t] * factors[t];
+            }
+        } else if (has_gates) {
+            window.tokens[lane].gates = finish_gates<Fused>(p, gates);
         }
-        if (index < slice_width)
-            publish_element<Fused>(values, p.conv.width, first, index < columns ? count : 0,
-                                   window.tokens[0].v + index, spacing);
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
-        if (int(at.simd) * (32 / TEAM) < count)
-            weigh_token(window.tokens[min(me.team, Tokens - 1)], me.team < count,
-                        rule.qk_l2norm != 0, rule.scale, me);
-        if (has_gates) {
-            float log_decay = from_bits(g_bits, rule.g.dtype);
-            float strength = from_bits(beta_bits, rule.beta.dtype);
-            if (Fused) {
-                log_decay = -exp(from_bits(a_log_bits, p.a_log.dtype)) *
-                            softplus(log_decay + from_bits(dt_bias_bits, p.dt_bias.dtype));
-                strength = sigmoid(strength);
-            }
-            window.tokens[gated].decay = exp(log_decay);
-            window.tokens[gated].beta = strength;
-        }
-        threadgroup_barrier(mem_flags::mem_threadgroup);
-
+#pragma unroll(1)
         for (int t = 0;; ++t) {
             if (stores && first + t == sequence.kept) {
                 store_share<AlongK>(share, state_out,
-                                    share_place(rule.state_out, sequence.slot, head, 4 * me.member,
-                                                first_column, rule.key_dim, rule.value_dim,
-                                                p.stores_vectors != 0));
+                                    share_place<Type, Keys, AlongK>(
+                                        rule, rule.state_out, sequence.slot, head, 4 * me.member,
+                                        first_column, p.stores_vectors != 0));
                 stores = false;
             }
-            if (t >= count)
+            if (t >= tokens)
                 break;
             delta_step(share, window.tokens[Tokens == 1 ? 0 : t], me);
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
-        for (int t = index / slice_width; writes_outputs && t < count; t += THREADS / slice_width)
-            store_any(o, rule.o.dtype, out + (sequence.start + first + t) * rule.o.stride[1],
-                      window.tokens[t].o[column]);
+#pragma unroll(1)
+        for (int t = out_token; writes_outputs && t < tokens; t += THREADS / slice_width)
+            store_any(o,
+                      Fused   ? FLOAT32
+                      : tuned ? Type
+                              : rule.o.dtype,
+                      out + (sequence.start + first + t) * rule.o.stride[1],
+                      window.tokens[t].o[out_column]);
         if (Tokens == 1 || first + Tokens >= steps)
-            return;
+            break;
+    }
+
+    const int gaps_end = !Fused && writes_outputs ? sequence.end - sequence.length : 0;
+#pragma unroll(1)
+    for (int t = sequence.begin + out_token; t < gaps_end; t += THREADS / slice_width) {
+        const int position = t < sequence.start ? t : t + sequence.length;
+        store_any(o, rule.o.dtype, out + position * rule.o.stride[1], 0.0f);
     }
 }

@@ -25,3 +25,7 @@ inline float silu(float x) {
     const float e = fast::exp(-fabs(x));
     return fast::divide(x < 0.0f ? x * e : x, 1.0f + e);
 }
+
+inline float4 silu(float4 x) {
+    return float4(silu(x.x), silu(x.y), silu(x.z), silu(x.w));
+}

@@ -11,6 +11,7 @@
 inline void gated_norm(constant LayerFinishParams &p, const device float *o, Strand z, Strand norm,
                        device uchar *y, long to, int lane) {
     float factor = 0.0f;
+#pragma unroll(1)
     for (int first = 0; first < p.value_dim; first += 32 * NORM_EACH) {
         float values[NORM_EACH];
         uint z_bits[NORM_EACH], norm_bits[NORM_EACH];
@@ -27,6 +28,7 @@ inline void gated_norm(constant LayerFinishParams &p, const device float *o, Str
 #pragma unroll
             for (int i = 0; i < NORM_EACH; ++i)
                 squares = fma(values[i], values[i], squares);
+#pragma unroll(1)
             for (int column = 32 * NORM_EACH + lane; column < p.value_dim; column += 32)
                 squares = fma(o[column], o[column], squares);
             factor = rsqrt(fast::divide(simd_sum(squares), float(p.value_dim)) + p.eps);
@@ -54,7 +56,7 @@ KERNEL void gdn_finish(constant LayerFinishParams &p, const device float *steppe
     if (int(at.group.y) >= p.norm_groups) {
         const int channel = (int(at.group.y) - p.norm_groups) * int(at.threads) + int(at.index);
         if (run.leads && channel < p.conv.channels)
-            advance_states<1>(p.conv, x, state, state_out, sequence, channel);
+            advance_states<ANY_FLOAT, 1>(p.conv, x, state, state_out, sequence, channel, 1);
         return;
     }
     const int head = int(at.group.y * (at.threads / 32) + at.simd);
@@ -64,14 +66,17 @@ KERNEL void gdn_finish(constant LayerFinishParams &p, const device float *steppe
     const device float *o = sequence.length >= p.chunked_from ? chunked : stepped;
     const long gates = sequence.row * p.z.stride[0] + head * p.z.stride[2];
     const long to = sequence.row * p.y.stride[0] + head * p.y.stride[2];
+#pragma unroll(1)
     for (int t = sequence.start + run.first; t < sequence.start + run.last; ++t) {
         const long token = long(sequence.row) * p.conv.batch.tokens + t;
         gated_norm(p, o + (token * p.value_heads + head) * p.value_dim,
                    strand(z, p.z, gates + t * p.z.stride[1], 3), strand(norm, p.norm, 0, 0), y,
                    to + t * p.y.stride[1], lane);
     }
+#pragma unroll(1)
     for (int i = 0; i < zero_count(run); ++i) {
         const long row = to + (sequence.start + zero_position(run, i)) * p.y.stride[1];
+#pragma unroll(1)
         for (int column = lane; column < p.value_dim; column += 32)
             store_any(y, p.y.dtype, row + column, 0.0f);
     }

@@ -43,16 +43,15 @@ inline Sequence sequence_at(constant BatchParams &batch, const device int *offse
                             const device int *fresh, const device int *keep, int i, int lane) {
     Sequence sequence = {i, 0, 0, batch.tokens, batch.tokens, 0, i, batch.all_fresh != 0};
     if (batch.offsets_step >= 0) {
-#ifdef KERNEL
-        const int lanes = 32;
-#else
-        const int lanes = 1;
-#endif
         int start = 0;
-        for (long earlier = lane; earlier <= i; earlier += lanes)
-            start = clamped(offsets[earlier * batch.offsets_step], start, batch.tokens);
 #ifdef KERNEL
-        start = simd_max(start);
+#pragma unroll(1)
+        for (int earlier = lane; earlier <= i; earlier += 32)
+            start = max(start, offsets[long(earlier) * batch.offsets_step]);
+        start = min(simd_max(start), batch.tokens);
+#else
+        for (long earlier = lane; earlier <= i; ++earlier)
+            start = clamped(offsets[earlier * batch.offsets_step], start, batch.tokens);
 #endif
         const int stop = clamped(offsets[long(i + 1) * batch.offsets_step], start, batch.tokens);
         sequence.row = 0;

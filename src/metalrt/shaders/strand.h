@@ -1,4 +1,4 @@
-// Strided runs of floats whose type is chosen at run time.
+// Strided runs of floats of any type.
 //
 // Loading and converting are separate, so that a thread can start all its loads before it waits for
 // the first. In a kernel that takes two microseconds, each such wait shows.
@@ -6,23 +6,38 @@
 
 #include "common.h"
 
+// As the `Type` of a kernel: its arrays have any float types and any layouts. A Dtype instead says
+// that they have that type and the tuned layout, which the planner has checked.
+#define ANY_FLOAT (-1)
+
 struct Strand {
     const device uchar *base;
     long start, step; // in bytes
+    long gap;         // from this strand to its neighbour
     int dtype;
 };
 
-// The elements of an operand along one axis, from element `first` of the array.
-inline Strand strand(const device uchar *base, constant Operand &operand, long first, int axis) {
-    const int shift = operand.dtype == FLOAT32 ? 2 : 1;
-    const Strand result = {base, first * (1 << shift), operand.stride[axis] * (1 << shift),
-                           operand.dtype};
+// The elements of an operand along `axis` from element `first`, with neighbours along `across`.
+template <int Type>
+inline Strand strand(const device uchar *base, constant Operand &operand, long first, int axis,
+                     int across) {
+    const int dtype = Type == ANY_FLOAT ? operand.dtype : Type;
+    const int size = dtype == FLOAT32 ? 4 : 2;
+    const Strand result = {base, first * size, operand.stride[axis] * size,
+                           operand.stride[across] * size, dtype};
     return result;
 }
 
+inline Strand strand(const device uchar *base, constant Operand &operand, long first, int axis) {
+    return strand<ANY_FLOAT>(base, operand, first, axis, axis);
+}
+
+inline uint load_bits(const device uchar *at, int dtype) {
+    return dtype == FLOAT32 ? *(const device uint *)at : uint(*(const device ushort *)at);
+}
+
 inline uint bits_at(Strand run, long index) {
-    const device uchar *at = run.base + (run.start + index * run.step);
-    return run.dtype == FLOAT32 ? *(const device uint *)at : uint(*(const device ushort *)at);
+    return load_bits(run.base + (run.start + index * run.step), run.dtype);
 }
 
 inline float from_bits(uint bits, int dtype) {
@@ -32,4 +47,40 @@ inline float from_bits(uint bits, int dtype) {
 
 inline float value_at(Strand run, long index) {
     return from_bits(bits_at(run, index), run.dtype);
+}
+
+// One element of each of `count` neighbours, 1 to 4. The last is repeated to fill the vector.
+inline uint4 gather_bits(Strand run, long index, int count) {
+    const device uchar *at = run.base + (run.start + index * run.step);
+    uint4 bits;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        bits[i] = load_bits(at, run.dtype);
+        at += i + 1 < count ? run.gap : 0;
+    }
+    return bits;
+}
+
+inline float4 from_bits(uint4 bits, int dtype) {
+    return float4(from_bits(bits.x, dtype), from_bits(bits.y, dtype), from_bits(bits.z, dtype),
+                  from_bits(bits.w, dtype));
+}
+
+// As gather_bits, but by one load in the tuned layout. Only from_quad can read the result.
+template <int Type>
+inline uint4 quad_bits(Strand run, long index, int count) {
+    const device uchar *at = run.base + (run.start + index * run.step);
+    if (Type == ANY_FLOAT)
+        return gather_bits(run, index, count);
+    return Type == FLOAT32 ? *(const device uint4 *)at : uint4(*(const device uint2 *)at, 0u, 0u);
+}
+
+template <int Type>
+inline float4 from_quad(uint4 bits, int dtype) {
+    if (Type == FLOAT16)
+        return float4(float2(as_type<half2>(bits.x)), float2(as_type<half2>(bits.y)));
+    if (Type == BFLOAT16)
+        return as_type<float4>(
+            uint4(bits.x << 16, bits.x & 0xffff0000u, bits.y << 16, bits.y & 0xffff0000u));
+    return from_bits(bits, dtype);
 }

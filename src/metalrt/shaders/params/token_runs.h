@@ -11,7 +11,6 @@ struct TokenRuns {
 struct ConvRunParams {
     ConvParams conv;
     TokenRuns runs;
-    int32_t packed_taps; // weight is contiguous [C, 4], aligned, and of x's dtype
     // Inside the layer, only the outputs of sequences of at least this length are wanted, and no
     // zeros or states. Otherwise 0.
     int32_t only_from;
