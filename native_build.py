@@ -24,7 +24,7 @@ _LANGUAGES = {
     # These keep the library free of the C++ run-time library.
     ".cpp": ("-std=c++17", "-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"),
 }
-_INSTRUCTION_SETS = {
+_INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
     "x86_64": {"avx2": ("-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt")},
     "arm64": {"neon": ()},
 }

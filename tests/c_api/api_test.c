@@ -16,21 +16,21 @@ enum { WORDS = 1000, BYTES = WORDS * 4, THREADS = 64, PAGE = 16384, PATIENCE_MS 
 static const char METAL_COPY[] =
     "#include <metal_stdlib>\n"
     "using namespace metal;\n"
-    "kernel void strided_copy(constant long &count [[buffer(0)]],\n"
+    "kernel void strided_copy(constant uint &count [[buffer(0)]],\n"
     "                         const device uint *source [[buffer(1)]],\n"
     "                         device uint *target [[buffer(2)]],\n"
     "                         uint i [[thread_position_in_grid]]) {\n"
-    "    if (long(i) < count)\n"
+    "    if (i < count)\n"
     "        target[i] = source[i];\n"
     "}\n";
 
 static const char CUDA_COPY[] =
     ".version 7.0\n.target sm_75\n.address_size 64\n"
-    ".visible .entry strided_copy(.param .u64 count, .param .u64 source, .param .u64 target) {\n"
-    "    .reg .u32 group, size, index, word; .reg .u64 i, n, from, to; .reg .pred past;\n"
+    ".visible .entry strided_copy(.param .u32 count, .param .u64 source, .param .u64 target) {\n"
+    "    .reg .u32 group, size, index, n, word; .reg .u64 i, from, to; .reg .pred past;\n"
     "    mov.u32 group, %ctaid.x; mov.u32 size, %ntid.x; mov.u32 index, %tid.x;\n"
     "    mad.lo.u32 index, group, size, index; cvt.u64.u32 i, index;\n"
-    "    ld.param.u64 n, [count]; setp.ge.u64 past, i, n; @past ret;\n"
+    "    ld.param.u32 n, [count]; setp.ge.u32 past, index, n; @past ret;\n"
     "    ld.param.u64 from, [source]; mad.lo.u64 from, i, 4, from; ld.u32 word, [from];\n"
     "    ld.param.u64 to, [target]; mad.lo.u64 to, i, 4, to; st.u32 [to], word;\n"
     "    ret;\n"
@@ -54,8 +54,8 @@ typedef struct {
 } Copy;
 
 static mrt_dispatch copy(Copy *storage, const mrt_buffer *from, const mrt_buffer *to) {
-    /* The GPU kernels above take only the struct's first field. */
-    const size_t size = kind == MRT_CPU ? sizeof storage->params : sizeof storage->params.count;
+    /* The GPU kernels above read only the low half of its first field. */
+    const size_t size = sizeof storage->params;
     *storage = (Copy){
         {.count = WORDS, .shape = {WORDS}, .source_stride = {1}, .target_stride = {1}},
         {{.bytes = &storage->params, .size = size}, {.buffer = from}, {.buffer = to}},
