@@ -20,7 +20,7 @@ class RowSelector {
         if (length / BLOCK >= 8 * k)
             done = offer_best_blocks(row, length / BLOCK);
         else
-            list.start(length >= 2 * buckets ? floor_of_combs(row, length) : -INF);
+            list.start(length >= 6 * k + 2 * SEARCH_STEP ? floor_of_combs(row, length) : -INF);
         for (; done < length; done += Shortlist::MOST_OFFERED)
             list.offer(row, done, min(length, done + Shortlist::MOST_OFFERED));
         return list.finish(values, indices);
@@ -51,11 +51,11 @@ class RowSelector {
         return blocks * BLOCK;
     }
 
-    // Otherwise a bucket takes every `buckets`-th score, which spreads even a sorted row's best.
+    // Otherwise a bucket takes scores at a fixed step, which spreads even a sorted row's best.
     template <typename T>
     float floor_of_combs(const T *row, int32_t length) {
         float *const best = maxima;
-        const int step = buckets;
+        const int step = int(round_up(clamp(length / 8, 4 * k, buckets), SEARCH_STEP));
         for (int i = 0; i < step; i += LANES)
             store(best + i, splat(-INF));
         const int64_t end = length / SEARCH_STEP * SEARCH_STEP;

@@ -38,7 +38,10 @@ MRT_INLINE void add_panel(const float *panel, const float *const *keys, int64_t 
                 products[key][v] = mul_add(heads[v], rows[key][d], products[key][v]);
         }
     };
-    for (int64_t d = 0; d < dim; ++d)
+    int64_t d = 0;
+    for (; d + 4 <= dim; d += 4)
+        step(d), step(d + 1), step(d + 2), step(d + 3);
+    for (; d < dim; ++d)
         step(d);
     MRT_UNROLL
     for (int key = 0; key < STRIP; ++key) {
