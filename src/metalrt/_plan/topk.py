@@ -49,7 +49,6 @@ def topk_fields(
         "offset": offset,
         "part_length": length,
         "stage": _WHOLE,
-        "skew": (scores.misalignment + scores.offset) // scores.itemsize % 4,
     }
 
 
@@ -119,7 +118,7 @@ def add_topk(
         _select(planner, fields, 1)
         return
     lists, origins = partial_topk(planner, scores, k, limits, scratch)
-    fields.update(scores=lists, origins=origins, part_length=part_length, stage=_LISTS, skew=0)
+    fields.update(scores=lists, origins=origins, part_length=part_length, stage=_LISTS)
     if k <= MAX_MERGED_K:
         planner.dispatch("topk_merge_lists", fields, (rows, 1, outer), 32)
     else:

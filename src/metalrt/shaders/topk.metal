@@ -46,8 +46,16 @@ KERNEL void topk_select(constant TopkParams &p, const device uchar *scores,
         length = listed_parts(p, length) * k;
     }
     const long start = row_start(p.scores, at) + begin;
-    const Row row = make_row(scores + start * (p.scores.dtype == FLOAT32 ? 4 : 2), p.scores.dtype,
-                             length, uint(start + p.skew) & 3u, at);
+    const Row row = make_row(scores, p.scores.dtype, start, length, at);
+    if (p.stage == TOPK_LISTS && length == k) { // a long cache that is still nearly empty
+        for (uint rank = at.index; rank < k; rank += TOPK_THREADS) {
+            Ranked ranked = {-INFINITY, origins[start + rank]};
+            if (ranked.index >= 0)
+                ranked.value = load_any(row.base, FLOAT32, long(rank));
+            store_ranked(p, values, indices, rank, ranked, at);
+        }
+        return;
+    }
     const uint count = select_entries<Buckets>(row, k, memory, at);
 
     for (uint rank = at.index; rank < k; rank += TOPK_THREADS) {

@@ -122,8 +122,13 @@ inline uint select_entries(Row row, uint k, threadgroup TopkMemory<Buckets> &mem
     KeyBatch batch;
     HeldEntries<Buckets> best;
     best_of_buckets<Buckets>(row, rounds, batch, best);
-    Entry floor = Buckets == 1 ? floor_of_teams(best.entries[0], k, memory, at)
-                               : find_floor(best, k, slack, memory.search, at);
+    Entry floor = LOWEST_ENTRY;
+    if (Buckets == 1)
+        floor = floor_of_teams(best.entries[0], k, memory, at);
+    else if (row.length > min(2u * k, room))
+        floor = find_floor(best, k, slack, memory.search, at);
+    else
+        threadgroup_barrier(mem_flags::mem_threadgroup);
     collect(row, rounds, batch, floor, memory);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     uint count = atomic_load_explicit(&memory.count, memory_order_relaxed);

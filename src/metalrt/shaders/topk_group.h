@@ -20,6 +20,9 @@ inline uint entry_key(Entry entry) {
 inline uint entry_index(Entry entry) {
     return ~uint(entry);
 }
+inline float entry_score(Entry entry) {
+    return key_score(entry_key(entry));
+}
 inline Entry larger(Entry a, Entry b) {
     return a > b ? a : b;
 }
@@ -53,19 +56,23 @@ inline Entry source_entry(thread const HeldEntries<Count> &source, uint step) {
 
 // One bin for each thread, the best entries first.
 struct Histogram {
-    Entry low, high; // the entries' extremes; high < low if there are none
-    uint shift;
+    Entry low, high;      // the entries' extremes; high < low if there are none
+    uint shift;           // a bin is 1 << shift entries wide,
+    float scale;          // unless this is not zero: then 1 / scale scores
     uint before, through; // entries in the earlier bins, and in those and this thread's
 };
 
 inline uint bin_of(Histogram histogram, Entry entry) {
+    if (histogram.scale != 0.0f)
+        return uint((entry_score(histogram.high) - entry_score(entry)) * histogram.scale);
     return uint((histogram.high - entry) >> histogram.shift);
 }
 
 // Counts the entries in low..high. The bins cover just the range that those span, so that clustered
-// and equal scores spread over them too.
+// and equal scores spread over them too. Keys are logarithmic, and a range that reaches down to
+// zero spends most of them near it: `by_score` then allows bins of equal width in scores instead.
 template <typename Source>
-inline Histogram count_bins(thread const Source &source, Entry low, Entry high,
+inline Histogram count_bins(thread const Source &source, Entry low, Entry high, bool by_score,
                             threadgroup BinMemory &memory, Place at) {
     Entry most = 0, least = 0;
     for (uint step = 0u; step < source_steps(source); ++step) {
@@ -89,6 +96,9 @@ inline Histogram count_bins(thread const Source &source, Entry low, Entry high,
     histogram.low = ~simd_largest(memory.lows[at.lane % TOPK_SIMDS]);
     const Entry width = (histogram.high - histogram.low) / TOPK_THREADS;
     histogram.shift = entry_key(width) != 0u ? 64u - clz(entry_key(width)) : 32u - clz(uint(width));
+    const float bottom = entry_score(histogram.low), span = entry_score(histogram.high) - bottom;
+    const bool linear = by_score && bottom <= 0.0f && span > 1e-30f && span < 1e30f;
+    histogram.scale = linear ? float(TOPK_THREADS - 1u) / span : 0.0f;
     histogram.before = histogram.through = 0u;
     for (uint step = 0u; step < source_steps(source); ++step) {
         const Entry entry = source_entry(source, step);
@@ -115,7 +125,7 @@ inline Entry find_floor(thread const Source &source, uint need, uint slack,
                         threadgroup BinMemory &memory, Place at) {
     Entry low = LOWEST_ENTRY, high = ~Entry(0);
     for (;;) {
-        const Histogram histogram = count_bins(source, low, high, memory, at);
+        const Histogram histogram = count_bins(source, low, high, false, memory, at);
         if (histogram.before < need &&
             (histogram.through >= need || at.index == TOPK_THREADS - 1u)) {
             memory.bin = at.index;

@@ -15,8 +15,11 @@ struct Row {
     uint index; // of this thread
 };
 
-// `skew` is how many elements the row starts after a boundary of four.
-inline Row make_row(const device uchar *base, int dtype, uint length, uint skew, Place at) {
+// Alignment comes from the address itself, which a lazy framework does not know when it plans.
+inline Row make_row(const device uchar *scores, int dtype, long start, uint length, Place at) {
+    const uint size_bits = dtype == FLOAT32 ? 2u : 1u;
+    const device uchar *base = scores + (start << size_bits);
+    const uint skew = (uint(reinterpret_cast<ulong>(base)) >> size_bits) & 3u;
     const uint head = min((4u - skew) & 3u, length);
     const Row row = {base, dtype, length, head, (length - head) / 4u, at.index};
     return row;

@@ -42,9 +42,18 @@ inline void merge_share(const threadgroup Entry *runs, uint length, uint skip,
     }
 }
 
-// Takes the same time on any entries.
+// Its time depends on the count alone.
 template <uint Held>
-inline void merge_sort(thread HeldEntries<Held> &held, threadgroup Entry *entries, Place at) {
+inline void merge_sort(thread HeldEntries<Held> &held, uint count, threadgroup Entry *entries,
+                       Place at) {
+    // Pack the entries into the first threads, so that the others can rest.
+#pragma unroll
+    for (uint i = 0u; i < Held; ++i)
+        entries[i * TOPK_THREADS + at.index] = held.entries[i];
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+#pragma unroll
+    for (uint i = 0u; i < Held; ++i)
+        held.entries[i] = entries[at.index * Held + i];
 #pragma unroll
     for (uint pass = 0u; pass < Held; ++pass) {
 #pragma unroll
@@ -61,10 +70,11 @@ inline void merge_sort(thread HeldEntries<Held> &held, threadgroup Entry *entrie
         for (uint i = 0u; i < Held; ++i)
             entries[at.index * Held + i] = held.entries[i];
         threadgroup_barrier(mem_flags::mem_threadgroup);
-        if (threads == TOPK_THREADS)
+        if (threads * Held >= count)
             return;
         const uint first = at.index & ~(2u * threads - 1u);
-        merge_share(entries + first * Held, threads * Held, (at.index - first) * Held, held);
+        if (at.index * Held < count)
+            merge_share(entries + first * Held, threads * Held, (at.index - first) * Held, held);
         threadgroup_barrier(mem_flags::mem_threadgroup);
     }
 }
@@ -118,7 +128,7 @@ inline void sort_entries(thread HeldEntries<Held> &held, uint count, uint k,
         threadgroup_barrier(mem_flags::mem_threadgroup);
         return;
     }
-    const Histogram histogram = count_bins(held, LOWEST_ENTRY, ~Entry(0), memory, at);
+    const Histogram histogram = count_bins(held, LOWEST_ENTRY, ~Entry(0), true, memory, at);
     atomic_store_explicit(&memory.bins[at.index], histogram.before, memory_order_relaxed);
     const uint crowd = simd_max(histogram.before < k ? histogram.through - histogram.before : 0u);
     if (at.lane == 0u)
@@ -127,5 +137,5 @@ inline void sort_entries(thread HeldEntries<Held> &held, uint count, uint k,
     if (simd_max(memory.crowds[at.lane % TOPK_SIMDS]) <= CROWDED)
         bin_sort(held, histogram, count, k, entries, memory, at);
     else
-        merge_sort(held, entries, at);
+        merge_sort(held, count, entries, at);
 }

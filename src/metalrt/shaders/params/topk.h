@@ -15,7 +15,6 @@ struct TopkParams {
     // takes those lists, end to end, as its scores.
     int32_t part_length;
     int32_t stage; // one of TopkStage
-    int32_t skew;  // how many elements `scores` starts after a boundary of four
 };
 
 enum TopkStage { TOPK_WHOLE, TOPK_PARTS, TOPK_LISTS };
