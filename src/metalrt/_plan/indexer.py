@@ -36,7 +36,9 @@ def _add_scores(planner: Planner, fields: dict[str, Any]) -> None:
     key_tiles = 2 if packed and steps <= 10 else 1
     key_groups = min(ceil_div(length, _SIMDS * key_tiles * _TILE), most_key_groups)
     # Each query of a group spreads the cost of loading the keys, but every core must have work.
-    query_groups = max(2 * cores // (key_groups * batch), ceil_div(queries, 32))
+    # With start positions, many of the groups may have none.
+    most_queries = 32 if fields["start_pos"] is None else 16
+    query_groups = max(2 * cores // (key_groups * batch), ceil_div(queries, most_queries))
     group_queries = ceil_div(queries, query_groups)
     fields.update(queries=queries, group_queries=group_queries, key_groups=key_groups)
     planner.dispatch(

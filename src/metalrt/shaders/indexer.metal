@@ -17,7 +17,8 @@
 
 struct IndexerMemory {
     uint4 stage[STAGE_UNITS];
-    float weights[64];
+    float weights[32];
+    float sums[THREADS];
     TileProbe probe;
 };
 
@@ -46,20 +47,23 @@ struct HeldKeys {
     typename Tiles<T, Matrix>::Factor factors[KeyTiles][Steps];
 };
 
-// Loads this SIMD group's keys, from `first` and zero from `end` on, through its own share of the
-// stage. Every load is issued before the first is used.
+inline long shuffled(long x, int lane) {
+    const uint low = simd_shuffle(uint(x), ushort(lane));
+    return long((ulong(simd_shuffle(uint(x >> 32), ushort(lane))) << 32) | ulong(low));
+}
+
+// Loads this SIMD group's keys, of which each lane has the position of one, through its own share
+// of the stage. Every load is issued before the first is used.
 template <typename T, bool Matrix, int Steps, int KeyTiles, bool Direct>
-inline void hold_keys(constant IndexerParams &p, const device uchar *keys,
-                      const device int *page_table, int first, int end, Tiles<T, Matrix> tiles,
-                      threadgroup IndexerMemory &memory,
+inline void hold_keys(constant IndexerParams &p, const device uchar *keys, long own_position,
+                      Tiles<T, Matrix> tiles, threadgroup IndexerMemory &memory,
                       thread HeldKeys<T, Matrix, Steps, KeyTiles> &held, Place at) {
     constexpr int slices = (HEAD_UNITS(T, Steps) + SLICE_UNITS - 1) / SLICE_UNITS;
     constexpr int slice_steps = SLICE_UNITS / int(sizeof(T)), pitch = SLICE_UNITS + 1;
     const int row = int(at.lane) / SLICE_UNITS, unit = int(at.lane) % SLICE_UNITS;
     uint4 units[KeyTiles * 4][slices];
     UNROLL for (int i = 0; i < KeyTiles * 4; ++i) {
-        const int key = first + 4 * i + row;
-        const long position = key < end ? key_position(p, page_table, key, at) : -1;
+        const long position = shuffled(own_position, 4 * i + row);
         UNROLL for (int slice = 0; slice < slices; ++slice) {
             units[i][slice] = load_unit<T, Direct>(keys, p.keys.dtype, position,
                                                    slice * SLICE_UNITS + unit, p.dim);
@@ -160,6 +164,22 @@ inline void add_heads(thread const HeldKeys<T, Matrix, Steps, KeyTiles> &held, i
     }
 }
 
+// Gives lane i the sum of row i of the totals. A barrier must come between two calls.
+template <typename T, bool Matrix, int KeyTiles>
+inline float own_sum(thread const Tile *totals, Tiles<T, Matrix> tiles,
+                     threadgroup IndexerMemory &memory, Place at) {
+    threadgroup float *mine = memory.sums + at.simd * 32u;
+    UNROLL for (int tile = 0; tile < KeyTiles; ++tile) {
+        const Tile sums = tiles.row_sums(totals[tile]);
+        UNROLL for (int i = 0; i < 4; ++i) {
+            if (tiles.column(i) == 0)
+                mine[tile * TILE + tiles.row(i)] = sums.e[i];
+        }
+    }
+    simdgroup_barrier(mem_flags::mem_threadgroup);
+    return mine[at.lane % uint(KeyTiles * TILE)];
+}
+
 // The grid is [key groups, query groups, batch]. D is at most 16 * Steps, and there is a head.
 template <typename T, bool Matrix, int Steps, int KeyTiles, bool Direct>
 KERNEL void indexer_scores(constant IndexerParams &p, const device uchar *q,
@@ -176,29 +196,23 @@ KERNEL void indexer_scores(constant IndexerParams &p, const device uchar *q,
 
     const uint end = uint(p.selecting ? most_visible : p.length);
     for (uint next = at.group.x * uint(span); next < end; next += uint(p.key_groups * span)) {
-        const int block = int(next), first_key = block + int(at.simd) * KeyTiles * TILE;
+        // Each of a SIMD group's first lanes finds one key, and stores its scores.
+        const int key = int(next + at.simd * uint(KeyTiles * TILE) + at.lane);
+        const bool has_key = at.lane < uint(KeyTiles * TILE) && key < p.length;
         int query = first_query;
-        for (; query < end_query && visible_keys(p, start, query) <= block; ++query) {
-            const int key = block + int(at.index);
-            if (!p.selecting && at.index < uint(span) && key < p.length)
+        for (; query < end_query && visible_keys(p, start, query) <= int(next); ++query)
+            if (has_key && !p.selecting)
                 store_score(p, result, query, key, false, 0.0f, at);
-        }
         if (query == end_query)
             continue;
 
+        const long position =
+            has_key && key < most_visible ? key_position(p, page_table, key, at) : -1;
         HeadShare<T, Steps> share;
         fetch_heads<T, Steps, Direct>(p, q, weights, query, 0, share, at);
         threadgroup_barrier(mem_flags::mem_threadgroup);
         HeldKeys<T, Matrix, Steps, KeyTiles> held;
-        hold_keys<T, Matrix, Steps, KeyTiles, Direct>(p, keys, page_table, first_key, most_visible,
-                                                      tiles, memory, held, at);
-        uint paged = 0u; // a bit for each of this lane's elements in the totals' first columns
-        UNROLL for (int i = 0; i < 4 * KeyTiles; ++i) {
-            const int key = first_key + i / 4 * TILE + tiles.row(i % 4);
-            if (tiles.column(i % 4) == 0 && key < most_visible &&
-                key_position(p, page_table, key, at) >= 0)
-                paged |= 1u << i;
-        }
+        hold_keys<T, Matrix, Steps, KeyTiles, Direct>(p, keys, position, tiles, memory, held, at);
 
         for (; query < end_query; ++query) {
             Tile totals[KeyTiles];
@@ -211,16 +225,10 @@ KERNEL void indexer_scores(constant IndexerParams &p, const device uchar *q,
                                                   more ? head + stage : 0, share, at);
                 add_heads(held, min(stage, p.heads - head), tiles, memory, totals);
             }
-            const int visible = visible_keys(p, start, query);
-            UNROLL for (int tile = 0; tile < KeyTiles; ++tile) {
-                const Tile sums = tiles.row_sums(totals[tile]);
-                UNROLL for (int i = 0; i < 4; ++i) {
-                    const int key = first_key + tile * TILE + tiles.row(i);
-                    const bool shown = key < visible && ((paged >> (4 * tile + i)) & 1u) != 0u;
-                    if (tiles.column(i) == 0 && key < p.length)
-                        store_score(p, result, query, key, shown, sums.e[i], at);
-                }
-            }
+            const float score = own_sum<T, Matrix, KeyTiles>(totals, tiles, memory, at);
+            if (has_key)
+                store_score(p, result, query, key,
+                            position >= 0 && key < visible_keys(p, start, query), score, at);
         }
     }
 }

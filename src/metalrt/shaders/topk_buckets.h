@@ -129,7 +129,12 @@ inline uint select_entries(Row row, uint k, threadgroup TopkMemory<Buckets> &mem
         floor = find_floor(best, k, slack, memory.search, at);
     else
         threadgroup_barrier(mem_flags::mem_threadgroup);
-    collect(row, rounds, batch, floor, memory);
+    Entry mine = best.entries[0];
+#pragma unroll
+    for (int b = 1; b < Buckets; ++b)
+        mine = larger(mine, best.entries[b]);
+    // With a small k, few threads have any reason to read their scores again.
+    collect(row, mine >= floor ? rounds : 0u, batch, floor, memory);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     uint count = atomic_load_explicit(&memory.count, memory_order_relaxed);
 

@@ -14,9 +14,10 @@ struct Ranked {
 // Lane r gets the row's r-th best; lanes from k on get padding.
 inline Ranked topk_merge(const device float *values, const device int *indices, uint parts, uint k,
                          uint lane) {
-    uint position = lane * k, chosen = 0u, chosen_key = 0u;
+    uint position = lane * k, chosen = lane;
+    uint chosen_key = parts == 1u && lane < k ? order_key(values[lane]) : 0u;
     const uint end = lane < parts ? position + k : 0u;
-    for (uint first = 0u; first < k; first += MERGE_WINDOW) {
+    for (uint first = 0u; parts > 1u && first < k; first += MERGE_WINDOW) {
         // Each lane offers the head of one list, from registers, so that no round waits for memory.
         uint window[MERGE_WINDOW];
 #pragma unroll
