@@ -58,7 +58,7 @@ struct PanelShare {
 
     // `keys` and `queries` point at the chunk's first token. Missing rows and columns become zero.
     void fetch(constant DeltaChunkParams &p, const device Factor *keys,
-               const device Factor *queries, int first_column, int tokens, uint index) {
+               const device Factor *queries, int first_column, int tokens, uint index) thread {
         const int row = int(index / Shape::row_units);
         const int column = first_column + int(index % Shape::row_units) * Shape::per_unit;
         const int rows = column < p.rule.key_dim ? tokens - row : 0;
@@ -73,7 +73,7 @@ struct PanelShare {
             }
         }
     }
-    void deliver(threadgroup uint4 *panel, uint index) const {
+    void deliver(threadgroup uint4 *panel, uint index) const thread {
         panel += index + index / Shape::row_units;
         UNROLL for (int i = 0; i < count; ++i) {
             panel[i * Shape::rows_at_once * (Shape::row_units + 1)] = k[i];
@@ -88,11 +88,11 @@ struct Chunks {
     int kept_count, count;
     int kept, length; // in tokens
 
-    int start(int chunk) const {
+    int start(int chunk) const thread {
         return chunk < kept_count ? chunk * CHUNK : kept + (chunk - kept_count) * CHUNK;
     }
     // It is not positive past the last chunk.
-    int size(int chunk) const {
+    int size(int chunk) const thread {
         return min(CHUNK, (chunk < kept_count ? kept : length) - start(chunk));
     }
 };

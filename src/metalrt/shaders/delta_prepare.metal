@@ -139,14 +139,14 @@ struct GramShare {
     int down, across;
     bool squares;
 
-    void start(threadgroup TileProbe &probe, Place at) {
+    void start(threadgroup TileProbe &probe, Place at) thread {
         tiles.start(probe, at);
         sums[0] = sums[1] = zero_tile();
         down = at.simd > 0u ? TILE : 0;
         across = at.simd > 1u ? TILE : 0;
         squares = at.simd == 3u;
     }
-    void add_panel(const threadgroup Factor *panel) {
+    void add_panel(const threadgroup Factor *panel) thread {
         const int stride = ChunkShape<Factor, Width>::panel_stride;
         const int left[2] = {squares ? CHUNK : down, CHUNK + down};
         const int right[2] = {squares ? CHUNK : across, squares ? CHUNK + TILE : across};
@@ -157,7 +157,7 @@ struct GramShare {
             }
         }
     }
-    void finish(threadgroup float *gram, threadgroup float *q_squares) const {
+    void finish(threadgroup float *gram, threadgroup float *q_squares) const thread {
         UNROLL for (int n = 0; n < 2; ++n) {
             UNROLL for (int i = 0; i < 8; ++i) {
                 const int row = tiles.row(i), column = tiles.column(i);

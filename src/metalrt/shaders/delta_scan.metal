@@ -34,7 +34,7 @@ struct Feed {
     float entry;
 
     // It has no branches, so that its arithmetic can be scheduled among the matrix products.
-    void fetch(constant DeltaChunkParams &p, int tokens, Columns columns, uint index) {
+    void fetch(constant DeltaChunkParams &p, int tokens, Columns columns, uint index) thread {
         pairs.fetch(v, p.rule.v.stride[1], columns, tokens);
         panel.fetch(p, keys, queries, 0, tokens, index);
         if (tokens > 0) {
@@ -47,7 +47,7 @@ struct Feed {
 
     // Hands over what was fetched, and moves on to the next chunk.
     void deliver(constant DeltaChunkParams &p, threadgroup ScanMemory<Factor, Width> &memory,
-                 thread Tile *values, int tokens, uint index) {
+                 thread Tile *values, int tokens, uint index) thread {
         threadgroup_barrier(mem_flags::mem_threadgroup);
         panel.deliver(memory.panel, index);
         threadgroup uint4 *to = memory.mix + index + index / Shape::mix_row_units;
@@ -73,7 +73,8 @@ struct PanelSource {
     int tokens;
     uint index;
 
-    void swap_in(constant DeltaChunkParams &p, threadgroup uint4 *panel, int first_column) const {
+    void swap_in(constant DeltaChunkParams &p, threadgroup uint4 *panel, int first_column) const
+        thread {
         PanelShare<Factor, Width> share;
         share.fetch(p, keys, queries, first_column, tokens, index);
         threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -94,7 +95,7 @@ struct HeldState {
     Tile held[count];
 
     template <int By>
-    void rotate() {
+    void rotate() thread {
         Tile moved[count];
         UNROLL for (int j = 0; j < count; ++j) moved[j] = held[(j + By) % count];
         UNROLL for (int j = 0; j < count; ++j) held[j] = moved[j];
@@ -102,7 +103,7 @@ struct HeldState {
 
     // recalled = (K S)^T and output = (Q S)^T. It takes the panels in order, from the first.
     void read(constant DeltaChunkParams &p, thread Tile *recalled, thread Tile *output,
-              threadgroup uint4 *panel, PanelSource<Factor, Width> source) {
+              threadgroup uint4 *panel, PanelSource<Factor, Width> source) thread {
         const int stride = Shape::panel_stride;
         UNROLL for (int t = 0; t < CHUNK_TILES; ++t) recalled[t] = output[t] = zero_tile();
         ROLLED for (int key = 0; key < Width; key += span) {
@@ -125,7 +126,7 @@ struct HeldState {
 
     // S = carry * S + K^T delta. It takes the panels in reverse, from the one that `read` left.
     void update(constant DeltaChunkParams &p, float carry, const thread Tile *delta,
-                threadgroup uint4 *panel, PanelSource<Factor, Width> source) {
+                threadgroup uint4 *panel, PanelSource<Factor, Width> source) thread {
         const int stride = Shape::panel_stride;
         Left left[CHUNK_TILES];
         UNROLL for (int t = 0; t < CHUNK_TILES; ++t) left[t] = tiles.left(delta[t]);
@@ -146,7 +147,7 @@ struct HeldState {
     }
 
     // Scales each token's column by its entry of a vector.
-    void scale(thread Tile *x, const threadgroup float *entries) const {
+    void scale(thread Tile *x, const threadgroup float *entries) const thread {
         UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
             UNROLL for (int i = 0; i < 8; ++i) x[t].e[i] *= entries[t * TILE + tiles.column(i)];
         }
@@ -154,7 +155,7 @@ struct HeldState {
 
     // sums += x lower^T, for a lower triangular matrix of the mix.
     void multiply_lower(thread Tile *sums, const thread Tile *x,
-                        const threadgroup Factor *lower) const {
+                        const threadgroup Factor *lower) const thread {
         const int stride = Shape::mix_stride;
         UNROLL for (int j = 0; j < CHUNK_TILES; ++j) {
             const Left left = tiles.left(x[j]);
@@ -167,7 +168,8 @@ struct HeldState {
 
     // Advances by the chunk in threadgroup memory. It uses up `values`.
     void advance(constant DeltaChunkParams &p, thread Tile *values, thread Tile *output,
-                 threadgroup ScanMemory<Factor, Width> &memory, PanelSource<Factor, Width> source) {
+                 threadgroup ScanMemory<Factor, Width> &memory, PanelSource<Factor, Width> source)
+        thread {
         const threadgroup Factor *mix = (const threadgroup Factor *)memory.mix;
         Tile recalled[CHUNK_TILES], delta[CHUNK_TILES];
         read(p, recalled, output, memory.panel, source);

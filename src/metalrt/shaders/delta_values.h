@@ -9,11 +9,11 @@ template <typename T, bool Paired, int Size = sizeof(T)>
 struct Pair {
     T first, second;
 
-    void load(const device T *at, int count) {
+    void load(const device T *at, int count) thread {
         first = count > 0 ? at[0] : T(0);
         second = count > 1 ? at[1] : T(0);
     }
-    float2 get() const { return float2(to_float(first), to_float(second)); }
+    float2 get() const thread { return float2(to_float(first), to_float(second)); }
     static void save(device T *at, int count, float low, float high) {
         if (count > 0)
             store(at, low);
@@ -26,8 +26,10 @@ template <typename T>
 struct Pair<T, true, 2> {
     uint bits;
 
-    void load(const device T *at, int count) { bits = count > 0 ? *(const device uint *)at : 0u; }
-    float2 get() const {
+    void load(const device T *at, int count) thread {
+        bits = count > 0 ? *(const device uint *)at : 0u;
+    }
+    float2 get() const thread {
         return float2(to_float(as_type<T>(ushort(bits))), to_float(as_type<T>(ushort(bits >> 16))));
     }
     static void save(device T *at, int count, float low, float high) {
@@ -41,10 +43,10 @@ template <typename T>
 struct Pair<T, true, 4> {
     float2 both;
 
-    void load(const device T *at, int count) {
+    void load(const device T *at, int count) thread {
         both = count > 0 ? *(const device float2 *)at : float2(0.0f);
     }
-    float2 get() const { return both; }
+    float2 get() const thread { return both; }
     static void save(device T *at, int count, float low, float high) {
         if (count > 0)
             *(device float2 *)at = float2(low, high);
@@ -58,11 +60,11 @@ struct Columns {
     int value[2];  // the first of the pair that goes with each
     int count;     // how many columns exist, from the SIMD group's first on
 
-    int token_of(int pair) const { return across[pair & 1] + (pair >> 1) * 8; }
-    int present(int pair, int tokens) const {
+    int token_of(int pair) const thread { return across[pair & 1] + (pair >> 1) * 8; }
+    int present(int pair, int tokens) const thread {
         return token_of(pair) < tokens ? count - value[pair & 1] : 0;
     }
-    long place(int pair, long stride, bool near) const {
+    long place(int pair, long stride, bool near) const thread {
         if (near)
             return long(uint(token_of(pair)) * uint(stride) + uint(value[pair & 1]));
         return token_of(pair) * stride + value[pair & 1];
@@ -86,12 +88,12 @@ template <typename T, bool Paired>
 struct ValueShare {
     Pair<T, Paired> pairs[8];
 
-    void fetch(const device T *v, long stride, Columns columns, int tokens) {
+    void fetch(const device T *v, long stride, Columns columns, int tokens) thread {
         UNROLL for (int i = 0; i < 8; ++i) {
             pairs[i].load(v + columns.place(i, stride, Paired), columns.present(i, tokens));
         }
     }
-    void unpack(thread Tile *tiles) const {
+    void unpack(thread Tile *tiles) const thread {
         UNROLL for (int i = 0; i < 8; ++i) {
             const float2 both = pairs[i].get();
             tiles[i / 4].e[element_of(i)] = both.x;
@@ -115,11 +117,11 @@ struct StateWalk {
     long place[2];
     int keys[2], values[2]; // how many exist, from the position on
 
-    bool exists(int i) const { return keys[i & 1] > 0 && values[i & 1] > (i & 2) / 2; }
-    long index(constant Operand &layout, int i) const {
+    bool exists(int i) const thread { return keys[i & 1] > 0 && values[i & 1] > (i & 2) / 2; }
+    long index(constant Operand &layout, int i) const thread {
         return place[i & 1] + (i & 2 ? layout.stride[3] : 0);
     }
-    void advance(constant Operand &layout) {
+    void advance(constant Operand &layout) thread {
         UNROLL for (int j = 0; j < 2; ++j) {
             place[j] += 8 * layout.stride[2];
             keys[j] -= 8;
@@ -127,7 +129,7 @@ struct StateWalk {
     }
 
     template <int Count>
-    void load(thread Tile *tiles, const device float *state, constant Operand &layout) {
+    void load(thread Tile *tiles, const device float *state, constant Operand &layout) thread {
         UNROLL for (int i = 0; i < 8 * Count; ++i) {
             tiles[i / 8].e[i % 8] = exists(i) ? state[index(layout, i)] : 0.0f;
             if (i % 4 == 3)
@@ -135,7 +137,7 @@ struct StateWalk {
         }
     }
     template <int Count>
-    void save(device float *state, constant Operand &layout, const thread Tile *tiles) {
+    void save(device float *state, constant Operand &layout, const thread Tile *tiles) thread {
         UNROLL for (int i = 0; i < 8 * Count; ++i) {
             if (exists(i))
                 state[index(layout, i)] = tiles[i / 8].e[i % 8];

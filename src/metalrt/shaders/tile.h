@@ -13,6 +13,9 @@
 //   multiply_add(sum, left, right)      sum += A B
 //   row_sums(tile)                      each element replaced by the sum of its row
 //
+// Member functions here and in the kernels are qualified `thread`: from Metal 4.1 on, the members
+// of an unqualified one cannot be passed as `thread` references.
+//
 // `from` is threadgroup memory whose rows start on 16-byte boundaries. Rows that are an odd number
 // of 16-byte units apart avoid bank conflicts.
 #pragma once
@@ -72,11 +75,11 @@ template <bool Matrix>
 struct TileUnit {
     int lane;
 
-    void start(threadgroup TileProbe &, Place at) { lane = int(at.lane); }
-    int row(int i) const { return (lane >> 2) + (i & 2) * 4; }
-    int column(int i) const { return (lane & 3) * 2 + (i & 1) + (i & 4) * 2; }
+    void start(threadgroup TileProbe &, Place at) thread { lane = int(at.lane); }
+    int row(int i) const thread { return (lane >> 2) + (i & 2) * 4; }
+    int column(int i) const thread { return (lane & 3) * 2 + (i & 1) + (i & 4) * 2; }
 
-    void multiply_add(thread Tile &sum, Tile a, Tile b) const {
+    void multiply_add(thread Tile &sum, Tile a, Tile b) const thread {
         ROLLED for (int pair = 0; pair < 4; ++pair) {
             UNROLL for (int step = 0; step < 4; ++step) {
                 const int odd = step & 1, block = step >> 1; // k = 8 * block + 2 * pair + odd
@@ -94,7 +97,7 @@ struct TileUnit {
         }
     }
 
-    Tile row_sums(Tile x) const {
+    Tile row_sums(Tile x) const thread {
         UNROLL for (int i = 0; i < 4; i += 2) {
             float total = (x.e[i] + x.e[i + 1]) + (x.e[i + 4] + x.e[i + 5]);
             total += simd_shuffle_xor(total, ushort(1));
@@ -113,7 +116,7 @@ struct TileUnit<true> {
     int cell[2];
 
     // Apple does not specify which elements a lane holds, so load a block that names its cells.
-    void start(threadgroup TileProbe &probe, Place at) {
+    void start(threadgroup TileProbe &probe, Place at) thread {
         for (uint i = at.index; i < 64u; i += at.threads)
             probe.cell[i] = float(i);
         threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -122,8 +125,8 @@ struct TileUnit<true> {
         cell[0] = int(cells.thread_elements()[0]);
         cell[1] = int(cells.thread_elements()[1]);
     }
-    int row(int i) const { return (cell[i & 1] >> 3) + (i & 2) * 4; }
-    int column(int i) const { return (cell[i & 1] & 7) + (i & 4) * 2; }
+    int row(int i) const thread { return (cell[i & 1] >> 3) + (i & 2) * 4; }
+    int column(int i) const thread { return (cell[i & 1] & 7) + (i & 4) * 2; }
 
     static simdgroup_float8x8 block(float first, float second) {
         simdgroup_float8x8 matrix = make_filled_simdgroup_matrix<float, 8>(0.0f);
@@ -132,7 +135,7 @@ struct TileUnit<true> {
         return matrix;
     }
 
-    void multiply_add(thread Tile &sum, Tile a, Tile b) const {
+    void multiply_add(thread Tile &sum, Tile a, Tile b) const thread {
         UNROLL for (int i = 0; i < 8; i += 2) {
             simdgroup_float8x8 total = block(sum.e[i], sum.e[i + 1]);
             UNROLL for (int k = 0; k < 2; ++k) {
@@ -146,7 +149,7 @@ struct TileUnit<true> {
         }
     }
 
-    Tile row_sums(Tile x) const {
+    Tile row_sums(Tile x) const thread {
         simdgroup_float8x8 ones = block(1.0f, 1.0f);
         UNROLL for (int i = 0; i < 4; i += 2) {
             simdgroup_float8x8 halves = block(x.e[i] + x.e[i + 4], x.e[i + 1] + x.e[i + 5]);
@@ -167,26 +170,32 @@ struct Tiles {
 
     TileUnit<Matrix> unit;
 
-    void start(threadgroup TileProbe &probe, Place at) { unit.start(probe, at); }
-    int row(int i) const { return unit.row(i); }
-    int column(int i) const { return unit.column(i); }
+    void start(threadgroup TileProbe &probe, Place at) thread { unit.start(probe, at); }
+    int row(int i) const thread { return unit.row(i); }
+    int column(int i) const thread { return unit.column(i); }
 
-    Factor gather(const threadgroup T *from, int down, int across) const {
+    Factor gather(const threadgroup T *from, int down, int across) const thread {
         Tile tile;
         UNROLL for (int i = 0; i < 8; ++i) {
             tile.e[i] = to_float(from[row(i) * down + column(i) * across]);
         }
         return tile;
     }
-    Factor left(Tile tile) const { return tile; }
-    Factor left(const threadgroup T *from, int stride) const { return gather(from, stride, 1); }
-    Factor right(const threadgroup T *from, int stride) const { return gather(from, stride, 1); }
-    Factor right_transposed(const threadgroup T *from, int stride) const {
+    Factor left(Tile tile) const thread { return tile; }
+    Factor left(const threadgroup T *from, int stride) const thread {
+        return gather(from, stride, 1);
+    }
+    Factor right(const threadgroup T *from, int stride) const thread {
+        return gather(from, stride, 1);
+    }
+    Factor right_transposed(const threadgroup T *from, int stride) const thread {
         return gather(from, 1, stride);
     }
 
-    void multiply_add(thread Tile &sum, Factor a, Factor b) const { unit.multiply_add(sum, a, b); }
-    Tile row_sums(Tile tile) const { return unit.row_sums(tile); }
+    void multiply_add(thread Tile &sum, Factor a, Factor b) const thread {
+        unit.multiply_add(sum, a, b);
+    }
+    Tile row_sums(Tile tile) const thread { return unit.row_sums(tile); }
 };
 
 #ifdef __CUDACC_RTC__
