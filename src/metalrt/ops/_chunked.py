@@ -26,7 +26,9 @@ def chunked_from(target: Target, fields: Mapping[str, Any]) -> int:
     """The length from which the block form is faster than stepping through a sequence."""
     if not target.has_matrix:
         return NEVER
-    return 64 if _factor_type(fields) == "float32" else 32
+    if target.kind == "metal":
+        return _CHUNK  # not measured: from here on, it does less arithmetic
+    return 2 * _CHUNK if _factor_type(fields) == "float32" else _CHUNK // 2 + 1
 
 
 def _lay_out_records(fields: Mapping[str, Any]) -> tuple[int, int, int]:

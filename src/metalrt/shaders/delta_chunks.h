@@ -56,16 +56,18 @@ struct PanelShare {
 
     uint4 k[count], q[count];
 
-    // `keys` and `queries` point at the chunk's first token. Missing rows and columns become zero.
+    // `keys` and `queries` point at the chunk's first token. Missing rows and columns become zero,
+    // and `whole` promises that there are none.
     void fetch(constant DeltaChunkParams &p, const device Factor *keys,
-               const device Factor *queries, int first_column, int tokens, uint index) thread {
+               const device Factor *queries, int first_column, int tokens, uint index, bool whole)
+        thread {
         const int row = int(index / Shape::row_units);
         const int column = first_column + int(index % Shape::row_units) * Shape::per_unit;
         const int rows = column < p.rule.key_dim ? tokens - row : 0;
         UNROLL for (int i = 0; i < count; ++i) {
             const uint token = uint(row + i * Shape::rows_at_once);
             k[i] = q[i] = uint4(0u);
-            if (i * Shape::rows_at_once < rows) {
+            if (whole || i * Shape::rows_at_once < rows) {
                 k[i] =
                     *(const device uint4 *)(keys + (token * uint(p.keys.stride[1]) + uint(column)));
                 q[i] = *(const device uint4 *)(queries +
@@ -91,7 +93,6 @@ struct Chunks {
     int start(int chunk) const thread {
         return chunk < kept_count ? chunk * CHUNK : kept + (chunk - kept_count) * CHUNK;
     }
-    // It is not positive past the last chunk.
     int size(int chunk) const thread {
         return min(CHUNK, (chunk < kept_count ? kept : length) - start(chunk));
     }

@@ -207,7 +207,7 @@ KERNEL void delta_prepare(constant DeltaChunkParams &p, const device uchar *q,
             panel.fetch(
                 p, (const device Factor *)k + place_of(p.keys, rows.row, rows.first, rows.head),
                 (const device Factor *)q + place_of(p.queries, rows.row, rows.first, rows.head),
-                column, rows.tokens, at.index);
+                column, rows.tokens, at.index, false);
             panel.deliver(memory.panel, at.index);
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);

@@ -33,22 +33,23 @@ struct Feed {
     uint4 mix[Shape::mix_units / CHUNK_THREADS];
     float entry;
 
-    // It has no branches, so that its arithmetic can be scheduled among the matrix products.
     void fetch(constant DeltaChunkParams &p, int tokens, Columns columns, uint index) thread {
-        pairs.fetch(v, p.rule.v.stride[1], columns, tokens);
-        panel.fetch(p, keys, queries, 0, tokens, index);
-        if (tokens > 0) {
-            UNROLL for (int i = 0; i < Shape::mix_units / CHUNK_THREADS; ++i) {
-                mix[i] = mixes[i * CHUNK_THREADS];
-            }
-            entry = *vectors;
+        if (tokens == CHUNK && columns.count >= TILE && p.rule.key_dim >= Shape::panel_width) {
+            pairs.fetch(v, p.rule.v.stride[1], columns, tokens, true);
+            panel.fetch(p, keys, queries, 0, tokens, index, true);
+        } else {
+            pairs.fetch(v, p.rule.v.stride[1], columns, tokens, false);
+            panel.fetch(p, keys, queries, 0, tokens, index, false);
         }
+        UNROLL for (int i = 0; i < Shape::mix_units / CHUNK_THREADS; ++i) {
+            mix[i] = mixes[i * CHUNK_THREADS];
+        }
+        entry = *vectors;
     }
 
     // Hands over what was fetched, and moves on to the next chunk.
     void deliver(constant DeltaChunkParams &p, threadgroup ScanMemory<Factor, Width> &memory,
                  thread Tile *values, int tokens, uint index) thread {
-        threadgroup_barrier(mem_flags::mem_threadgroup);
         panel.deliver(memory.panel, index);
         threadgroup uint4 *to = memory.mix + index + index / Shape::mix_row_units;
         UNROLL for (int i = 0; i < Shape::mix_units / CHUNK_THREADS; ++i) {
@@ -56,12 +57,11 @@ struct Feed {
         }
         memory.vectors[index] = entry;
         pairs.unpack(values);
-        keys += tokens * p.keys.stride[1];
-        queries += tokens * p.queries.stride[1];
-        v += tokens * p.rule.v.stride[1];
+        keys += uint(tokens) * uint(p.keys.stride[1]);
+        queries += uint(tokens) * uint(p.queries.stride[1]);
+        v += span_of(tokens, p.rule.v.stride[1], Paired);
         mixes += p.rule.value_heads * Shape::mix_units;
         vectors += p.rule.value_heads * CHUNK_THREADS;
-        threadgroup_barrier(mem_flags::mem_threadgroup);
     }
 };
 
@@ -76,7 +76,7 @@ struct PanelSource {
     void swap_in(constant DeltaChunkParams &p, threadgroup uint4 *panel, int first_column) const
         thread {
         PanelShare<Factor, Width> share;
-        share.fetch(p, keys, queries, first_column, tokens, index);
+        share.fetch(p, keys, queries, first_column, tokens, index, false);
         threadgroup_barrier(mem_flags::mem_threadgroup);
         share.deliver(panel, index);
         threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -101,25 +101,43 @@ struct HeldState {
         UNROLL for (int j = 0; j < count; ++j) held[j] = moved[j];
     }
 
+    // Both of these take the first Step tiles, whose columns of k start at `keys`.
+    void read_span(thread Tile *recalled, thread Tile *output, const threadgroup Factor *keys)
+        thread {
+        const int stride = Shape::panel_stride;
+        UNROLL for (int j = 0; j < Step; ++j) {
+            const Left left = tiles.left(held[j]);
+            UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
+                const int of_k = (t * stride + j) * TILE, of_q = of_k + CHUNK * stride;
+                tiles.multiply_add(recalled[t], left, tiles.right_transposed(keys + of_k, stride));
+                tiles.multiply_add(output[t], left, tiles.right_transposed(keys + of_q, stride));
+            }
+        }
+    }
+    void update_span(float carry, const thread Left *delta, const threadgroup Factor *keys) thread {
+        const int stride = Shape::panel_stride;
+        UNROLL for (int j = 0; j < Step; ++j) {
+            UNROLL for (int i = 0; i < 8; ++i) held[j].e[i] *= carry;
+            UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
+                tiles.multiply_add(held[j], delta[t],
+                                   tiles.right(keys + (t * stride + j) * TILE, stride));
+            }
+        }
+    }
+
     // recalled = (K S)^T and output = (Q S)^T. It takes the panels in order, from the first.
     void read(constant DeltaChunkParams &p, thread Tile *recalled, thread Tile *output,
               threadgroup uint4 *panel, PanelSource<Factor, Width> source) thread {
-        const int stride = Shape::panel_stride;
+        const threadgroup Factor *keys = (const threadgroup Factor *)panel;
         UNROLL for (int t = 0; t < CHUNK_TILES; ++t) recalled[t] = output[t] = zero_tile();
+        if (span == Width) {
+            read_span(recalled, output, keys);
+            return;
+        }
         ROLLED for (int key = 0; key < Width; key += span) {
             if (key > 0 && key % Shape::panel_width == 0)
                 source.swap_in(p, panel, key);
-            const threadgroup Factor *keys =
-                (const threadgroup Factor *)panel + key % Shape::panel_width;
-            UNROLL for (int j = 0; j < Step; ++j) {
-                const Left left = tiles.left(held[j]);
-                UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
-                    const threadgroup Factor *corner = keys + (t * stride + j) * TILE;
-                    tiles.multiply_add(recalled[t], left, tiles.right_transposed(corner, stride));
-                    tiles.multiply_add(output[t], left,
-                                       tiles.right_transposed(corner + CHUNK * stride, stride));
-                }
-            }
+            read_span(recalled, output, keys + key % Shape::panel_width);
             rotate<Step>();
         }
     }
@@ -127,22 +145,18 @@ struct HeldState {
     // S = carry * S + K^T delta. It takes the panels in reverse, from the one that `read` left.
     void update(constant DeltaChunkParams &p, float carry, const thread Tile *delta,
                 threadgroup uint4 *panel, PanelSource<Factor, Width> source) thread {
-        const int stride = Shape::panel_stride;
+        const threadgroup Factor *keys = (const threadgroup Factor *)panel;
         Left left[CHUNK_TILES];
         UNROLL for (int t = 0; t < CHUNK_TILES; ++t) left[t] = tiles.left(delta[t]);
-        ROLLED for (int key = Width - span; key >= 0; key -= span) {
-            if (key + span < Width && (key + span) % Shape::panel_width == 0)
-                source.swap_in(p, panel, key + span - Shape::panel_width);
-            const threadgroup Factor *keys =
-                (const threadgroup Factor *)panel + key % Shape::panel_width;
+        if (span == Width) {
+            update_span(carry, left, keys);
+            return;
+        }
+        ROLLED for (int end = Width; end > 0; end -= span) {
+            if (end < Width && end % Shape::panel_width == 0)
+                source.swap_in(p, panel, end - Shape::panel_width);
             rotate<count - Step>();
-            UNROLL for (int j = 0; j < Step; ++j) {
-                UNROLL for (int i = 0; i < 8; ++i) held[j].e[i] *= carry;
-                UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
-                    tiles.multiply_add(held[j], left[t],
-                                       tiles.right(keys + (t * stride + j) * TILE, stride));
-                }
-            }
+            update_span(carry, left, keys + (end - span) % Shape::panel_width);
         }
     }
 
@@ -231,7 +245,7 @@ KERNEL void delta_scan(constant DeltaChunkParams &p, const device Factor *querie
     feed.mixes = mixes + entry * ChunkShape<Factor, Width>::mix_units + at.index;
     feed.vectors = vectors + entry * CHUNK_THREADS + at.index;
 
-    if (Ahead)
+    if (Ahead && chunks.count > 0)
         feed.fetch(p, chunks.size(0), columns, at.index);
     ROLLED for (int chunk = 0;; ++chunk) {
         if (chunk == save_before)
@@ -243,11 +257,14 @@ KERNEL void delta_scan(constant DeltaChunkParams &p, const device Factor *querie
         Tile values[CHUNK_TILES], output[CHUNK_TILES];
         if (!Ahead)
             feed.fetch(p, tokens, columns, at.index);
+        threadgroup_barrier(mem_flags::mem_threadgroup);
         feed.deliver(p, memory, values, tokens, at.index);
-        if (Ahead)
+        // The branch also stops the compiler from sinking these loads among the products.
+        if (Ahead && chunk + 1 < chunks.count)
             feed.fetch(p, chunks.size(chunk + 1), columns, at.index);
+        threadgroup_barrier(mem_flags::mem_threadgroup);
         running.advance(p, values, output, memory, source);
         store_outputs<T, Paired>(o, rule.o.stride[1], output, columns, rule.outputs ? tokens : 0);
-        o += tokens * rule.o.stride[1];
+        o += span_of(tokens, rule.o.stride[1], Paired);
     }
 }

@@ -53,6 +53,11 @@ struct Pair<T, true, 4> {
     }
 };
 
+// The distance across some of a chunk's tokens. `near` promises that it fits in 32 bits.
+inline long span_of(int tokens, long stride, bool near) {
+    return near ? long(uint(tokens) * uint(stride)) : tokens * stride;
+}
+
 // A SIMD group's columns of v, o and the state, which are the rows of its tiles. A lane holds rows
 // r and r + 8, so these stand for adjacent columns: it has eight pairs of a chunk's two tiles.
 struct Columns {
@@ -88,9 +93,11 @@ template <typename T, bool Paired>
 struct ValueShare {
     Pair<T, Paired> pairs[8];
 
-    void fetch(const device T *v, long stride, Columns columns, int tokens) thread {
+    // `whole` promises that all the chunk's tokens and all 16 columns exist.
+    void fetch(const device T *v, long stride, Columns columns, int tokens, bool whole) thread {
         UNROLL for (int i = 0; i < 8; ++i) {
-            pairs[i].load(v + columns.place(i, stride, Paired), columns.present(i, tokens));
+            pairs[i].load(v + columns.place(i, stride, Paired),
+                          whole ? 2 : columns.present(i, tokens));
         }
     }
     void unpack(thread Tile *tiles) const thread {
