@@ -46,6 +46,18 @@ def test_views_are_read_and_written_in_place(torch, place, gates):
     assert not wide[:, [0, 9, 18, 19]].any()
 
 
+def test_ordinary_tensors_are_read_without_python(gates, monkeypatch):
+    monkeypatch.setattr(host_of(gates[0]), "describe", None)
+    assert_gates(ops.gdn_gating(*gates), gates)
+
+
+def test_cpu_tensors_mix_with_numpy_arrays(torch):
+    inputs, out = [torch.ones(8)] * 4, (np.zeros(8, np.float32), torch.zeros(8))
+    ops.gdn_gating(*inputs, out=out)
+    assert_gates((torch.from_numpy(out[0]), out[1]), inputs)
+    assert out[1]._version > 0
+
+
 def test_overlapping_tensors_are_refused(torch, gates):
     with pytest.raises(ValueError, match="overlap"):
         ops.gdn_gating(*gates, out=(gates[0], torch.empty_like(gates[0])))
@@ -69,6 +81,7 @@ def test_autograd_notices_a_tensor_that_was_overwritten(torch, gates):
         loss.backward()
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_tensors_without_plain_memory_are_refused(torch, gates):
     class Wrapper(torch.Tensor):
         @classmethod
@@ -87,6 +100,8 @@ def test_tensors_without_plain_memory_are_refused(torch, gates):
         "storage is empty": freed,
         "__torch_dispatch__": torch.Tensor._make_wrapper_subclass(Wrapper, b.shape),
         "Size": b.shape,
+        "dense tensor": torch.nested.nested_tensor([b, b]),
+        "at most 8 axes": b.reshape(*b.shape, *[1] * 7),
     }
     for message, tensor in mistakes.items():
         with pytest.raises((TypeError, ValueError), match=f"gdn_gating: b must.*{message}"):

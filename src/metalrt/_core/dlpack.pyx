@@ -7,11 +7,12 @@ from cpython.pycapsule cimport (
     PyCapsule_SetName,
 )
 from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
 from metalrt._core cimport bridge
 from metalrt._core.buffer cimport Buffer, borrowed
+from metalrt._core.dltensor cimport DLTensor
 from metalrt._core.layout cimport MAX_AXES, View, describe, itemsize
 from metalrt._core.queue cimport Queue
 
@@ -22,19 +23,6 @@ cdef extern from "Python.h":
     bint Py_IsInitialized() nogil
     bint capsule_is "PyCapsule_IsValid"(PyObject *, const char *)
     void *capsule_pointer "PyCapsule_GetPointer"(PyObject *, const char *)
-
-
-cdef struct DLTensor:
-    void *data
-    int32_t device_type
-    int32_t device_id
-    int32_t ndim
-    uint8_t code
-    uint8_t bits
-    uint16_t lanes
-    int64_t *shape
-    int64_t *strides  # in elements
-    uint64_t byte_offset
 
 
 cdef struct Legacy:

@@ -25,6 +25,7 @@ cdef inline int itemsize(int dtype) noexcept:
     return 1 if dtype == 6 else 2 if dtype == 1 or dtype == 2 or dtype == 5 else 4
 
 
+cdef int measure(View *view) except -1
 cdef int describe(View *view, shape, strides, int64_t unit, int dtype) except -1
 cdef int describe_ndarray(View *view, cnp.ndarray array) except -1
 cdef cnp.ndarray as_ndarray(const View *view, void *data, dtype)

@@ -33,7 +33,7 @@ cdef int _set_axes(View *view, Py_ssize_t ndim) except -1:
     return 0
 
 
-cdef int _measure(View *view) except -1:
+cdef int measure(View *view) except -1:
     cdef int64_t reach
     cdef int axis
     view.low, view.high = 0, itemsize(view.dtype)
@@ -74,7 +74,7 @@ cdef int describe(View *view, shape, strides, int64_t unit, int dtype) except -1
         too_large |= multiply_overflows(step, max(view.shape[axis], 1), &step)
     if too_large:
         raise ValueError(f"must fit in memory, got shape {list(shape)}")
-    return _measure(view)
+    return measure(view)
 
 
 cdef int _dtype_code(cnp.ndarray array) except -1:
@@ -99,7 +99,7 @@ cdef int describe_ndarray(View *view, cnp.ndarray array) except -1:
     for axis in range(view.ndim):
         view.shape[axis] = cnp.PyArray_DIM(array, axis)
         view.strides[axis] = cnp.PyArray_STRIDE(array, axis)
-    return _measure(view)
+    return measure(view)
 
 
 cdef cnp.ndarray as_ndarray(const View *view, void *data, dtype):

@@ -13,6 +13,7 @@ from metalrt._core.buffer cimport Buffer, allocated
 from metalrt._core.layout cimport describe, describe_ndarray, itemsize, shape_of
 from metalrt._core.memory cimport Memory
 from metalrt._core.sink cimport Sink, Work, capture
+from metalrt._core.tensors cimport TensorReader
 from metalrt._core.values cimport Values
 
 import numpy as np
@@ -54,6 +55,9 @@ cdef int _refuse_device(Operands operands, str got) except -1:
 
 
 cdef int _describe_hosted(View *view, host, array) except -1:
+    cdef TensorReader reader = host.reader
+    if reader is not None and reader.read(view, array):
+        return 0
     address, shape, strides, dtype = host.describe(array)
     cdef int code = _CODES[dtype]
     describe(view, shape, strides, itemsize(code), code)

@@ -26,6 +26,7 @@ class Host(ABC):
 
     target: Target
     device: Any = None
+    reader: Any = None  # a TensorReader, which spares most arrays a call of `describe`
 
     @abstractmethod
     def describe(self, array: Any) -> Description:

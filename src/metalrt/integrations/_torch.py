@@ -6,30 +6,35 @@ import numpy as np
 import torch
 
 from metalrt._core.stream import launch_group
+from metalrt._core.tensors import TensorReader
 from metalrt._device import open_device
 from metalrt._plan.host import Host
 from metalrt.integrations import _upload
-from metalrt.integrations._torch_host import TorchHost
+from metalrt.integrations._torch_host import PLAIN, TorchHost
+
+_DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
 
 
-class _CpuHost(TorchHost):
-    def __init__(self) -> None:
-        super().__init__(torch.device("cpu"))
-        self.device = open_device("cpu")
+class _NativeHost(TorchHost):
+    """Tensors in memory that one of metalrt's own devices can address."""
+
+    def __init__(self, place: torch.device) -> None:
+        super().__init__(place)
+        self._index = place.index or 0
+        self.device = open_device(place.type, self._index)
         self.target = self.device._registry.target
+        exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        device = _DLPACK_DEVICE_TYPES[place.type], self._index
+        self.reader = TensorReader(exchange, PLAIN, torch.is_grad_enabled, *device)
 
+
+class _CpuHost(_NativeHost):
     def upload(self, values: np.ndarray) -> torch.Tensor:
         return torch.tensor(values, device=self.place)
 
 
-class _CudaHost(TorchHost):
+class _CudaHost(_NativeHost):
     """Results and scratch come from torch's allocator, which orders their reuse by stream."""
-
-    def __init__(self, index: int) -> None:
-        super().__init__(torch.device("cuda", index))
-        self.device = open_device("cuda", index)
-        self.target = self.device._registry.target
-        self._index = index
 
     def stream(self) -> int:
         # The public current_stream() builds a Stream object, which takes as long as a launch.
@@ -49,9 +54,9 @@ class _CudaHost(TorchHost):
 @functools.cache
 def _host_on(place: torch.device) -> Host:
     if place.type == "cpu":
-        return _CpuHost()
+        return _CpuHost(place)
     if place.type == "cuda":
-        return _CudaHost(place.index)
+        return _CudaHost(place)
     if place.type == "mps":
         from metalrt.integrations._mps import mps_host
 

@@ -10,7 +10,7 @@ from metalrt._plan.host import Description, Host
 DTYPES = {name: getattr(torch, name) for name in NAMES}
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 _grad_enabled = torch.is_grad_enabled
 _increment_version = torch._C._increment_version
 
@@ -33,7 +33,7 @@ class TorchHost(Host):
 
     def describe(self, array: Any) -> Description:
         """Its address is `data_ptr()`."""
-        if type(array) not in _PLAIN:
+        if type(array) not in PLAIN:
             _check_subclass(array)
         if array.device != self.place:
             raise ValueError(
@@ -61,4 +61,7 @@ class TorchHost(Host):
 
     def wrote(self, arrays: list[Any]) -> None:
         """Lets autograd notice that a tensor which it saved has changed."""
-        _increment_version([array for array in arrays if isinstance(array, torch.Tensor)])
+        try:
+            _increment_version(arrays)
+        except RuntimeError:  # on the CPU, some may be NumPy arrays or Buffers
+            _increment_version([array for array in arrays if isinstance(array, torch.Tensor)])
