@@ -253,12 +253,13 @@ int settle(const AcceptParams &p, const Inputs &in, int64_t lane, int threads, S
     const float sharpness = sharpness_of(in.temperature, p.temperature, p.uniforms, lane);
     const int64_t all = p.drafts + 1;
     const int64_t rows = p.rows.present ? clamp(in.rows[lane * p.rows.stride[0]], 1, all) : all;
-    const T *logits = static_cast<const T *>(in.logits) + lane * p.logits.stride[0];
     for (int index = 0;; ++index) {
         const int64_t where = lane * p.drafted.stride[0] + index * p.drafted.stride[1];
         const int32_t given = index + 1 < rows ? in.drafted[where] : -1;
         const int32_t token = given < p.vocabulary ? max(given, -1) : -1;
-        Row<T> row(p, logits + index * p.logits.stride[1], sharpness, summaries);
+        const int64_t start = lane * p.logits.stride[0] + index * p.logits.stride[1];
+        Row<T> row(p, static_cast<const T *>(in.logits) + (p.vocabulary ? start : 0), sharpness,
+                   summaries);
         if (sharpness > 0.f && token >= 0)
             read_shortlist(p, in, lane, index, row.shortlist);
 

@@ -38,7 +38,7 @@ void find_edges(const SelectorParams &p, const T *successor, const float *contex
                 const int32_t *candidates, float *edges) {
     constexpr int TILE = 4;
     const int64_t step = p.successor.stride[1];
-    for (int first = 0; first < p.width; first += TILE) {
+    for (int first = 0; first < p.width && p.rank > 0; first += TILE) {
         const T *rows[TILE];
         F32 sums[TILE] = {};
         for (int i = 0; i < TILE; ++i)
@@ -70,7 +70,7 @@ float weigh(const float *scores, int width, float best, float sharpness, float *
 int32_t step(const SelectorParams &p, const Arrays &a, int64_t lane, int position, int32_t previous,
              float sharpness) {
     int32_t candidates[MAX_CANDIDATES] = {};
-    float scores[MAX_CANDIDATES], edges[MAX_CANDIDATES], q[MAX_CANDIDATES] = {};
+    float scores[MAX_CANDIDATES], edges[MAX_CANDIDATES] = {}, q[MAX_CANDIDATES] = {};
     float best = -INF;
     if (previous >= 0) {
         float context[MAX_RANK];
