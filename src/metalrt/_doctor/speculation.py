@@ -48,6 +48,19 @@ def _accept(rng: np.random.Generator, vocabulary: int, dtype: str) -> Case:
     return Case("accept", dtype, (logits, draft), options)
 
 
+def _verify_rows(rng: np.random.Generator, lanes: int, *, lookahead: bool) -> Case:
+    confidence = rng.uniform(0.3, 1.0, (lanes, 7)).astype(np.float32)
+    share = np.arange(8 * lanes + 1) / lanes
+    cost = (1 + 0.2 * share + 0.3 * (share > 3)).astype(np.float32)
+    options = {
+        "slope": 0.7,
+        "intercept": np.linspace(0.0, -0.8, 7, dtype=np.float32),
+        "maximum": rng.integers(1, 9, lanes, np.int32),
+        "lookahead": lookahead,
+    }
+    return Case("verify_rows", f"{lanes} lanes", (confidence, cost), options)
+
+
 def cases() -> Iterator[Case]:
     rng = np.random.default_rng(0)
     for dtype, vocabulary, rank in zip(
@@ -55,13 +68,6 @@ def cases() -> Iterator[Case]:
     ):
         yield _selector(rng, vocabulary, rank, dtype)
         yield _accept(rng, vocabulary, dtype)
-
-    confidence = rng.uniform(0.3, 1.0, (6, 7)).astype(np.float32)
-    cost = (1 + 0.06 * np.arange(49) + 0.5 * (np.arange(49) > 12)).astype(np.float32)
-    options = {
-        "slope": 0.7,
-        "intercept": np.linspace(0.0, -0.8, 7, dtype=np.float32),
-        "maximum": np.array([8, 8, 3, 8, 1, 8], np.int32),
-    }
-    yield Case("verify_rows", "stepwise", (confidence, cost), options)
-    yield Case("verify_rows", "lookahead", (confidence, cost), options | {"lookahead": True})
+    yield _verify_rows(rng, 6, lookahead=False)
+    yield _verify_rows(rng, 80, lookahead=True)
+    yield _verify_rows(rng, 150, lookahead=False)

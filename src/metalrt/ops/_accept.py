@@ -21,7 +21,7 @@ from metalrt.ops._round import (
 _SEGMENT = 1024  # SEGMENT in shaders/params/accept.h
 _SCAN_THREADS = 128
 _SCAN_GROUPS_PER_CORE = 32
-_WAVE_ROWS = 16  # WAVE_ROWS in shaders/accept_settle.metal
+_WAVE_ROWS = 16  # WAVE_ROWS in shaders/accept_draw.h
 # Reading this much takes a few times as long as the two dispatches that another wave adds.
 _WAVE_BYTES = 24 << 20
 

@@ -10,7 +10,8 @@ from metalrt.ops._round import FLOAT32_MAX, MAX_LANES, MAX_ROWS, check_count
 
 MAX_DRAFTS = 4096  # MAX_DRAFTS in shaders/params/verify_rows.h
 _SMALLEST_COST = 1.2e-38  # GPUs flush anything less to zero
-_THREADS = 512
+_THREADS = 512  # THREADS in shaders/verify_rows.metal
+_SLOTS = (1, 2, MAX_DRAFTS // _THREADS)  # the drafts that a thread may hold
 
 
 class _VerifyRows(Op):
@@ -48,7 +49,8 @@ class _VerifyRows(Op):
         call.lanes, call.drafts = call.confidence.shape
 
     def plan(self, planner: Planner, call: Call) -> None:
-        planner.dispatch("verify_rows", call.fields(), 1, _THREADS)
+        slots = next(n for n in _SLOTS if n * _THREADS >= call.confidence.size)
+        planner.dispatch("verify_rows", call.fields(), 1, _THREADS, Slots=slots)
 
 
 _verify_rows = Launcher(_VerifyRows()).run

@@ -38,7 +38,7 @@ inline uint2 first_best(const thread float *x, Place at) {
 
     uint key = order_key(best);
     int first = SEGMENT;
-    if (fabs(best) >= 1.17549435e-38f) {
+    if (fabs(best) >= LEAST_NORMAL) {
 #pragma unroll
         for (int slot = 31; slot >= 0; --slot)
             first = x[slot] == best ? position_of(slot, at) : first;
@@ -58,14 +58,12 @@ inline uint2 first_best(const thread float *x, Place at) {
 }
 
 // One bit for each of this thread's slots that holds a candidate. Each thread brings one position.
-inline uint candidate_slots(int position, int width, Place at) {
-    uint slots = 0;
-    if (simd_any(uint(position) < uint(SEGMENT))) {
-        for (int which = 0; which < width; ++which) {
-            const uint other = uint(simd_shuffle(position, ushort(which)));
-            if (other < uint(SEGMENT) && other / 4 % 32 == at.lane)
-                slots |= 1u << (other / 128 * 4 + other % 4);
-        }
+inline uint candidate_slots(int position, Place at) {
+    uint slots = 0, pending = uint(position);
+    for (uint next = simd_min(pending); next < uint(SEGMENT); next = simd_min(pending)) {
+        if (next / 4 % 32 == at.lane)
+            slots |= 1u << (next / 128 * 4 + next % 4);
+        pending = pending == next ? uint(SEGMENT) : pending;
     }
     return slots;
 }
@@ -76,13 +74,13 @@ KERNEL void accept_scan(constant AcceptParams &p, const device T *logits, const 
                         const device int *rows, const device int2 *progress,
                         device uint4 *summaries, Place at) {
     const int lane = int(at.group.z), row = p.first_row + int(at.group.y);
-    const int ended = progress_of(p, progress, lane).x;
-    const float sharpness = lane_sharpness(p, temperature, lane);
-    const int tried = drafts_tried(p, drafted, rows, lane, at);
-    if (ended || row > tried)
+    const Fetched fetched =
+        fetch_lane(p, drafted, candidates, temperature, rows, progress, lane, row, at);
+    const int tried = drafts_tried(p, fetched, at);
+    if (fetched.progress.x || row > tried)
         return;
-    const int candidate =
-        sharpness > 0.0f && row < tried ? candidate_at(p, candidates, lane, row, int(at.lane)) : -1;
+    const float sharpness = sharpness_of(decode(fetched.temperature, p.temperature.dtype));
+    const int candidate = row < tried && is_token(p, fetched.candidate) ? fetched.candidate : -1;
     logits += lane * p.logits.stride[0] + row * p.logits.stride[1];
     summaries += summary_row(p, lane, row);
 
@@ -96,7 +94,7 @@ KERNEL void accept_scan(constant AcceptParams &p, const device T *logits, const 
         float sum = 0.0f;
         if (sharpness > 0.0f) {
             const float top = key_score(best.x);
-            const uint skipped = candidate_slots(candidate - start, p.width, at);
+            const uint skipped = candidate_slots(candidate - start, at);
 #pragma unroll
             for (int slot = 0; slot < 32; ++slot)
                 sum += (skipped >> slot) & 1u ? 0.0f : weight_of(x[slot], top, sharpness);

@@ -115,12 +115,11 @@ KERNEL void selector_edges(constant SelectorParams &p, const device float *parti
         return;
     const long row = long(lane) * p.drafts + position;
 
-    float sharpness = 0.0f, u = 0.0f;
-    if (p.temperature.present && p.uniforms.present) {
-        sharpness = sharpness_of(temperature, p.temperature.dtype, lane * p.temperature.stride[0]);
-        u = load_unit(uniforms, p.uniforms.dtype,
-                      lane * p.uniforms.stride[0] + position * p.uniforms.stride[1]);
-    }
+    const bool sampling = p.temperature.present && p.uniforms.present;
+    const uint heat =
+        fetch_any(sampling, temperature, p.temperature.dtype, lane * p.temperature.stride[0]);
+    const uint u = fetch_any(sampling, uniforms, p.uniforms.dtype,
+                             lane * p.uniforms.stride[0] + position * p.uniforms.stride[1]);
     // Merging the lists here, again in each threadgroup, takes less time than a dispatch would.
     if (at.simd == 1 && position == 0) {
         const int anchor = anchors[lane * p.anchors.stride[0]];
@@ -173,7 +172,9 @@ KERNEL void selector_edges(constant SelectorParams &p, const device float *parti
         return;
     const bool real = shared.previous[before] >= 0 && shared.next[own] >= 0;
     const float score = real ? shared.unary[own] + shared.edges[at.simd][own] : -INFINITY;
-    const Choice choice = choose(isnan(score) ? -INFINITY : score, sharpness, u, at);
+    const Choice choice =
+        choose(isnan(score) ? -INFINITY : score, sharpness_of(decode(heat, p.temperature.dtype)),
+               to_unit(decode(u, p.uniforms.dtype)), at);
     const long slot = row * p.width + before;
     if (own < p.width)
         chances[slot * p.width + own] = choice.probability;

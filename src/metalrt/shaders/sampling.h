@@ -1,17 +1,17 @@
-// How the speculative ops read temperatures and uniforms, whatever a buffer holds.
+// How the speculative ops take temperatures and uniforms, whatever a buffer holds.
 #pragma once
 
-#include "common.h"
+#include "fetch.h"
+
+#define LEAST_NORMAL 1.17549435e-38f
 
 // The factor that turns a difference of logits into a power of two, or 0 for a greedy lane.
-inline float sharpness_of(const device uchar *temperature, int dtype, long index) {
-    const float value = load_any(temperature, dtype, index);
-    return value >= 1.17549435e-38f ? 1.44269504f / min(value, 1e30f) : 0.0f;
+inline float sharpness_of(float temperature) {
+    return temperature >= LEAST_NORMAL ? 1.44269504f / min(temperature, 1e30f) : 0.0f;
 }
 
 // A uniform or a probability, held to [0, 1]. NaN counts as 0.
-inline float load_unit(const device uchar *base, int dtype, long index) {
-    const float value = load_any(base, dtype, index);
+inline float to_unit(float value) {
     return value > 0.0f ? min(value, 1.0f) : 0.0f;
 }
 
