@@ -28,6 +28,7 @@ def _labels(config):
 def pytest_configure(config):
     config.addinivalue_line("markers", "standin: needs the stand-in Metal; not collected on a Mac")
     config.addinivalue_line("markers", "linux: needs Linux's tools; not collected on a Mac")
+    config.addinivalue_line("markers", "slow: starts first, so that no worker ends long after")
     # Tests name the device that they want, and the default is the same on every machine.
     os.environ["METALRT_DEVICE"] = "cpu"
     if standin.IN_USE and "metal" in _labels(config):
@@ -45,6 +46,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: not _marked(item, "slow"))
     if not standin.IN_USE:
         items[:] = [item for item in items if not _marked(item, "standin", "linux")]
     if config.getoption("device"):

@@ -20,7 +20,7 @@ MODULES = [
     for name in native_build.extension_sources()
 ]
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.slow]
 
 
 def tool(name, *arguments):

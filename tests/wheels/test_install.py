@@ -12,6 +12,8 @@ import pytest
 import native_build
 from tests.support.devices import SIMD
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command, folder):
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
