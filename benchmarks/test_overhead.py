@@ -1,9 +1,16 @@
 """What a call costs beside its kernel: the smallest op, against NumPy's smallest."""
 
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+
 import numpy as np
 
 from benchmarks.harness import Case, Row, Timed, assert_close, compare
 from metalrt import ops, reference
+from metalrt._core import cache
 
 _GRAPH_CALLS = 100
 
@@ -17,17 +24,24 @@ class Gating(Case):
         self.framework = "torch" if arrays == "torch" else "metalrt"
         self.mode = mode
 
+    def _many_layouts(self):
+        """dt_bias with more strides than the plan cache can hold."""
+        self.inputs[3][:] = 0.5
+        count = 4 * cache.CAPACITY
+        values = self.put(np.full(32 * count, 0.5, np.float32))
+        return [values[: 32 * step : step] for step in range(1, count)]
+
     def metalrt(self):
         a, b, a_log, dt_bias = map(self.convert, self.inputs)
         out = tuple(self.convert(np.zeros((1, 32), np.float32)) for _ in range(2))
-        gdn_gating, plans = ops.gdn_gating, self.dev._queue.programs
+        gdn_gating = ops.gdn_gating
+        layouts = itertools.cycle(self._many_layouts() if self.mode == "miss" else ())
 
         def eager():
             gdn_gating(a, b, a_log, dt_bias, out=out)
 
         def unplanned():
-            plans.clear()
-            gdn_gating(a, b, a_log, dt_bias, out=out)
+            gdn_gating(a, b, a_log, next(layouts), out=out)
 
         call, calls = unplanned if self.mode == "miss" else eager, 1
         if self.mode == "graph":
@@ -71,3 +85,26 @@ test_gating = compare(
     _row("Gating call, torch tensors", 20, arrays="torch"),
     _row("Gating call, plan not cached", 200, mode="miss"),
 )
+
+
+class Import(Case):
+    """A whole process, so the difference between the two is what metalrt adds."""
+
+    def _process(self, modules):
+        folder = tempfile.TemporaryDirectory()
+        command = [sys.executable, "-c", f"import {modules}"]
+
+        def call():
+            cached = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder.name}
+            subprocess.run(command, env=os.environ | cached, check=True)
+
+        return Timed(call, verify=call, framework="host")
+
+    def metalrt(self):
+        return self._process("numpy, metalrt")
+
+    def numpy_alone(self):
+        return self._process("numpy")
+
+
+test_import = compare(Import, Row("Start Python and import", cpu={"numpy_alone": None}))

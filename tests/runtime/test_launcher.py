@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import metalrt
 from metalrt import ops
-from metalrt._core import launcher
+from metalrt._core import cache, launcher
 from metalrt._plan.overlap import overlaps_itself
 from metalrt._plan.tensor import Tensor
 from tests.support.runtime import assert_gates, counted, gating_inputs
@@ -21,13 +21,14 @@ def test_a_repeated_call_plans_nothing(dev, rng, monkeypatch):
     assert indices.numpy().tolist() == [[0, 1, -1], [0, 1, 2]]
 
 
-def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(launcher, "CACHE_LIMIT", 40)
+def test_the_cache_is_bounded_and_uses_its_room():
     dev = metalrt.Device("cpu")
-    scores = dev.array(np.arange(300, dtype=np.float32))
-    for length in range(1, 300):
+    scores = dev.array(np.arange(2 * cache.CAPACITY, dtype=np.float32))
+    for length in range(1, len(scores)):
         assert ops.topk(scores[:length], 1)[1].numpy()[0] == length - 1
-        assert len(dev._queue.programs) <= 40
+        if length == 500:
+            assert len(dev._queue.plans) == 500
+    assert 0.9 * cache.CAPACITY < len(dev._queue.plans) <= cache.CAPACITY
 
 
 @pytest.mark.parametrize("k", [True, 1.0, "1", [1], None, 2**64 + 1, np.float32(1)])

@@ -2,8 +2,6 @@ from typing import Any
 
 from metalrt._plan.op import Definition
 
-CACHE_LIMIT: int
-
 class Launcher:
     def __init__(self, op: Definition) -> None: ...
     @property

@@ -1,11 +1,13 @@
 """Calls an op: looks its plan up by the call's signature, makes the per-call checks, launches."""
 
 cimport cython
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
+from cpython.list cimport PyList_New, PyList_SET_ITEM
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcmp, memcpy
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
 
+from metalrt._core.cache cimport PlanCache
 from metalrt._core.layout cimport MAX_AXES, View, shape_of
 from metalrt._core.operands cimport Operands
 from metalrt._core.program cimport MAX_SLOTS, Limit, Program
@@ -17,15 +19,13 @@ from metalrt._dtypes import NAMES
 from metalrt._plan.op import Role, make_plan
 from metalrt._plan.tensor import Tensor
 
-CACHE_LIMIT = 4096  # plans per device
-
 cdef enum:
     _MAX_OPTIONS = 16
     _KEY_WORDS = 2 + MAX_SLOTS * (1 + 2 * MAX_AXES) + 2 * _MAX_OPTIONS
 
 # Strings and targets stand in keys as small numbers. Only those of accepted calls are entered.
 cdef dict _numbers = {}
-cdef dict _hosted_programs = {}
+cdef PlanCache _hosted_plans = PlanCache()
 cdef uint64_t _launchers = 0
 cdef Operands _spare = None
 
@@ -85,13 +85,15 @@ cdef int _push_option(Key *key, value) except -1:
     return 0
 
 
-cdef int64_t _digest(const Key *key) noexcept:
-    cdef uint64_t digest = 0
-    cdef size_t i
-    for i in range(key.count):
-        digest += (key.words[i] + i) * ((2 * i + 1) * <uint64_t>0x9E3779B97F4A7C15ULL)
-        digest = digest << 7 | digest >> 57
-    return digest >> 4
+cdef list _joined(tuple first, tuple second):
+    """`[*first, *second]`, without growing the list."""
+    cdef list joined = PyList_New(len(first) + len(second))
+    cdef Py_ssize_t i
+    for i in range(len(joined)):
+        item = first[i] if i < len(first) else second[i - len(first)]
+        Py_INCREF(item)
+        PyList_SET_ITEM(joined, i, item)
+    return joined
 
 
 cdef object _tensor(str name, int slot, const View *view):
@@ -135,30 +137,35 @@ cdef class Launcher:
         global _spare
         if len(arguments) != self.argument_count or len(options) > _MAX_OPTIONS:
             raise TypeError(f"{self.name} takes {self.argument_count} arrays")
-        cdef list arrays = list(arguments)
-        if self.result_count == 1:
-            arrays.append(out)
-        elif out is None:
-            arrays += [None] * self.result_count
-        elif isinstance(out, (tuple, list)) and len(out) == self.result_count:
-            arrays.extend(out)
-        else:
-            wanted = ", ".join(self.op.results)
-            raise TypeError(f"{self.name}: out must be a tuple ({wanted}), got {out!r:.60}")
+        cdef tuple outs = self._outs(out)
+        cdef list arrays = _joined(arguments, outs)
 
         # An Operands is too large to clear for every call, so one is kept for the next.
         cdef Operands operands = Operands() if _spare is None else _spare
         _spare = None
         try:
-            self._launch(operands, arrays, options)
+            allocated = self._launch(operands, arrays, options)
         finally:
             operands.arrays = operands.queue = operands.host = None
             _spare = operands
         if self.result_count == 1:
             return arrays[self.argument_count]
-        return tuple(arrays[self.argument_count:])
+        return tuple(arrays[self.argument_count:]) if allocated else outs
 
-    cdef int _launch(self, Operands operands, list arrays, tuple options) except -1:
+    cdef tuple _outs(self, out):
+        if self.result_count == 1:
+            return (out,)
+        if out is None:
+            return (None,) * self.result_count
+        if isinstance(out, (tuple, list)):
+            out = tuple(out)
+            if len(<tuple>out) == self.result_count:
+                return <tuple>out
+        wanted = ", ".join(self.op.results)
+        raise TypeError(f"{self.name}: out must be a tuple ({wanted}), got {out!r:.60}")
+
+    cdef bint _launch(self, Operands operands, list arrays, tuple options) except -1:
+        """Returns whether it allocated any result."""
         cdef int slot = 0
         try:
             operands.start(arrays)
@@ -180,7 +187,7 @@ cdef class Launcher:
         cdef uint64_t given = program.written & ~(program.missing << self.argument_count)
         if given and operands.host is not None:
             operands.host.wrote([arrays[slot] for slot in range(len(arrays)) if given >> slot & 1])
-        return 0
+        return program.missing != 0
 
     cdef int _fill_key(self, Key *key, Operands operands, tuple options) except -1:
         cdef int slot
@@ -195,21 +202,14 @@ cdef class Launcher:
         return 0
 
     cdef Program _program(self, Operands operands, tuple options):
-        cdef dict cache = _hosted_programs if operands.queue is None else operands.queue.programs
+        cdef PlanCache cache = _hosted_plans if operands.queue is None else operands.queue.plans
         cdef Key key
         self._fill_key(&key, operands, options)
-        cdef size_t size = key.count * sizeof(uint64_t)
-        cdef Program program = <Program>cache.get(_digest(&key))
-        if program is not None and key.complete and <size_t>PyBytes_GET_SIZE(program.key) == size:
-            if memcmp(PyBytes_AS_STRING(program.key), key.words, size) == 0:
-                return program
-
-        program = self._plan(operands, options, &key)
-        if key.complete:
-            if len(cache) >= CACHE_LIMIT:
-                for digest in list(cache)[:CACHE_LIMIT // 4]:  # the oldest
-                    cache.pop(digest, None)
-            cache[_digest(&key)] = program
+        cdef Program program = cache.find(key.words, key.count) if key.complete else None
+        if program is None:
+            program = self._plan(operands, options, &key)
+            if key.complete:
+                cache.store(program)
         return program
 
     cdef Program _plan(self, Operands operands, tuple options, Key *key):

@@ -96,20 +96,18 @@ cdef class Program:
 
     cdef int check_overlap(self, str name, const View **views) except -1:
         """Refuses a call in which a written array shares a byte with any other."""
+        cdef Range[MAX_SLOTS] ranges
         cdef int i, j, slots = len(self.tensors)
-        cdef const View *first
-        cdef const View *second
         for i in range(slots):
-            first = views[i]
-            if not (self.written >> i & 1) or not first or first.low == first.high:
-                continue
-            for j in range(slots):
-                second = views[j]
-                if j == i or not second or second.low == second.high:
-                    continue
-                if first.address + first.low < second.address + second.high:
-                    if second.address + second.low < first.address + first.high:
-                        self._check_exactly(name, i, j, second.address - first.address)
+            ranges[i].low = ranges[i].high = 0
+            if views[i] and views[i].low != views[i].high:
+                ranges[i].low = views[i].address + views[i].low
+                ranges[i].high = views[i].address + views[i].high
+        for i in range(slots):
+            if self.written >> i & 1:
+                for j in range(slots):
+                    if ranges[i].low < ranges[j].high and ranges[j].low < ranges[i].high and i != j:
+                        self._check_exactly(name, i, j, views[j].address - views[i].address)
         return 0
 
     cdef int _check_exactly(self, str name, int first, int second, int64_t distance) except -1:

@@ -1,6 +1,7 @@
 from libc.stdint cimport uint64_t
 
 from metalrt._core.bridge cimport mrt_encoder, mrt_graph
+from metalrt._core.cache cimport PlanCache
 from metalrt._core.context cimport Context
 from metalrt._core.hazards cimport Hazards
 from metalrt._core.memory cimport Memory
@@ -14,7 +15,7 @@ cdef enum:
 cdef class Queue(Sink):
     cdef readonly Context context
     cdef readonly object device
-    cdef readonly dict programs
+    cdef readonly PlanCache plans
     cdef public bint inherited
     cdef bint on_cpu
     cdef mrt_encoder *handle

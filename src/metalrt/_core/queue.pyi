@@ -1,5 +1,5 @@
+from metalrt._core.cache import PlanCache
 from metalrt._core.context import Context
-from metalrt._core.program import Program
 from metalrt._core.sink import Sink
 from metalrt._device import Device
 
@@ -11,7 +11,7 @@ class Queue(Sink):
     @property
     def device(self) -> Device: ...
     @property
-    def programs(self) -> dict[int, Program]: ...
+    def plans(self) -> PlanCache: ...
     @property
     def dispatches(self) -> int: ...
     @property

@@ -40,7 +40,7 @@ cdef class Queue(Sink):
         self.context = context
         self.device = device
         self.pool = Pool(context)
-        self.programs = {}
+        self.plans = PlanCache()
         self.on_cpu = context.info.kind == bridge.MRT_CPU
         self.hazards = Hazards()
         self.held = [[] for _ in range(RING)]

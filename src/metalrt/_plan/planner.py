@@ -62,7 +62,7 @@ class Planner:
 
     def matrix(self, tensor: Tensor) -> Tensor:
         """The tensor as [rows, last axis], staged if its leading axes do not merge."""
-        merged = tensor.merged(tensor.ndim - 1)
+        merged = tensor if tensor.ndim == 2 else tensor.merged(tensor.ndim - 1)
         return self.matrix(self.staged(tensor)) if merged is None else merged
 
     def copy(self, source: Tensor, target: Tensor) -> None:

@@ -1,0 +1,4 @@
+CAPACITY: int
+
+class PlanCache:
+    def __len__(self) -> int: ...
