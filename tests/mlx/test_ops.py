@@ -26,11 +26,11 @@ def to_numpy(value):
 
 
 def shifted(array):
-    """A contiguous view that starts one element into its buffer."""
+    """A contiguous view that starts three elements into its buffer; the adapter plans for one."""
     import mlx.core as mx
 
-    flat = mx.concatenate([mx.zeros(1, array.dtype), array.reshape(-1)])
-    return flat[1:].reshape(array.shape)
+    flat = mx.concatenate([mx.zeros(3, array.dtype), array.reshape(-1)])
+    return flat[3:].reshape(array.shape)
 
 
 def without_slots(case):

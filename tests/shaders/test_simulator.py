@@ -59,6 +59,8 @@ def test_simd_group_functions(rng, reverse):
         "simd_shuffle_rotate_down(v, 3)": np.roll(x, -3),
         "simd_vote::vote_t(simd_ballot(v > 0))": np.packbits(x > 0, bitorder="little").view("i4"),
         "simd_any(lane == 7) + 2 * simd_all(lane != 7) + 4 * simd_all(true)": 5,
+        "quad_sum(v)": x.reshape(8, 4).sum(1).repeat(4),
+        "quad_broadcast(v, 2)": x[2::4].repeat(4),
         "simd_is_first()": lanes == 0,
     }
     body = "".join(f"y[{32 * n} + i] = int({call});" for n, call in enumerate(expected))

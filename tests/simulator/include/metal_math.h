@@ -50,6 +50,8 @@
     _LIBM2(T, fmax) _LIBM2(T, copysign) _LIBM2(T, fdim) _LIBM1(T, acosh) _LIBM1(T, asinh)         \
     _LIBM1(T, atanh)                                                                               \
     _UNARY(T, abs, __builtin_fabsf(x))                                                             \
+    _UNARY(T, sinpi, __builtin_sinl(3.14159265358979323846L * x))                                  \
+    _UNARY(T, cospi, __builtin_cosl(3.14159265358979323846L * x))                                  \
     _UNARY(T, rsqrt, 1.0f / __builtin_sqrtf(x))                                                    \
     _UNARY(T, fract, __builtin_fminf(x - __builtin_floorf(x), 0.99999994f   ))                     \
     _UNARY(T, saturate, __builtin_fminf(__builtin_fmaxf(x, 0.0f), 1.0f))                           \

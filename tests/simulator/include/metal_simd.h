@@ -86,6 +86,15 @@ _SHUFFLE(simd_shuffle_up, lane >= n ? lane - n : lane)
 _SHUFFLE(simd_shuffle_down, lane + n < 32 ? lane + n : lane)
 _SHUFFLE(simd_shuffle_rotate_up, (lane - n) % 32)
 _SHUFFLE(simd_shuffle_rotate_down, (lane + n) % 32)
+_SHUFFLE(quad_shuffle, lane / 4 * 4 + n % 4)
+_SHUFFLE(quad_broadcast, lane / 4 * 4 + n % 4)
+_SHUFFLE(quad_shuffle_xor, lane ^ n)
+
+template <typename T, typename = enable_if_t<_crosses_lanes<T>>>
+METAL_FUNC T quad_sum(T value, _LINE) {
+    value += quad_shuffle_xor(value, 1, line);
+    return value + quad_shuffle_xor(value, 2, line);
+}
 
 class simd_vote {
   public:
