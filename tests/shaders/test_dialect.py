@@ -50,6 +50,7 @@ MISTAKES = {
     "template <typename T> void g(const T &x) {}": "must name its address space",
     "void g(thread int &x) { char c = *(char *)&x; }": "must name its address space",
     "void g(device float *x) { threadgroup float *y = x; }": "cannot initialize a variable",
+    "struct S { int get() const { return 1; } };": "its object's address space",
     "constexpr int n = 3;": "must be in the constant address space",
     "struct S { static constexpr int n = 3; };": "must be in the constant address space",
     "void g() { static int calls; }": "cannot be static",

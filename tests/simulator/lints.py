@@ -80,6 +80,16 @@ def _lacks_address_space(node, text, spaces):
     )
 
 
+def _lacks_this_space(node, lines):
+    """From Metal 4.1, which MLX and PyTorch may choose, a plain `this` is not in thread space."""
+    if node.kind != "CXXMethodDecl" or "implicit" in node.words or "static" in node.rest.split():
+        return False
+    file, line, column = node.place
+    text = " ".join(lines.get((file, line + step), "") for step in range(8))[column - 1 :]
+    signature = re.split(r"[{;]", text)[0]
+    return not re.search(r"\)\s*(const\s+)?(thread|device|threadgroup|constant)\b", signature)
+
+
 def _complaint(node):
     if node.kind in _FORBIDDEN:
         return f"Metal does not support {_FORBIDDEN[node.kind]}"
@@ -126,6 +136,8 @@ def lint(code, dump):
             continue
         if complaint := _complaint(node):
             found[node.place] = complaint
+        if _lacks_this_space(node, lines):
+            found[node.place] = "a member function must name its object's address space"
         # A template comes before its instantiations, in which a plain T may be a pointer.
         typed = node.kind in (*_VARIABLES, *_FUNCTIONS, *_CASTS, "TypedefDecl", "TypeAliasDecl")
         if typed and (node.kind, node.place) not in judged:
