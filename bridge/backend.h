@@ -1,5 +1,6 @@
-/* What a back end implements. metalrt.c allocates the handles, checks every argument and counts
- * tickets, so a back end sees only valid calls, and none in a forked child unless it is the CPU. */
+/* What a back end implements. The front of the library allocates handles, checks arguments and
+ * counts tickets, so a back end sees only valid calls, and none in a forked child unless it is the
+ * CPU. */
 #ifndef METALRT_BACKEND_H
 #define METALRT_BACKEND_H
 

@@ -1,24 +1,10 @@
-/* The handles of metalrt.h: argument checks and bookkeeping, in front of the back ends. */
-#include "backend.h"
+/* Errors, devices, buffers and pipelines: checks and bookkeeping, in front of the back ends. */
+#include "handles.h"
 
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-
-#define TRY(call)                                                                                  \
-    do {                                                                                           \
-        mrt_status status_ = (call);                                                               \
-        if (status_ != MRT_OK)                                                                     \
-            return status_;                                                                        \
-    } while (0)
-
-#define REQUIRE(condition)                                                                         \
-    do {                                                                                           \
-        if (!(condition))                                                                          \
-            return mrt_backend_fail(MRT_ERROR_ARGUMENT, "%s requires %s", __func__, #condition);   \
-    } while (0)
 
 static _Thread_local char last_error[16384];
 static unsigned forks;
@@ -44,27 +30,15 @@ static void watch_forks(void) {
     pthread_atfork(NULL, NULL, count_fork);
 }
 
-/* GPU drivers do not survive a fork, so a child must not even release what it inherited. */
-static bool inherited(const mrt_device *device) {
-    return device->forks != forks && device->info.kind != MRT_CPU;
+bool mrt_inherited(const mrt_device *device) {
+    return device->forks != forks &&device->info.kind != MRT_CPU;
 }
 
-static mrt_status usable(const mrt_device *device) {
-    if (!inherited(device))
+mrt_status mrt_usable(const mrt_device *device) {
+    if (!mrt_inherited(device))
         return MRT_OK;
     return mrt_backend_fail(MRT_ERROR_NO_DEVICE,
                             "a GPU cannot be used after fork(); start the process with spawn");
-}
-
-static mrt_status out_of_memory(void) {
-    return mrt_backend_fail(MRT_ERROR_ALLOCATION, "out of host memory");
-}
-
-/* Frees a handle whose creation failed. */
-static mrt_status created(mrt_status status, void *handle) {
-    if (status != MRT_OK)
-        free(handle);
-    return status;
 }
 
 static const mrt_backend *backend_of(mrt_kind kind) {
@@ -90,7 +64,7 @@ mrt_status mrt_device_open(mrt_kind kind, uint32_t index, mrt_device **device) {
         return mrt_backend_fail(MRT_ERROR_NO_DEVICE, "this platform's build has no such back end");
     pthread_once(&fork_watch, watch_forks);
     if (kind != MRT_CPU)
-        TRY(usable(&first_gpu));
+        TRY(mrt_usable(&first_gpu));
     mrt_device *made = malloc(sizeof *made);
     if (!made)
         return out_of_memory();
@@ -105,8 +79,8 @@ mrt_status mrt_device_open(mrt_kind kind, uint32_t index, mrt_device **device) {
 }
 
 void mrt_device_release(mrt_device *device) {
-    if (device && !inherited(device))
-        device->backend->device_release(device);
+    if (device && !mrt_inherited(device)) device
+        ->backend->device_release(device);
     free(device);
 }
 
@@ -123,7 +97,7 @@ uint64_t mrt_device_workspace(const mrt_device *device) {
 mrt_status mrt_buffer_create(mrt_device *device, size_t size, mrt_storage storage,
                              mrt_buffer **buffer) {
     REQUIRE(device && buffer && size > 0 && (storage == MRT_SHARED || storage == MRT_PRIVATE));
-    TRY(usable(device));
+    TRY(mrt_usable(device));
     if (size > device->info.max_buffer_bytes)
         return mrt_backend_fail(MRT_ERROR_ALLOCATION, "%zu bytes is over %s's limit of %llu", size,
                                 device->info.name,
@@ -141,7 +115,7 @@ mrt_status mrt_buffer_wrap(mrt_device *device, mrt_origin origin, void *memory, 
                            mrt_buffer **buffer) {
     REQUIRE(device && buffer && memory && size > 0);
     REQUIRE(origin == MRT_HOST_POINTER || origin == MRT_NATIVE_HANDLE);
-    TRY(usable(device));
+    TRY(mrt_usable(device));
     mrt_buffer *made = malloc(sizeof *made);
     if (!made)
         return out_of_memory();
@@ -152,7 +126,7 @@ mrt_status mrt_buffer_wrap(mrt_device *device, mrt_origin origin, void *memory, 
 }
 
 void mrt_buffer_release(mrt_buffer *buffer) {
-    if (buffer && !inherited(buffer->device))
+    if (buffer && !mrt_inherited(buffer->device))
         buffer->device->backend->buffer_release(buffer);
     free(buffer);
 }
@@ -173,7 +147,7 @@ mrt_status mrt_pipeline_create(mrt_device *device, const void *code, size_t size
                                mrt_pipeline **pipeline) {
     REQUIRE(device && name && pipeline);
     REQUIRE((code && size > 0) || device->info.kind == MRT_CPU);
-    TRY(usable(device));
+    TRY(mrt_usable(device));
     mrt_pipeline *made = malloc(sizeof *made + strlen(name) + 1);
     if (!made)
         return out_of_memory();
@@ -184,215 +158,11 @@ mrt_status mrt_pipeline_create(mrt_device *device, const void *code, size_t size
 }
 
 void mrt_pipeline_release(mrt_pipeline *pipeline) {
-    if (pipeline && !inherited(pipeline->device) && pipeline->device->backend->pipeline_release)
+    if (pipeline && !mrt_inherited(pipeline->device) && pipeline->device->backend->pipeline_release)
         pipeline->device->backend->pipeline_release(pipeline);
     free(pipeline);
 }
 
 uint32_t mrt_pipeline_max_threads(const mrt_pipeline *pipeline) {
     return pipeline ? pipeline->max_threads : 0;
-}
-
-static const char *argument_fault(const mrt_device *device, const mrt_argument *argument) {
-    if (argument->bytes)
-        return argument->size && argument->size <= MRT_MAX_BYTES ? NULL
-                                                                 : "must be 1 to 4096 bytes long";
-    if (!argument->buffer)
-        return argument->offset && device->info.kind == MRT_METAL ? "is a raw address" : NULL;
-    if (argument->buffer->device != device)
-        return "is a buffer of another device";
-    return argument->offset < argument->buffer->size ? NULL : "has an offset past its buffer's end";
-}
-
-static mrt_status check_dispatch(const mrt_device *device, const mrt_dispatch *dispatch) {
-    const mrt_pipeline *pipeline = dispatch->pipeline;
-    REQUIRE(pipeline && pipeline->device == device);
-    REQUIRE(dispatch->argument_count <= MRT_MAX_ARGUMENTS);
-    REQUIRE(dispatch->arguments || dispatch->argument_count == 0);
-    for (uint32_t i = 0; i < dispatch->argument_count; i++) {
-        const char *fault = argument_fault(device, &dispatch->arguments[i]);
-        if (fault)
-            return mrt_backend_fail(MRT_ERROR_ARGUMENT, "%s: argument %u %s", pipeline->name, i,
-                                    fault);
-    }
-    if (device->info.kind != MRT_CPU) {
-        const uint32_t *groups = dispatch->groups, *threads = dispatch->threads;
-        REQUIRE(groups[0] > 0 && groups[1] > 0 && groups[2] > 0);
-        /* Metal drops such a dispatch without a word (ml-explore/mlx#4018). */
-        const double count = (double)threads[0] * threads[1] * threads[2];
-        if (count < 1 || count > pipeline->max_threads)
-            return mrt_backend_fail(MRT_ERROR_ARGUMENT,
-                                    "%s: threads must be 1 to %u per group for this pipeline, "
-                                    "got %.0f",
-                                    pipeline->name, pipeline->max_threads, count);
-    }
-    return device->backend->dispatch_check ? device->backend->dispatch_check(dispatch) : MRT_OK;
-}
-
-static mrt_status check_dispatches(const mrt_device *device, const mrt_dispatch *dispatches,
-                                   size_t count) {
-    REQUIRE(dispatches || count == 0);
-    TRY(usable(device));
-    for (size_t i = 0; i < count; i++)
-        TRY(check_dispatch(device, &dispatches[i]));
-    return MRT_OK;
-}
-
-mrt_status mrt_encoder_create(mrt_device *device, mrt_encoder **encoder) {
-    REQUIRE(device && encoder);
-    TRY(usable(device));
-    mrt_encoder *made = malloc(sizeof *made);
-    if (!made)
-        return out_of_memory();
-    *made = (mrt_encoder){.device = device};
-    if (device->backend->encoder_create)
-        TRY(created(device->backend->encoder_create(made), made));
-    *encoder = made;
-    return MRT_OK;
-}
-
-static uint64_t submitted(const mrt_encoder *encoder) {
-    return __atomic_load_n(&encoder->submitted, __ATOMIC_ACQUIRE);
-}
-
-static void finish(mrt_encoder *encoder, uint64_t ticket) {
-    while (mrt_encoder_completed(encoder) < ticket)
-        encoder->device->backend->wait(encoder, ticket, 1000);
-}
-
-void mrt_encoder_release(mrt_encoder *encoder) {
-    if (encoder && !inherited(encoder->device) && encoder->device->backend->encoder_release) {
-        finish(encoder, submitted(encoder));
-        encoder->device->backend->encoder_release(encoder);
-    }
-    free(encoder);
-}
-
-void *mrt_encoder_native(const mrt_encoder *encoder) {
-    return encoder ? encoder->native : NULL;
-}
-
-mrt_status mrt_encoder_dispatch(mrt_encoder *encoder, const mrt_dispatch *dispatches,
-                                size_t count) {
-    REQUIRE(encoder != NULL);
-    TRY(check_dispatches(encoder->device, dispatches, count));
-    return count ? encoder->device->backend->dispatch(encoder, dispatches, count) : MRT_OK;
-}
-
-mrt_status mrt_encoder_submit(mrt_encoder *encoder, uint64_t *ticket) {
-    REQUIRE(encoder && ticket);
-    TRY(usable(encoder->device));
-    if (encoder->device->backend->submit) {
-        const uint64_t next = submitted(encoder) + 1;
-        if (next > MRT_MAX_IN_FLIGHT)
-            finish(encoder, next - MRT_MAX_IN_FLIGHT);
-        TRY(encoder->device->backend->submit(encoder, next));
-    }
-    *ticket = __atomic_add_fetch(&encoder->submitted, 1, __ATOMIC_ACQ_REL);
-    return MRT_OK;
-}
-
-uint64_t mrt_encoder_completed(mrt_encoder *encoder) {
-    if (!encoder)
-        return 0;
-    if (inherited(encoder->device) || !encoder->device->backend->completed)
-        return submitted(encoder);
-    return encoder->device->backend->completed(encoder);
-}
-
-mrt_status mrt_encoder_wait(mrt_encoder *encoder, uint64_t ticket, uint32_t timeout_ms) {
-    REQUIRE(encoder && ticket <= submitted(encoder));
-    TRY(usable(encoder->device));
-    const mrt_backend *backend = encoder->device->backend;
-    if (!backend->wait)
-        return MRT_OK;
-    if (backend->completed(encoder) < ticket && !backend->wait(encoder, ticket, timeout_ms))
-        return mrt_backend_fail(MRT_TIMEOUT, "the batch is still running");
-    return backend->take_failure(encoder);
-}
-
-static size_t padded(size_t size) {
-    return (size + 15) & ~(size_t)15;
-}
-
-/* One allocation holds the dispatches, each followed in turn by its arguments and their bytes. */
-static mrt_dispatch *copy_dispatches(const mrt_dispatch *dispatches, size_t count) {
-    size_t size = padded(count * sizeof *dispatches);
-    for (size_t i = 0; i < count; i++) {
-        size += dispatches[i].argument_count * sizeof(mrt_argument);
-        for (uint32_t j = 0; j < dispatches[i].argument_count; j++)
-            size += dispatches[i].arguments[j].bytes ? padded(dispatches[i].arguments[j].size) : 0;
-    }
-    mrt_dispatch *copy = malloc(size + 1);
-    if (!copy)
-        return NULL;
-    char *next = (char *)copy + padded(count * sizeof *dispatches);
-    for (size_t i = 0; i < count; i++) {
-        mrt_argument *arguments = (mrt_argument *)next;
-        next += dispatches[i].argument_count * sizeof *arguments;
-        for (uint32_t j = 0; j < dispatches[i].argument_count; j++) {
-            arguments[j] = dispatches[i].arguments[j];
-            if (arguments[j].bytes) {
-                arguments[j].bytes = memcpy(next, arguments[j].bytes, arguments[j].size);
-                next += padded(arguments[j].size);
-            }
-        }
-        copy[i] = dispatches[i];
-        copy[i].arguments = arguments;
-        copy[i].barrier |= i == 0;
-    }
-    return copy;
-}
-
-mrt_status mrt_graph_create(mrt_device *device, const mrt_dispatch *dispatches, size_t count,
-                            mrt_graph **graph) {
-    REQUIRE(device && graph);
-    TRY(check_dispatches(device, dispatches, count));
-    mrt_graph *made = malloc(sizeof *made);
-    if (!made)
-        return out_of_memory();
-    *made = (mrt_graph){device, copy_dispatches(dispatches, count), count, NULL};
-    mrt_status status = made->dispatches ? MRT_OK : out_of_memory();
-    if (status == MRT_OK && count && device->backend->graph_create)
-        status = device->backend->graph_create(made);
-    if (status != MRT_OK)
-        free(made->dispatches);
-    TRY(created(status, made));
-    *graph = made;
-    return MRT_OK;
-}
-
-void mrt_graph_release(mrt_graph *graph) {
-    if (!graph)
-        return;
-    if (graph->count && !inherited(graph->device) && graph->device->backend->graph_release)
-        graph->device->backend->graph_release(graph);
-    free(graph->dispatches);
-    free(graph);
-}
-
-mrt_status mrt_encoder_replay(mrt_encoder *encoder, const mrt_graph *graph, uint64_t *ticket) {
-    REQUIRE(encoder && graph && ticket && graph->device == encoder->device);
-    TRY(usable(encoder->device));
-    const mrt_backend *backend = encoder->device->backend;
-    if (graph->count)
-        TRY(backend->graph_launch ? backend->graph_launch(encoder, graph)
-                                  : backend->dispatch(encoder, graph->dispatches, graph->count));
-    return mrt_encoder_submit(encoder, ticket);
-}
-
-mrt_status mrt_graph_time(const mrt_graph *graph, double *seconds) {
-    REQUIRE(graph && seconds);
-    TRY(usable(graph->device));
-    if (graph->count)
-        return graph->device->backend->graph_time(graph, seconds);
-    *seconds = 0;
-    return MRT_OK;
-}
-
-mrt_status mrt_stream_dispatch(mrt_device *device, void *stream, const mrt_dispatch *dispatches,
-                               size_t count) {
-    REQUIRE(device && device->backend->stream_dispatch);
-    TRY(check_dispatches(device, dispatches, count));
-    return count ? device->backend->stream_dispatch(device, stream, dispatches, count) : MRT_OK;
 }
