@@ -20,8 +20,10 @@
 // Before a loop of constant length whose arrays must live in registers.
 #ifdef __clang__
 #define MRT_UNROLL _Pragma("unroll")
+#define MRT_NO_UNROLL _Pragma("nounroll")
 #else
 #define MRT_UNROLL _Pragma("GCC unroll 32")
+#define MRT_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
 namespace {
@@ -66,22 +68,6 @@ MRT_INLINE F32 in_register(F32 x) {
     __asm__("" : "+x"(x));
 #endif
     return x;
-}
-
-template <bool VALUE>
-struct Flag {
-    static constexpr bool value = VALUE;
-};
-
-// Calls body(i, whole) for the vector at each i < length. whole.value is a constant, and is false
-// for a last vector that is not full.
-template <typename Body>
-MRT_INLINE void for_vectors(int64_t length, const Body &body) {
-    int64_t i = 0;
-    for (; i + LANES <= length; i += LANES)
-        body(i, Flag<true>{});
-    if (i < length)
-        body(i, Flag<false>{});
 }
 
 // 0, 1, 2, ...

@@ -28,6 +28,11 @@ MRT_INLINE void store_bits(void *at, Vector x) {
     __builtin_memcpy(at, &x, sizeof x);
 }
 
+// The address is an integer, since it need not lie in any array.
+MRT_INLINE void prefetch(uintptr_t address) {
+    __builtin_prefetch(reinterpret_cast<const void *>(address));
+}
+
 MRT_INLINE U32 load_widened(const void *at) {
 #if defined(MRT_ISA_AVX2)
     return U32(_mm256_cvtepu16_epi32(load_bits<__m128i>(at)));

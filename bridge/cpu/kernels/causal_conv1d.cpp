@@ -20,7 +20,7 @@ Tile choose_tile(const ConvParams &p) {
     const bool along_tokens = p.x.stride[2] != 1 && p.batch.max_tokens > 16;
     if (along_tokens)
         return p.y.stride[2] == 1 ? Tile{64, 64} : Tile{32, 128};
-    const int64_t channels = p.width > 16 ? 32 : p.batch.max_tokens > 16 ? 1024 : 512;
+    const int64_t channels = p.width > 16 ? 32 : 1024;
     return {channels, p.outputs && p.y.stride[2] != 1 ? 16 : 8};
 }
 
