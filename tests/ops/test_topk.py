@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import metalrt
 from metalrt import ops, reference
 from tests.support.arrays import FLOATS, assert_same_bits, cast, get, normal
 from tests.support.layouts import garbage, relaid
@@ -49,10 +50,16 @@ PATTERNS = {
     "three values": lambda rng, n: rng.choice([-1, 0, 1], n, p=[0.5, 0.49, 0.01]),
     "periodic": lambda rng, n: rng.random(n) + 10 * (np.arange(n) % 64 == 0),
     "few buckets": in_few_buckets,
+    "log probabilities": lambda rng, n: np.log(rng.random(n)),
+    "half masked": lambda rng, n: np.where(rng.random(n) < 0.02, rng.standard_normal(n), -INF),
     "mostly masked": lambda rng, n: np.where(rng.random(n) < 3e-4, 1, -INF),
     "mostly NaN": lambda rng, n: np.where(rng.random(n) < 3e-4, -INF, NAN),
     "every magnitude": lambda rng, n: rng.integers(0, 2**32, n, np.uint32).view(np.float32),
 }
+
+
+def every_pattern(rng, length):
+    return np.stack([cast(make(rng, length), "float32") for make in PATTERNS.values()])
 
 
 def test_ties_go_to_the_lower_index(put):
@@ -82,9 +89,13 @@ def test_nan_is_never_chosen_and_minus_infinity_is(put):
 
 @pytest.mark.parametrize("k", [1, 16, 32, 33, 512, 1025, 2048])
 def test_patterns(put, rng, k):
-    with np.errstate(invalid="ignore"):
-        scores = np.stack([cast(make(rng, 32_768), "float32") for make in PATTERNS.values()])
-    check(put, scores, k)
+    check(put, every_pattern(rng, 32_768), k)
+
+
+@pytest.mark.parametrize("k", [32, 512, 2048])
+@pytest.mark.parametrize("length", [511, 513, 1024, 3584, 3585])
+def test_rows_about_as_long_as_k(put, rng, k, length):
+    check(put, every_pattern(rng, length), k)
 
 
 @pytest.mark.parametrize(("k", "length"), [(16, 248_320), (300, 100_003)])
@@ -130,6 +141,15 @@ def test_lengths_in_a_buffer_change_a_replay(dev, rng):
         lengths.copy_from(np.array(now, np.int32))
         step.replay()
         np.testing.assert_array_equal(get(indices), reference.topk(scores, 8, lengths=now)[1])
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8])
+@pytest.mark.parametrize(("rows", "k"), [(1, 16), (5, 700)])
+def test_any_number_of_cpu_threads(rng, monkeypatch, threads, rows, k):
+    monkeypatch.setenv("METALRT_NUM_THREADS", str(threads))
+    scores = normal(rng, (rows, 400_003), "bfloat16")
+    _, indices = ops.topk(metalrt.Device("cpu").array(scores), k)
+    np.testing.assert_array_equal(get(indices), reference.topk(scores, k)[1])
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -22,4 +22,8 @@ def cases() -> Iterator[Case]:
     yield Case("topk", "short rows", (scores(2, 257), 8), tolerance=0)
     yield Case("topk", "long row, k=16", (scores(1, 40_001), 16), tolerance=0)
     yield Case("topk", "long row, k=64", (scores(1, 70_001), 64), tolerance=0)
+    tied = rng.choice(np.array([-1, 0, 1], np.float32), (1, 9000), p=[0.5, 0.48, 0.02])
+    yield Case("topk", "crowded bins", (tied, 512), tolerance=0)
+    lopsided = rng.random((1, 32_768), np.float32) + (np.arange(32_768, dtype=np.int16) % 4 == 0)
+    yield Case("topk", "lopsided buckets", (lopsided, 1000), tolerance=0)
     yield Case("topk", "constant", (np.ones((1, 9000), np.float32), 512), tolerance=0)

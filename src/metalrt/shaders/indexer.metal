@@ -30,8 +30,11 @@ inline uint4 load_unit(const device uchar *base, int dtype, long position, int u
     uint4 bits = uint4(0u);
     if (position < 0 || first >= dim)
         return bits;
-    if (Direct)
-        return *(const device uint4 *)((const device T *)base + position + first);
+    // A lazy framework cannot promise alignment when it plans, though its rows mostly have it.
+    const device uchar *from = base + (position + first) * long(sizeof(T));
+    if (Direct || ((sizeof(T) == 2 || dtype == FLOAT32) && first + PER_UNIT(T) <= dim &&
+                   (reinterpret_cast<ulong>(from) & 15u) == 0u))
+        return *(const device uint4 *)from;
     UNROLL for (int i = 0; i < PER_UNIT(T); ++i) {
         if (first + i < dim && sizeof(T) == 4)
             bits[i % 4] = as_type<uint>(load_any(base, dtype, position + first + i));
