@@ -24,7 +24,9 @@ def test_matches_the_reference(put, rng, dtype, shape):
     ("width", "history"), [(1, 0), (1, 2), (2, 1), (3, 3), (4, 3), (4, 9), (5, 4), (11, 50)]
 )
 def test_any_width_and_history(put, rng, tokens, width, history):
-    conv(*conv_inputs(rng, (2, tokens, 24), width=width, history=history)).check(put)
+    x, weight, state = conv_inputs(rng, (2, tokens, 24), width=width, history=history)
+    conv(x, weight, state).check(put)
+    conv(transposed(x), weight, state).check(put, batch=Batch(lengths=[tokens, tokens // 2]))
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 77])

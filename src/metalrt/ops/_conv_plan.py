@@ -11,7 +11,7 @@ _THREADS = 128
 _TAPS = 4
 _TILE_SIDE = 32
 _AHEAD = 8
-_LONGEST_RUN = 32
+_MOST_STEPS = 4  # of _AHEAD tokens, or of a tile, in a run
 
 
 def cut_into_runs(batch: Mapping[str, Any], tokens: int) -> tuple[dict[str, int], int]:
@@ -51,15 +51,16 @@ def plan_conv(planner: Planner, conv: Mapping[str, Any], only_from: int = 0) -> 
         fields["state_out"] = None
 
     token_major = x.unit_stride(2) and y.unit_stride(2)
-    if conv["width"] <= _TAPS and (token_major or batch["max_tokens"] <= _AHEAD):
-        blocks = ceil_div(conv["channels"], 4 * _THREADS)
-        # Long runs load the taps less often, but there must be enough to fill the GPU.
-        share = x.shape[0] * x.shape[1] * blocks // (8 * planner.target.cores)
-        fields["runs"], runs = cut_into_runs(batch, min(max(share, _AHEAD), _LONGEST_RUN))
+    if token_major or batch["max_tokens"] <= _AHEAD or conv["width"] > _TAPS:
+        kernel, channels, shortest = "conv_rows", 4 * _THREADS, _AHEAD
         kind = tuned_conv_type(conv) if holds_vectors(y, 2, 4) else ANY_FLOAT
-        out = ANY_FLOAT if kind == ANY_FLOAT else y.dtype.upper()
-        planner.dispatch("conv_rows", fields, (runs, blocks), _THREADS, Type=kind, Out=out)
     else:
-        fields["runs"], runs = cut_into_runs(batch, max(_TILE_SIDE, conv["width"] - 1))
-        blocks = ceil_div(conv["channels"], _TILE_SIDE)
-        planner.dispatch("conv_tiles", fields, (runs, blocks), _THREADS)
+        kernel, channels, shortest = "conv_tiles", _TILE_SIDE, _TILE_SIDE
+        kind = x.dtype.upper()
+    blocks = ceil_div(conv["channels"], channels)
+    # Long runs load the taps less often, but there must be enough to fill the GPU.
+    share = x.shape[0] * x.shape[1] * blocks // (8 * planner.target.cores)
+    tokens = max(min(share, _MOST_STEPS * shortest), shortest, conv["width"] - 1)
+    fields["runs"], runs = cut_into_runs(batch, tokens)
+    out = ANY_FLOAT if kind == ANY_FLOAT else y.dtype.upper()
+    planner.dispatch(kernel, fields, (runs, blocks), _THREADS, Type=kind, Out=out)

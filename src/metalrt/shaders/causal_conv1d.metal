@@ -23,7 +23,46 @@ inline void store_outputs(constant ConvParams &p, device uchar *y, long at, floa
             store_any(y, p.y.dtype, at + c * p.y.stride[2], sums[c]);
 }
 
-// For token-major arrays and W <= TAPS. A thread takes four channels through the run.
+inline float4 activated(constant ConvParams &p, float4 sums) {
+    return p.silu ? silu(sums) : sums;
+}
+
+// A run's outputs with the filters in registers, while the next tokens are on their way.
+template <int Type, int Out>
+inline void filter_run(constant ConvParams &p, ConvChannel source, uint4 bias_bits, Run run,
+                       int count, device uchar *y, long to) {
+    const FilterBits filter_bits = fetch_filter<Type>(source, run.first, count);
+    uint4 ahead[AHEAD];
+#pragma unroll
+    for (int t = 0; t < AHEAD; ++t)
+        ahead[t] = quad_bits<Type>(source.tokens, min(run.first + t, run.last - 1), count);
+    Filter filter = start_filter<Type>(source, filter_bits, run.first);
+    const float4 bias = from_bits(bias_bits, p.bias.dtype);
+#pragma unroll(1)
+    for (int first = run.first; first < run.last; first += AHEAD) {
+        uint4 bits[AHEAD];
+#pragma unroll
+        for (int t = 0; t < AHEAD; ++t)
+            bits[t] = ahead[t];
+        if (first + AHEAD < run.last) {
+#pragma unroll
+            for (int t = 0; t < AHEAD; ++t)
+                ahead[t] =
+                    quad_bits<Type>(source.tokens, min(first + AHEAD + t, run.last - 1), count);
+        }
+#pragma unroll
+        for (int t = 0; t < AHEAD; ++t) {
+            if (first + t >= run.last)
+                break;
+            const float4 inputs = from_quad<Type>(bits[t], source.tokens.dtype);
+            store_outputs<Out>(p, y, to + (first + t) * p.y.stride[1],
+                               activated(p, advance_filter(filter, inputs, bias)), count);
+        }
+    }
+}
+
+// For token-major arrays, short sequences and wide filters. A thread takes four channels through
+// the run.
 template <int Type, int Out>
 KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const device uchar *weight,
                       const device uchar *bias, const device uchar *state, device uchar *state_out,
@@ -42,38 +81,16 @@ KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const de
     if (conv.outputs && run.first < run.last) {
         const device uchar *past = conv.in_place ? (const device uchar *)state_out : state;
         const ConvChannel source = conv_channel<Type>(conv, x, weight, past, sequence, channel);
-        const FilterBits filter_bits = fetch_filter<Type>(source, run.first, count);
-        const uint4 bias_bits = conv.bias.present
-                                    ? gather_bits(strand(bias, conv.bias, 0, 0), channel, count)
-                                    : uint4(0u);
-        uint4 ahead[AHEAD];
-#pragma unroll
-        for (int t = 0; t < AHEAD; ++t)
-            ahead[t] = quad_bits<Type>(source.tokens, min(run.first + t, run.last - 1), count);
-
-        Filter filter = start_filter<Type>(source, filter_bits, run.first);
-        const float4 offset = from_bits(bias_bits, conv.bias.dtype);
-#pragma unroll(1)
-        for (int first = run.first; first < run.last; first += AHEAD) {
-            uint4 bits[AHEAD];
-#pragma unroll
-            for (int t = 0; t < AHEAD; ++t)
-                bits[t] = ahead[t];
-            if (first + AHEAD < run.last) {
-#pragma unroll
-                for (int t = 0; t < AHEAD; ++t)
-                    ahead[t] =
-                        quad_bits<Type>(source.tokens, min(first + AHEAD + t, run.last - 1), count);
-            }
-#pragma unroll
-            for (int t = 0; t < AHEAD; ++t) {
-                if (first + t >= run.last)
-                    break;
-                const float4 inputs = from_quad<Type>(bits[t], source.tokens.dtype);
-                const float4 sums = advance_filter(filter, inputs, offset);
-                store_outputs<Out>(conv, y, to + (first + t) * conv.y.stride[1],
-                                   conv.silu ? silu(sums) : sums, count);
-            }
+        const Strand biases = strand(bias, conv.bias, 0, 0);
+        const uint4 bias_bits = conv.bias.present ? gather_bits(biases, channel, count) : uint4(0u);
+        if (source.width <= TAPS) {
+            filter_run<Type, Out>(conv, source, bias_bits, run, count, y, to);
+        } else {
+            for (int t = run.first; t < run.last; ++t)
+                store_outputs<Out>(conv, y, to + t * conv.y.stride[1],
+                                   activated(conv, convolve(source, t, count,
+                                                            from_bits(bias_bits, conv.bias.dtype))),
+                                   count);
         }
     }
     if (p.only_from)
@@ -89,19 +106,36 @@ KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const de
 #define SIDE 32      // channels and tokens in a tile
 #define CELLS_EACH 8 // for each of 128 threads
 
+// An odd row length serves either direction without bank conflicts.
 struct ConvTile {
-    // An odd row length serves either direction without bank conflicts.
-    float inputs[SIDE][SIDE + TAPS - 1];
-    float taps[SIDE][TAPS + 1];
+    float inputs[SIDE][TAPS - 1 + SIDE];
+    float outputs[SIDE][SIDE + 1];
 };
 
-// Cell i of a thread, as (channel, token). Adjacent lanes take adjacent elements of the array.
-inline int2 tile_cell(constant Operand &array, int i, Place at) {
-    const int slow = int(at.simd) * CELLS_EACH + i;
-    return array.stride[1] == 1 ? int2(slow, int(at.lane)) : int2(int(at.lane), slow);
+// A thread's cells of a tile. Adjacent lanes take adjacent elements of the array.
+struct Cells {
+    bool by_channel;    // its cells are of one token, and otherwise of one channel
+    int channel, token; // of the first
+    int count;          // inside the array
+    long first, step;   // in elements, from the tile's corner
+};
+
+inline Cells cells_of(constant Operand &array, int channels, int tokens, Place at) {
+    const int lane = int(at.lane);
+    const int slow = int(at.simd) * CELLS_EACH;
+    Cells cells;
+    cells.by_channel = array.stride[1] == 1;
+    cells.channel = cells.by_channel ? slow : lane;
+    cells.token = cells.by_channel ? lane : slow;
+    const bool inside = lane < (cells.by_channel ? tokens : channels);
+    cells.count = inside ? (cells.by_channel ? channels : tokens) - slow : 0;
+    cells.first = cells.token * array.stride[1] + cells.channel * array.stride[2];
+    cells.step = array.stride[cells.by_channel ? 2 : 1];
+    return cells;
 }
 
-// Any layouts and any width, through threadgroup memory, TAPS taps at a time.
+// For W <= TAPS when x or y is channel-major. Tiles turn through threadgroup memory.
+template <int Type, int Out>
 KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const device uchar *weight,
                        const device uchar *bias, const device uchar *state, device uchar *state_out,
                        const device int *offsets, const device int *lengths,
@@ -112,77 +146,77 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
     const Sequence sequence = run.sequence;
     if (sequence.length < p.only_from)
         return;
-    const device uchar *past = conv.in_place ? (const device uchar *)state_out : state;
+    const int size = Type == FLOAT32 ? 4 : 2;
     const int base = int(at.group.y) * SIDE;
     const int channels = min(SIDE, conv.channels - base);
+    const long from = sequence.row * conv.x.stride[0] + sequence.start * conv.x.stride[1] +
+                      base * conv.x.stride[2];
     const long to = sequence.row * conv.y.stride[0] + sequence.start * conv.y.stride[1] +
                     base * conv.y.stride[2];
-    // Each SIMD group fetches one tap for every channel, and one of the inputs past the tile's
-    // edge.
+    // For the arithmetic, a lane takes a channel, and a SIMD group some of the tokens.
     const int own = min(int(at.lane), channels - 1);
-    const int edge = int(at.simd);
+    const int part = int(at.simd);
+    const int padding = TAPS - conv.width;
+    const device uchar *past = conv.in_place ? (const device uchar *)state_out : state;
     const ConvChannel mine = conv_channel<ANY_FLOAT>(conv, x, weight, past, sequence, base + own);
+    float taps[TAPS];
+#pragma unroll
+    for (int i = 0; i < TAPS; ++i)
+        taps[i] = value_at(mine.taps, max(i - padding, 0));
+    const float offset =
+        conv.bias.present ? value_at(strand(bias, conv.bias, 0, 0), base + own) : 0.0f;
 
-    for (int first = run.first; conv.outputs && first < run.last; first += SIDE) {
+#pragma unroll(1)
+    for (int first = run.first; first < run.last; first += SIDE) {
         const int tokens = min(SIDE, run.last - first);
-        float sums[CELLS_EACH];
+        const Cells in = cells_of(conv.x, channels, tokens, at);
+        const long corner = from + first * conv.x.stride[1] + in.first;
+        const Strand source = {x, corner * size, in.step * size, 0, Type};
+        uint bits[CELLS_EACH];
+#pragma unroll
+        for (int i = 0; i < CELLS_EACH; ++i)
+            bits[i] = i < in.count ? bits_at(source, i) : 0u;
+        if (part < TAPS - 1) {
+            const int position = first + part - (TAPS - 1);
+            const uint before = part >= padding ? input_bits(mine, position) : 0u;
+            tile.inputs[at.lane][part] = from_bits(before, input_dtype(mine, position));
+        }
+#pragma unroll
+        for (int i = 0; i < CELLS_EACH; ++i)
+            tile.inputs[in.channel + (in.by_channel ? i : 0)]
+                       [TAPS - 1 + in.token + (in.by_channel ? 0 : i)] = from_bits(bits[i], Type);
+        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);
+
+        float window[TAPS - 1 + CELLS_EACH];
+#pragma unroll
+        for (int i = 0; i < TAPS - 1 + CELLS_EACH; ++i)
+            window[i] = tile.inputs[at.lane][part * CELLS_EACH + i];
 #pragma unroll
         for (int i = 0; i < CELLS_EACH; ++i) {
-            const int channel = base + min(tile_cell(conv.y, i, at).x, channels - 1);
-            sums[i] = conv.bias.present ? value_at(strand(bias, conv.bias, 0, 0), channel) : 0.0f;
+            float sum = offset;
+#pragma unroll
+            for (int tap = 0; tap < TAPS; ++tap)
+                if (tap >= padding)
+                    sum = fma(taps[tap], window[i + tap], sum);
+            tile.outputs[at.lane][part * CELLS_EACH + i] = conv.silu ? silu(sum) : sum;
         }
-        for (int tap = 0; tap < conv.width; tap += TAPS) {
-            const int taps = min(TAPS, conv.width - tap);
-            const int origin = first + tap - (conv.width - 1);
-            const int last = origin + tokens + taps - 2;
-            uint bits[CELLS_EACH];
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+
+        const Cells out = cells_of(conv.y, channels, tokens, at);
+        const long target = to + first * conv.y.stride[1] + out.first;
 #pragma unroll
-            for (int i = 0; i < CELLS_EACH; ++i) {
-                const int2 cell = tile_cell(conv.x, i, at);
-                const int channel = base + min(cell.x, channels - 1);
-                bits[i] =
-                    input_bits(conv_channel<ANY_FLOAT>(conv, x, weight, past, sequence, channel),
-                               min(origin + cell.y, last));
-            }
-            const uint tap_bits = bits_at(mine.taps, tap + min(edge, taps - 1));
-            const int past_edge = min(origin + SIDE + edge, last);
-            const float beyond =
-                from_bits(input_bits(mine, past_edge), input_dtype(mine, past_edge));
-            tile.taps[at.lane][edge] = from_bits(tap_bits, mine.taps.dtype);
-            if (edge < TAPS - 1)
-                tile.inputs[at.lane][SIDE + edge] = beyond;
-#pragma unroll
-            for (int i = 0; i < CELLS_EACH; ++i) {
-                const int2 cell = tile_cell(conv.x, i, at);
-                tile.inputs[cell.x][cell.y] =
-                    from_bits(bits[i], input_dtype(mine, min(origin + cell.y, last)));
-            }
-            threadgroup_barrier(mem_flags::mem_threadgroup);
-#pragma unroll
-            for (int i = 0; i < CELLS_EACH; ++i) {
-                const int2 cell = tile_cell(conv.y, i, at);
-#pragma unroll
-                for (int j = 0; j < TAPS; ++j)
-                    if (j < taps)
-                        sums[i] =
-                            fma(tile.taps[cell.x][j], tile.inputs[cell.x][cell.y + j], sums[i]);
-            }
-            threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);
-        }
-#pragma unroll
-        for (int i = 0; i < CELLS_EACH; ++i) {
-            const int2 cell = tile_cell(conv.y, i, at);
-            if (cell.x < channels && cell.y < tokens)
-                store_any(y, conv.y.dtype,
-                          to + (first + cell.y) * conv.y.stride[1] + cell.x * conv.y.stride[2],
-                          conv.silu ? silu(sums[i]) : sums[i]);
-        }
+        for (int i = 0; i < CELLS_EACH; ++i)
+            if (i < out.count)
+                store_any(y, Out, target + i * out.step,
+                          tile.outputs[out.channel + (out.by_channel ? i : 0)]
+                                      [out.token + (out.by_channel ? 0 : i)]);
     }
     if (p.only_from || int(at.lane) >= channels)
         return;
-    for (int i = edge; conv.outputs && i < zero_count(run); i += TAPS)
-        store_any(y, conv.y.dtype,
-                  to + zero_position(run, i) * conv.y.stride[1] + own * conv.y.stride[2], 0.0f);
-    if (run.leads && at.simd == 0)
+#pragma unroll(1)
+    for (int i = part; i < zero_count(run); i += SIDE / CELLS_EACH)
+        store_any(y, Out, to + zero_position(run, i) * conv.y.stride[1] + own * conv.y.stride[2],
+                  0.0f);
+    if (run.leads && part == 0)
         advance_states<ANY_FLOAT, 1>(conv, x, state, state_out, sequence, base + own, 1);
 }

@@ -53,9 +53,8 @@ inline uint4 inputs_bits(ConvChannel channel, int position, int count) {
     return channel.fresh ? uint4(0u) : gather_bits(channel.past, position, count);
 }
 
-// The outputs of `count` neighbours at a position, for a filter of any width.
-inline float4 convolve(ConvChannel channel, int position, int count) {
-    float4 sums = float4(0.0f);
+// `sums` plus the outputs of `count` neighbours at a position, for a filter of any width.
+inline float4 convolve(ConvChannel channel, int position, int count, float4 sums) {
 #pragma unroll(1)
     for (int tap = 0; tap < channel.width; ++tap) {
         const int source = position + tap + 1 - channel.width;

@@ -66,7 +66,7 @@ inline void finish_feed(thread Feed<Tokens> &feed, int first, int tokens, thread
     for (int t = 0; t < Tokens; ++t) {
         float4 value;
         if (Fused && feed.source.width > TAPS) {
-            value = convolve(feed.source, first + min(t, tokens - 1), feed.count);
+            value = convolve(feed.source, first + min(t, tokens - 1), feed.count, float4(0.0f));
         } else {
             value = from_quad<Type>(feed.bits[t], feed.source.tokens.dtype);
             if (Fused)
