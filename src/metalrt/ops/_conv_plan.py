@@ -33,6 +33,15 @@ def holds_vectors(tensor: Tensor | None, axis: int, count: int) -> bool:
     return tensor.unit_stride(axis) and whole and starts >= count * tensor.itemsize
 
 
+def state_form(state: Tensor | None) -> int:
+    """The `enum StateForm` of a conv state."""
+    if state is None:
+        return 0
+    if state.shape[2] == _TAPS and state.strides[1] == _TAPS and holds_vectors(state, 2, _TAPS):
+        return 1
+    return 2 if holds_vectors(state, 1, 4) else 0
+
+
 def tuned_conv_type(conv: Mapping[str, Any]) -> str:
     """The `Type` for a kernel that reads these ConvParams; conv_channel.h has the conditions."""
     x, weight, state = conv["x"], conv["weight"], conv["state"]
@@ -47,6 +56,9 @@ def plan_conv(planner: Planner, conv: Mapping[str, Any], only_from: int = 0) -> 
     if y is None:
         y, batch = x, {**batch, "max_tokens": 0}  # each sequence gets just its leading run
     fields = {**conv, "conv": conv, "only_from": only_from}
+    fields.update(
+        state_form=state_form(conv["state"]), state_out_form=state_form(conv["state_out"])
+    )
     if only_from:
         fields["state_out"] = None
 

@@ -4,19 +4,28 @@ Short sequences take one fused kernel. Long ones take the convolution, the gates
 rule in turn. A last dispatch applies the norm to both, and advances the conv state.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from metalrt._plan.planner import Planner, ceil_div
 from metalrt._plan.tensor import Tensor
 from metalrt.ops._chunked import chunked_from, plan_chunked
-from metalrt.ops._conv_plan import cut_into_runs, plan_conv
+from metalrt.ops._conv_plan import (
+    ANY_FLOAT,
+    cut_into_runs,
+    holds_vectors,
+    plan_conv,
+    state_form,
+    tuned_conv_type,
+)
 from metalrt.ops._gating import plan_gating
 from metalrt.ops._sequences import is_uniform
 from metalrt.ops._steps_plan import plan_steps
 
 _THREADS = 128
-_NORM_RUN = 4
+_NORM_RUN = 8
+_NORM_SPAN = 128
 
 
 def _conv_fields(layer: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,14 +65,34 @@ def _plan_long(planner: Planner, rule: Mapping[str, Any], conv: Mapping[str, Any
     plan_chunked(planner, {**rule, **gates, **_split_heads(mixed, rule)})
 
 
+def _tuned_finish_type(layer: Mapping[str, Any], conv: Mapping[str, Any]) -> str:
+    aligned = holds_vectors(layer["z"], 3, 4) and holds_vectors(layer["y"], 3, 4)
+    fits = aligned and layer["z"].dtype == conv["x"].dtype and layer["value_dim"] <= _NORM_SPAN
+    return tuned_conv_type(conv) if fits else ANY_FLOAT
+
+
 def _plan_finish(planner: Planner, layer: Mapping[str, Any], conv: Mapping[str, Any]) -> None:
     batch = layer["batch"] if layer["outputs"] else {**layer["batch"], "max_tokens": 0}
-    runs, count = cut_into_runs(batch, _NORM_RUN if layer["chunked"] else 1)
+    kind = _tuned_finish_type(layer, conv)
     norm_groups = ceil_div(layer["value_heads"], _THREADS // 32) if layer["outputs"] else 0
-    fields = {**conv, **layer, "conv": conv, "runs": runs, "norm_groups": norm_groups}
-    fields.update(state=conv["state"], state_out=conv["state_out"])
-    groups = (count, norm_groups + ceil_div(layer["channels"], _THREADS))
-    planner.dispatch("gdn_finish", fields, groups, _THREADS)
+    busy = math.prod(layer["z"].shape[:2]) * norm_groups > _NORM_RUN * planner.target.cores
+    tokens = _NORM_RUN if busy and batch["max_tokens"] > 1 and kind != ANY_FLOAT else 1
+    runs, count = cut_into_runs(batch, tokens)
+    spread_shift = (count // max(batch["sequences"], 1) or 1).bit_length() - 1
+    fields = {
+        **conv,
+        **layer,
+        "conv": conv,
+        "state": conv["state"],
+        "state_out": conv["state_out"],
+        "state_form": state_form(conv["state_out"]),
+        "runs": runs,
+        "norm_groups": norm_groups,
+        "spread_shift": spread_shift,
+        "inverse_dim": 1 / layer["value_dim"],
+    }
+    groups = (count, norm_groups + ceil_div(layer["channels"], _THREADS << spread_shift))
+    planner.dispatch("gdn_finish", fields, groups, _THREADS, Type=kind, Tokens=tokens)
 
 
 def plan_layer(planner: Planner, layer: Mapping[str, Any]) -> None:

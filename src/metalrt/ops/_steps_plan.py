@@ -5,14 +5,14 @@ from typing import Any
 
 from metalrt._plan.planner import Planner, ceil_div
 from metalrt._plan.tensor import Tensor
-from metalrt.ops._conv_plan import ANY_FLOAT, holds_vectors, tuned_conv_type
+from metalrt.ops._conv_plan import ANY_FLOAT, holds_vectors, state_form, tuned_conv_type
+from metalrt.ops._decode_plan import can_decode, plan_decode
 
 _THREADS = 128
 _TEAMS = _THREADS // 8
 _WIDTHS = (64, 128, 256)  # keys are padded with zeros to one of these
 _WINDOW = 8
 _COLUMNS = 2
-_EARLY = False
 _NO_CONV = {
     **dict.fromkeys(("channels", "width", "history", "silu", "in_place", "outputs"), 0),
     **dict.fromkeys(("x", "y", "weight", "bias", "state", "state_out")),
@@ -47,23 +47,28 @@ def plan_steps(
     kind = ANY_FLOAT
     if whole and loads and stores:
         kind = _tuned_inputs_type(rule) if conv is None else tuned_conv_type(conv)
-    tokens = _WINDOW // 2 if kind == ANY_FLOAT else 1 if batch["max_tokens"] <= 1 else _WINDOW
+    if conv is None:
+        arrays = dict.fromkeys(("weight", "conv_state", "a_log", "dt_bias"))
+    else:
+        arrays = {**dict.fromkeys("qkv", conv["x"]), "weight": conv["weight"]}
+    if kind != ANY_FLOAT and can_decode(rule, conv):
+        plan_decode(planner, {**rule, **arrays}, conv, kind)
+        return
+
+    tokens = _WINDOW // 2 if kind == ANY_FLOAT else _WINDOW
     slice_shift = (ceil_div(rule["value_dim"], _TEAMS * columns) - 1).bit_length()
     group_size = rule["value_heads"] // rule["key_heads"]
     fields = {
         **rule,
+        **arrays,
         "rule": rule,
+        "conv": {**_NO_CONV, "batch": batch} if conv is None else conv,
+        "state_form": 0 if conv is None else state_form(conv["state"]),
         "group_size": group_size,
         "slice_shift": slice_shift,
         "loads_vectors": loads,
         "stores_vectors": stores,
     }
-    if conv is None:
-        fields.update(dict.fromkeys(("weight", "conv_state", "a_log", "dt_bias")))
-        fields["conv"] = {**_NO_CONV, "batch": batch}
-    else:
-        fields.update(dict.fromkeys("qkv", conv["x"]))
-        fields.update(conv=conv, weight=conv["weight"], conv_state=conv["state"])
     planner.dispatch(
         "delta_steps",
         fields,
@@ -71,7 +76,6 @@ def plan_steps(
         _THREADS,
         Type=kind,
         Keys=keys,
-        Early=_EARLY,
         Columns=columns,
         Tokens=tokens,
         AlongK=along_k,

@@ -11,16 +11,7 @@
 template <int Out>
 inline void store_outputs(constant ConvParams &p, device uchar *y, long at, float4 sums,
                           int count) {
-    if (Out == FLOAT32)
-        store4((device float *)y + at, sums);
-    if (Out == FLOAT16)
-        store4((device half *)y + at, sums);
-    if (Out == BFLOAT16)
-        store4((device bf16 *)y + at, sums);
-#pragma unroll
-    for (int c = 0; c < 4; ++c)
-        if (Out == ANY_FLOAT && c < count)
-            store_any(y, p.y.dtype, at + c * p.y.stride[2], sums[c]);
+    store_quad<Out>(y, p.y.dtype, at, p.y.stride[2], sums, count);
 }
 
 inline float4 activated(constant ConvParams &p, float4 sums) {
@@ -80,7 +71,8 @@ KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const de
 
     if (conv.outputs && run.first < run.last) {
         const device uchar *past = conv.in_place ? (const device uchar *)state_out : state;
-        const ConvChannel source = conv_channel<Type>(conv, x, weight, past, sequence, channel);
+        const ConvChannel source =
+            conv_channel<Type>(conv, x, weight, past, sequence, channel, p.state_form);
         const Strand biases = strand(bias, conv.bias, 0, 0);
         const uint4 bias_bits = conv.bias.present ? gather_bits(biases, channel, count) : uint4(0u);
         if (source.width <= TAPS) {
@@ -100,7 +92,8 @@ KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const de
         store_outputs<Out>(conv, y, to + zero_position(run, i) * conv.y.stride[1], float4(0.0f),
                            count);
     if (run.leads)
-        advance_states<Type, 4>(conv, x, state, state_out, sequence, channel, count);
+        advance_states<Type, 4>(conv, p.state_out_form, x, state, state_out, sequence, channel,
+                                count);
 }
 
 #define SIDE 32      // channels and tokens in a tile
@@ -158,7 +151,8 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
     const int part = int(at.simd);
     const int padding = TAPS - conv.width;
     const device uchar *past = conv.in_place ? (const device uchar *)state_out : state;
-    const ConvChannel mine = conv_channel<ANY_FLOAT>(conv, x, weight, past, sequence, base + own);
+    const ConvChannel mine =
+        conv_channel<ANY_FLOAT>(conv, x, weight, past, sequence, base + own, SCATTERED);
     float taps[TAPS];
 #pragma unroll
     for (int i = 0; i < TAPS; ++i)
@@ -218,5 +212,5 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
         store_any(y, Out, to + zero_position(run, i) * conv.y.stride[1] + own * conv.y.stride[2],
                   0.0f);
     if (run.leads && part == 0)
-        advance_states<ANY_FLOAT, 1>(conv, x, state, state_out, sequence, base + own, 1);
+        advance_states<ANY_FLOAT, 1>(conv, SCATTERED, x, state, state_out, sequence, base + own, 1);
 }

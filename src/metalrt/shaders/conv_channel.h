@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common.h"
-#include "params/causal_conv1d.h"
+#include "params/token_runs.h"
 #include "sequence.h"
 #include "strand.h"
 
@@ -17,13 +17,14 @@ struct ConvChannel {
     Strand past;   // from the end of the state, so its indices are negative
     Strand taps;
     int width;
+    int form; // of the state
     bool fresh;
 };
 
 template <int Type>
 inline ConvChannel conv_channel(constant ConvParams &p, const device uchar *x,
                                 const device uchar *weight, const device uchar *state,
-                                Sequence sequence, int channel) {
+                                Sequence sequence, int channel, int form) {
     const bool tuned = Type != ANY_FLOAT;
     const long first = sequence.row * p.x.stride[0] + sequence.start * p.x.stride[1];
     const long end = sequence.slot * p.state.stride[0] + p.history * p.state.stride[2];
@@ -31,7 +32,9 @@ inline ConvChannel conv_channel(constant ConvParams &p, const device uchar *x,
         strand<Type>(x, p.x, first + channel * (tuned ? 1 : p.x.stride[2]), 1, 2),
         strand<Type>(state, p.state, end + channel * p.state.stride[1], 2, 1),
         strand<Type>(weight, p.weight, channel * (tuned ? TAPS : p.weight.stride[0]), 1, 0),
-        tuned ? TAPS : p.width, sequence.fresh};
+        tuned ? TAPS : p.width,
+        tuned ? form : int(SCATTERED),
+        sequence.fresh};
     return result;
 }
 
@@ -48,9 +51,8 @@ inline int input_dtype(ConvChannel channel, int position) {
 
 // The same for `count` neighbours.
 inline uint4 inputs_bits(ConvChannel channel, int position, int count) {
-    if (position >= 0)
-        return gather_bits(channel.tokens, position, count);
-    return channel.fresh ? uint4(0u) : gather_bits(channel.past, position, count);
+    const Strand source = position >= 0 ? channel.tokens : channel.past;
+    return position < 0 && channel.fresh ? uint4(0u) : gather_bits(source, position, count);
 }
 
 // `sums` plus the outputs of `count` neighbours at a position, for a filter of any width.
@@ -85,11 +87,23 @@ inline FilterBits fetch_filter(ConvChannel channel, int position, int count) {
 #pragma unroll
     for (int i = 0; i < TAPS - 1; ++i)
         bits.before[i] = uint4(0u);
-    if (position > 0) {
+    if (position > 0 || (!channel.fresh && channel.form == BY_INPUT)) {
+        const Strand source = position > 0 ? channel.tokens : channel.past;
 #pragma unroll
         for (int i = 0; i < TAPS - 1; ++i)
             if (i >= padding)
-                bits.before[i] = quad_bits<Type>(channel.tokens, position + i + 1 - TAPS, count);
+                bits.before[i] =
+                    unpacked<Type>(quad_bits<Type>(source, position + i + 1 - TAPS, count));
+    } else if (!channel.fresh && channel.form == BY_CHANNEL) {
+        const int size = Type == FLOAT32 ? 4 : 2;
+        const Strand source = {channel.past.base, channel.past.start, TAPS * size, 0, Type};
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+            const uint4 inputs = unpacked<Type>(quad_bits<Type>(source, c - 1, count));
+#pragma unroll
+            for (int i = 0; i < TAPS - 1; ++i)
+                bits.before[i][c] = inputs[i + 1];
+        }
     } else if (!channel.fresh) {
 #pragma unroll
         for (int i = 0; i < TAPS - 1; ++i)
@@ -118,8 +132,7 @@ inline Filter start_filter(ConvChannel channel, FilterBits bits, int position) {
     }
 #pragma unroll
     for (int i = 0; i < TAPS - 1; ++i)
-        filter.before[i] = position > 0 ? from_quad<Type>(bits.before[i], channel.tokens.dtype)
-                                        : from_bits(bits.before[i], channel.past.dtype);
+        filter.before[i] = from_bits(bits.before[i], input_dtype(channel, position - 1));
     return filter;
 }
 
@@ -137,13 +150,16 @@ inline float4 advance_filter(thread Filter &filter, float4 inputs, float4 sums) 
 
 // Moves the states of up to four neighbours on by the kept tokens. In place this is safe, since
 // each input moves towards the front, and is loaded before anything is stored behind it.
+// `form` is that of the output state.
 template <int Type, int Most>
-inline void advance_states(constant ConvParams &p, const device uchar *x, const device uchar *state,
-                           device uchar *state_out, Sequence sequence, int channel, int count) {
+inline void advance_states(constant ConvParams &p, int form, const device uchar *x,
+                           const device uchar *state, device uchar *state_out, Sequence sequence,
+                           int channel, int count) {
     if (!writes_state(sequence, p.in_place != 0))
         return;
+    const bool tuned = Type != ANY_FLOAT;
     const device uchar *source = p.in_place ? (const device uchar *)state_out : state;
-    const ConvChannel from = conv_channel<Type>(p, x, x, source, sequence, channel);
+    const ConvChannel from = conv_channel<Type>(p, x, x, source, sequence, channel, SCATTERED);
     const Strand to =
         strand<Type>(x, p.state_out,
                      sequence.slot * p.state_out.stride[0] + channel * p.state_out.stride[1], 2, 1);
@@ -155,17 +171,28 @@ inline void advance_states(constant ConvParams &p, const device uchar *x, const 
 #pragma unroll
         for (int i = 0; i < TAPS; ++i)
             bits[i] = inputs_bits(from, position + min(i, last), count);
+        if (tuned && form == BY_CHANNEL) {
+#pragma unroll
+            for (int c = 0; c < Most; ++c)
+                store_quad_bits<Type>(state_out + (to.start + c * to.gap),
+                                      uint4(bits[0][c], bits[1][c], bits[2][c], bits[3][c]));
+            return;
+        }
 #pragma unroll
         for (int i = 0; i < TAPS; ++i) {
+            if (i > last)
+                break;
             device uchar *at = state_out + (to.start + (first + i) * to.step);
+            if (tuned && Most == 4 && form == BY_INPUT) {
+                store_quad_bits<Type>(at, bits[i]);
+                continue;
+            }
 #pragma unroll
             for (int c = 0; c < Most; ++c) {
-                if (i > last || c >= count)
-                    continue;
-                if (to.dtype == FLOAT32)
+                if (c < count && to.dtype == FLOAT32)
                     *(device float *)(at + c * to.gap) =
                         from_bits(bits[i][c], input_dtype(from, position + i));
-                else
+                else if (c < count)
                     *(device ushort *)(at + c * to.gap) = ushort(bits[i][c]);
             }
         }

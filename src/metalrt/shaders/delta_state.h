@@ -44,6 +44,13 @@ struct StateShare {
     float4 rows[Columns][Keys / BAND];
 };
 
+template <int Keys, int Columns>
+inline void clear_share(thread StateShare<Keys, Columns> &share) {
+#pragma unroll
+    for (int i = 0; i < Columns * Keys / BAND; ++i)
+        share.rows[i % Columns][i / Columns] = float4(0.0f);
+}
+
 // Where a lane's share lies in a state array.
 struct SharePlace {
     long first;
@@ -71,8 +78,10 @@ inline void load_share(thread StateShare<Keys, Columns> &share, const device flo
                     continue;
                 }
                 const device float *row = at + (band * BAND + i) * place.row_step;
-                const float4 values =
-                    Columns == 4 ? load4(row) : float4(*(const device float2 *)row, 0.0f, 0.0f);
+                const float4 values = Columns == 4 ? load4(row)
+                                      : Columns == 2
+                                          ? float4(*(const device float2 *)row, 0.0f, 0.0f)
+                                          : float4(*row);
 #pragma unroll
                 for (int c = 0; c < Columns; ++c)
                     share.rows[c][band][i] = values[c];
@@ -115,6 +124,8 @@ inline void store_share(thread StateShare<Keys, Columns> &share, device float *s
                     values[c] = share.rows[c][band][i];
                 if (Columns == 4)
                     store4(row, values);
+                else if (Columns == 1)
+                    *row = values.x;
                 else
                     *(device float2 *)row = float2(values.x, values.y);
             }
@@ -132,49 +143,119 @@ inline void store_share(thread StateShare<Keys, Columns> &share, device float *s
     }
 }
 
+// Before tokens are stepped through, each SIMD group prepares one kind of input.
+enum Feeder { QUERIES, KEYS, VALUES, GATES };
+
 // One token, for a slice of `Width` columns. q has the op's scale in it.
 template <int Keys, int Width>
 struct Token {
     float4 inputs[(2 * Keys + Width) / 4]; // q, k and v
-    float o[Width];
-    float2 gates; // exp(g) and beta
+    float2 gates;                          // exp(g) and beta
 };
 
-// The output is read from the old state, as o = decay * S^T q + (k . q) * delta, so that all the
-// sums over K share one round of shuffles.
-template <int Keys, int Columns, int Width>
-inline void delta_step(thread StateShare<Keys, Columns> &share,
-                       threadgroup Token<Keys, Width> &token, Teammate me) {
+// What scales q or k to unit length, given this lane's part of its squares.
+inline float l2norm_factor(float squares) {
+    return rsqrt(simd_sum(squares) + 1e-6f);
+}
+
+// A step has three parts: member_sums, then adding them up over the team, then finish_step. The
+// output is read from the old state, as o = decay * S^T q + (k . q) * delta, so that all the sums
+// over K are added up at once.
+template <int Keys, int Columns>
+struct StepSums {
     float4 k[Keys / BAND];
-    float recalled[Columns], read[Columns];
-    float overlap = 0.0f;
+    float recalled[Columns], read[Columns]; // S^T k and S^T q
+    float overlap;                          // k . q
+};
+
+template <int Keys, int Columns, int Width>
+inline StepSums<Keys, Columns> member_sums(thread StateShare<Keys, Columns> &share,
+                                           threadgroup Token<Keys, Width> &token, Teammate me) {
+    StepSums<Keys, Columns> sums;
 #pragma unroll
     for (int band = 0; band < Keys / BAND; ++band) {
-        k[band] = token.inputs[Keys / 4 + band * TEAM + me.member];
         const float4 q = token.inputs[band * TEAM + me.member];
-        overlap = dot_onto(overlap, k[band], q);
+        const float4 k = token.inputs[Keys / 4 + band * TEAM + me.member];
+        sums.k[band] = k;
+        sums.overlap = dot_onto(band ? sums.overlap : 0.0f, k, q);
 #pragma unroll
         for (int c = 0; c < Columns; ++c) {
-            recalled[c] = dot_onto(band ? recalled[c] : 0.0f, share.rows[c][band], k[band]);
-            read[c] = dot_onto(band ? read[c] : 0.0f, share.rows[c][band], q);
+            sums.recalled[c] = dot_onto(band ? sums.recalled[c] : 0.0f, share.rows[c][band], k);
+            sums.read[c] = dot_onto(band ? sums.read[c] : 0.0f, share.rows[c][band], q);
         }
     }
-    overlap = team_sum(overlap, me);
-    const float decay = token.gates.x;
-    const threadgroup float *values =
-        (const threadgroup float *)token.inputs + 2 * Keys + me.team * Columns;
-    float outputs[Columns];
+    return sums;
+}
+
+template <int Keys, int Columns>
+inline void add_by_shuffles(thread StepSums<Keys, Columns> &sums, Teammate me) {
 #pragma unroll
     for (int c = 0; c < Columns; ++c) {
-        const float delta = token.gates.y * fma(-decay, team_sum(recalled[c], me), values[c]);
-        outputs[c] = fma(overlap, delta, decay * team_sum(read[c], me));
-#pragma unroll
-        for (int band = 0; band < Keys / BAND; ++band)
-            share.rows[c][band] = fma(k[band], float4(delta), share.rows[c][band] * decay);
+        sums.recalled[c] = team_sum(sums.recalled[c], me);
+        sums.read[c] = team_sum(sums.read[c], me);
     }
-    if (me.member == 0) {
+    sums.overlap = team_sum(sums.overlap, me);
+}
+
+template <int Width>
+struct TeamSums {
+    float recalled[TEAM][Width], read[TEAM][Width], overlap[TEAM];
+};
+
+// In the order of team_sum.
+inline float tree_sum(const threadgroup float *x, int step) {
+    return ((x[0] + x[step]) + (x[2 * step] + x[3 * step])) +
+           ((x[4 * step] + x[5 * step]) + (x[6 * step] + x[7 * step]));
+}
+
+// For a team that spans SIMD groups. Only a member that `answers` gets what the output needs.
+template <int Keys, int Columns, int Width>
+inline void add_through_memory(thread StepSums<Keys, Columns> &sums,
+                               threadgroup TeamSums<Width> &all, Teammate me, bool answers) {
+    const int column = me.team * Columns;
+#pragma unroll
+    for (int c = 0; c < Columns; ++c) {
+        all.recalled[me.member][column + c] = sums.recalled[c];
+        all.read[me.member][column + c] = sums.read[c];
+    }
+    if (me.team == 0)
+        all.overlap[me.member] = sums.overlap;
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+#pragma unroll
+    for (int c = 0; c < Columns; ++c)
+        sums.recalled[c] = tree_sum((const threadgroup float *)all.recalled + column + c, Width);
+    if (!answers)
+        return;
+#pragma unroll
+    for (int c = 0; c < Columns; ++c)
+        sums.read[c] = tree_sum((const threadgroup float *)all.read + column + c, Width);
+    sums.overlap = tree_sum(all.overlap, 1);
+}
+
+// Updates the state if it `advances`, and stores the first `answers` outputs from element `at` of
+// o.
+template <int Keys, int Columns, int Width>
+inline void finish_step(thread StateShare<Keys, Columns> &share,
+                        thread StepSums<Keys, Columns> &sums, threadgroup Token<Keys, Width> &token,
+                        Teammate me, bool advances, int answers, device uchar *o, int dtype,
+                        long at) {
+    const float2 gates = token.gates;
+    const float decay = gates.x;
+    const threadgroup float *values =
+        (const threadgroup float *)token.inputs + 2 * Keys + me.team * Columns;
+    float deltas[Columns];
+#pragma unroll
+    for (int c = 0; c < Columns; ++c) {
+        deltas[c] = gates.y * fma(-decay, sums.recalled[c], values[c]);
+        if (c < answers)
+            store_any(o, dtype, at + c, fma(sums.overlap, deltas[c], decay * sums.read[c]));
+    }
+    if (!advances)
+        return;
+#pragma unroll
+    for (int band = 0; band < Keys / BAND; ++band) {
 #pragma unroll
         for (int c = 0; c < Columns; ++c)
-            token.o[me.team * Columns + c] = outputs[c];
+            share.rows[c][band] = fma(sums.k[band], float4(deltas[c]), share.rows[c][band] * decay);
     }
 }

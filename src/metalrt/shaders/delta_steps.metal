@@ -12,9 +12,6 @@
 
 #define THREADS 128
 
-// Before a window of tokens is stepped through, each SIMD group prepares one kind of input.
-enum Feeder { QUERIES, KEYS, VALUES, GATES };
-
 template <int Keys, int Columns, int Tokens>
 struct StepWindow {
     Token<Keys, THREADS / TEAM * Columns> tokens[Tokens];
@@ -35,7 +32,7 @@ inline ConvChannel plain_source(const device uchar *array, constant Operand &lay
     const long first = sequence.row * layout.stride[0] + sequence.start * layout.stride[1];
     const Strand tokens =
         strand<Type>(array, layout, first + head * layout.stride[2] + element, 1, 3);
-    const ConvChannel source = {tokens, tokens, tokens, 0, true};
+    const ConvChannel source = {tokens, tokens, tokens, 0, SCATTERED, true};
     return source;
 }
 
@@ -89,18 +86,6 @@ inline uint gate_bits(const device uchar *array, constant Operand &layout, int r
                    token);
 }
 
-// exp(g) and beta.
-template <bool Fused>
-inline float2 finish_gates(constant DeltaStepParams &p, GateBits bits) {
-    const float g = from_bits(bits.g, p.rule.g.dtype);
-    const float beta = from_bits(bits.beta, p.rule.beta.dtype);
-    if (!Fused)
-        return float2(exp(g), beta);
-    const float rate = -exp(from_bits(bits.a_log, p.a_log.dtype));
-    return float2(exp(rate * softplus(g + from_bits(bits.dt_bias, p.dt_bias.dtype))),
-                  sigmoid(beta));
-}
-
 template <int Type, int Keys, bool AlongK>
 inline SharePlace share_place(constant DeltaRuleParams &rule, constant Operand &state, int slot,
                               int head, int row, int column, bool vectors) {
@@ -117,8 +102,8 @@ inline SharePlace share_place(constant DeltaRuleParams &rule, constant Operand &
     return place;
 }
 
-// `Tokens` is 1 only if no sequence is longer, and otherwise at least TAPS - 1.
-template <int Type, int Keys, int Columns, int Tokens, bool AlongK, bool Fused, bool Early>
+// `Tokens` is at least TAPS - 1.
+template <int Type, int Keys, int Columns, int Tokens, bool AlongK, bool Fused>
 KERNEL void
 delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uchar *k,
             const device uchar *v, const device uchar *g, const device uchar *beta,
@@ -150,20 +135,17 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uch
     const Teammate me = teammate(AlongK, at);
     const int first_column = slice + me.team * Columns;
     StateShare<Keys, Columns> share;
-#pragma unroll
-    for (int i = 0; i < Columns * Keys / BAND; ++i)
-        share.rows[i % Columns][i / Columns] = float4(0.0f);
-    if (Early && works && !sequence.fresh)
+    clear_share(share);
+    if (works && !sequence.fresh)
         load_share<AlongK>(share, rule.in_place ? (const device float *)state_out : state,
                            share_place<Type, Keys, AlongK>(rule, rule.state, sequence.slot, head,
                                                            4 * me.member, first_column,
                                                            p.loads_vectors != 0));
 
-    // Whole rows of the slice go out together, THREADS / slice_width tokens at a time.
-    const int out_column = int(at.index % uint(slice_width));
-    const int out_token = int(at.index / uint(slice_width));
-    const bool writes_outputs = rule.outputs && out_column < columns;
-    const long out = sequence.row * rule.o.stride[0] + head * rule.o.stride[2] + slice + out_column;
+    const int own_columns = tuned ? Columns : clamped(rule.value_dim - first_column, 0, Columns);
+    const int out_type = Fused ? FLOAT32 : tuned ? Type : rule.o.dtype;
+    const long out = sequence.row * rule.o.stride[0] + head * rule.o.stride[2] + first_column;
+    const int answers = rule.outputs && me.member == 0 ? own_columns : 0;
 
 #pragma unroll(1)
     for (int first = 0; works; first += Tokens) {
@@ -181,9 +163,9 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uch
                 const int own =
                     feeder == VALUES ? head * rule.value_dim + slice : key_head * key_dim;
                 if (Fused)
-                    feed[i].source =
-                        conv_channel<Type>(p.conv, q, weight, conv_state, sequence,
-                                           feeder * rule.key_heads * key_dim + own + element);
+                    feed[i].source = conv_channel<Type>(
+                        p.conv, q, weight, conv_state, sequence,
+                        feeder * rule.key_heads * key_dim + own + element, p.state_form);
                 else if (feeder == VALUES)
                     feed[i].source = plain_source<Type>(v, rule.v, sequence, head, slice + element);
                 else if (feeder == KEYS)
@@ -202,13 +184,6 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uch
             }
         }
 
-        // The state is asked for last, so that the inputs are prepared while it arrives.
-        if (!Early && first == 0 && !sequence.fresh)
-            load_share<AlongK>(share, rule.in_place ? (const device float *)state_out : state,
-                               share_place<Type, Keys, AlongK>(rule, rule.state, sequence.slot,
-                                                               head, 4 * me.member, first_column,
-                                                               p.loads_vectors != 0));
-
         if (feeds) {
             float4 values[feeds_each][Tokens];
 #pragma unroll
@@ -225,7 +200,7 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uch
 #pragma unroll
                     for (int i = 0; i < feeds_each; ++i)
                         squares = dot_onto(squares, values[i][t], values[i][t]);
-                    factors[t] *= rsqrt(simd_sum(squares) + 1e-6f);
+                    factors[t] *= l2norm_factor(squares);
                 }
             }
 #pragma unroll
@@ -238,7 +213,9 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uch
                     window.tokens[t].inputs[feeder * (Keys / 4) + quad] = values[i][t] * factors[t];
             }
         } else if (has_gates) {
-            window.tokens[lane].gates = finish_gates<Fused>(p, gates);
+            window.tokens[lane].gates = decay_and_beta<Fused>(
+                from_bits(gates.g, rule.g.dtype), from_bits(gates.beta, rule.beta.dtype),
+                from_bits(gates.a_log, p.a_log.dtype), from_bits(gates.dt_bias, p.dt_bias.dtype));
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
@@ -253,26 +230,21 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uch
             }
             if (t >= tokens)
                 break;
-            delta_step(share, window.tokens[Tokens == 1 ? 0 : t], me);
+            StepSums<Keys, Columns> sums = member_sums(share, window.tokens[t], me);
+            add_by_shuffles(sums, me);
+            finish_step(share, sums, window.tokens[t], me, true, answers, o, out_type,
+                        out + (sequence.start + first + t) * rule.o.stride[1]);
         }
-        threadgroup_barrier(mem_flags::mem_threadgroup);
-
-#pragma unroll(1)
-        for (int t = out_token; writes_outputs && t < tokens; t += THREADS / slice_width)
-            store_any(o,
-                      Fused   ? FLOAT32
-                      : tuned ? Type
-                              : rule.o.dtype,
-                      out + (sequence.start + first + t) * rule.o.stride[1],
-                      window.tokens[t].o[out_column]);
-        if (Tokens == 1 || first + Tokens >= steps)
+        if (first + Tokens >= steps)
             break;
+        threadgroup_barrier(mem_flags::mem_threadgroup);
     }
 
-    const int gaps_end = !Fused && writes_outputs ? sequence.end - sequence.length : 0;
+    const int gaps_end = !Fused && rule.outputs ? sequence.end - sequence.length : 0;
 #pragma unroll(1)
-    for (int t = sequence.begin + out_token; t < gaps_end; t += THREADS / slice_width) {
+    for (int t = sequence.begin + me.member; t < gaps_end; t += TEAM) {
         const int position = t < sequence.start ? t : t + sequence.length;
-        store_any(o, rule.o.dtype, out + position * rule.o.stride[1], 0.0f);
+        for (int c = 0; c < own_columns; ++c)
+            store_any(o, out_type, out + position * rule.o.stride[1] + c, 0.0f);
     }
 }

@@ -29,3 +29,11 @@ inline float silu(float x) {
 inline float4 silu(float4 x) {
     return float4(silu(x.x), silu(x.y), silu(x.z), silu(x.w));
 }
+
+// exp(g) and beta, from g and beta themselves, or if `Logits` from the layer's a and b.
+template <bool Logits>
+inline float2 decay_and_beta(float g, float beta, float a_log, float dt_bias) {
+    if (!Logits)
+        return float2(exp(g), beta);
+    return float2(exp(-exp(a_log) * softplus(g + dt_bias)), sigmoid(beta));
+}

@@ -42,6 +42,11 @@ inline Sequence sequence_at(constant BatchParams &batch, const device int *offse
                             const device int *lengths, const device int *slots,
                             const device int *fresh, const device int *keep, int i, int lane) {
     Sequence sequence = {i, 0, 0, batch.tokens, batch.tokens, 0, i, batch.all_fresh != 0};
+    const int steps = batch.offsets_step & batch.lengths_step & batch.slots_step;
+    if ((steps & batch.fresh_step & batch.keep_step) < 0 && i < batch.pool) {
+        sequence.kept = batch.tokens; // whole rows, which a decode step should not wait to learn
+        return sequence;
+    }
     if (batch.offsets_step >= 0) {
         int start = 0;
 #ifdef KERNEL

@@ -84,3 +84,36 @@ inline float4 from_quad(uint4 bits, int dtype) {
             uint4(bits.x << 16, bits.x & 0xffff0000u, bits.y << 16, bits.y & 0xffff0000u));
     return from_bits(bits, dtype);
 }
+
+// The elements of the result of quad_bits, as gather_bits gives them.
+template <int Type>
+inline uint4 unpacked(uint4 bits) {
+    if (Type == FLOAT16 || Type == BFLOAT16)
+        return uint4(bits.x & 0xffffu, bits.x >> 16, bits.y & 0xffffu, bits.y >> 16);
+    return bits;
+}
+
+// Stores four elements of the tuned dtype, given as their bits, to an aligned address.
+template <int Type>
+inline void store_quad_bits(device uchar *at, uint4 bits) {
+    if (Type == FLOAT32)
+        *(device uint4 *)at = bits;
+    else
+        *(device uint2 *)at = uint2(bits.x | (bits.y << 16), bits.z | (bits.w << 16));
+}
+
+// Stores `count` values, `gap` elements apart. In the tuned layout they are four, and adjacent.
+template <int Type>
+inline void store_quad(device uchar *array, int dtype, long at, long gap, float4 values,
+                       int count) {
+    if (Type == FLOAT32)
+        store4((device float *)array + at, values);
+    if (Type == FLOAT16)
+        store4((device half *)array + at, values);
+    if (Type == BFLOAT16)
+        store4((device bf16 *)array + at, values);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+        if (Type == ANY_FLOAT && i < count)
+            store_any(array, dtype, at + i * gap, values[i]);
+}
