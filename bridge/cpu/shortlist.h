@@ -72,6 +72,30 @@ struct SetLanes {
 };
 constexpr SetLanes SET_LANES;
 
+// Does second(word, first(word)) for each word, each step for several words at a time, so that the
+// loads for one word need not wait to learn where the word before it is stored.
+template <typename First, typename Second>
+MRT_INLINE void in_batches(const uint64_t *words, int count, First first, Second second) {
+    constexpr int BATCH = 4;
+    int done = 0;
+    for (; done + BATCH <= count; done += BATCH) {
+        uint64_t batch[BATCH];
+        int32_t results[BATCH];
+        MRT_UNROLL
+        for (int i = 0; i < BATCH; ++i)
+            batch[i] = words[done + i];
+        __asm__("" ::: "memory"); // or the compiler sinks each load to its use
+        MRT_UNROLL
+        for (int i = 0; i < BATCH; ++i)
+            results[i] = first(batch[i]);
+        MRT_UNROLL
+        for (int i = 0; i < BATCH; ++i)
+            second(batch[i], results[i]);
+    }
+    for (; done < count; ++done)
+        second(words[done], first(words[done]));
+}
+
 // The scores that may still be among the k best, in the order in which they came.
 class Shortlist {
   public:
@@ -192,8 +216,9 @@ class Shortlist {
     bool sort_by_byte(const uint64_t *from, uint64_t *to, int shift) const {
         const int total = count;
         int32_t starts[256] = {};
-        for (int i = 0; i < total; ++i)
-            ++starts[uint8_t(from[i] >> shift)];
+        in_batches(
+            from, total, [&](uint64_t word) { return ++starts[uint8_t(word >> shift)]; },
+            [](uint64_t, int32_t) {});
         if (starts[uint8_t(from[0] >> shift)] == total)
             return false;
         for (int32_t byte = 0, sum = 0; byte < 256; ++byte) {
@@ -201,8 +226,9 @@ class Shortlist {
             starts[byte] = sum;
             sum += here;
         }
-        for (int i = 0; i < total; ++i)
-            to[starts[uint8_t(from[i] >> shift)]++] = from[i];
+        in_batches(
+            from, total, [&](uint64_t word) { return starts[uint8_t(word >> shift)]++; },
+            [&](uint64_t word, int32_t place) { to[place] = word; });
         return true;
     }
 
