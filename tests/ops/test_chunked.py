@@ -7,6 +7,7 @@ import metalrt
 from metalrt import Batch
 from metalrt._doctor.gdn_inputs import Heads, rule_inputs
 from metalrt._plan.op import make_plan
+from metalrt._plan.plan import Target
 from metalrt._plan.tensor import Tensor
 from metalrt.ops._delta_rule import _DeltaRule
 from tests import standin
@@ -92,17 +93,21 @@ def test_float16_inputs_with_intermediates_out_of_its_range(put, rng, state_size
     problem.check(put, method="chunked", qk_l2norm=True, scale=1 / state_size)
 
 
-def test_scratch_grows_with_the_tokens_not_with_the_sequences(gpu, rng):
-    def held(decodes):
+@pytest.mark.parametrize("kind", ["metal", "cuda"])
+def test_scratch_grows_with_the_tokens_not_with_the_sequences(rng, kind):
+    target = Target(kind, 32, has_matrix=True, has_bfloat=True)
+
+    def bytes_per_token(decodes):
         offsets = np.cumsum([0, 512] + [1] * decodes, dtype=np.int32)
         arrays = rule_inputs(rng, (1, offsets[-1]), NARROW, "bfloat16", slots=decodes + 1)
         tensors = [Tensor.packed("x", i, x.shape, x.dtype.name) for i, x in enumerate(arrays)]
         tensors += [None, Tensor.packed("offsets", 7, offsets.shape, "int32"), *[None] * 5]
         options = (None, True, "grouped", "auto", True, None)
-        plan = make_plan(_DeltaRule(), gpu._registry.target, tensors, options)
-        return sum(tensor.size * tensor.itemsize for tensor in plan.scratch)
+        plan = make_plan(_DeltaRule(), target, tensors, options)
+        return sum(tensor.size * tensor.itemsize for tensor in plan.scratch) / offsets[-1]
 
-    assert 0 < held(512) <= 4 * held(0)
+    # A record for each decode step would make it 16 times as much.
+    assert 0 < bytes_per_token(512) <= 3 * bytes_per_token(0)
 
 
 @pytest.mark.standin
