@@ -10,6 +10,7 @@ from metalrt.ops._conv_plan import state_form
 
 _THREADS = 128
 _COLUMNS = 2
+_EARLY = True
 _GRID_ROWS = 32768
 _MOST_HEADS = 2**15  # for which `head_inverse` is exact
 _MOST_KEYS = 128
@@ -70,7 +71,6 @@ def plan_decode(
         "inputs": [_token_steps(rule[name]) for name in "qkv"],
         "slot_step": state.strides[0],
         "head_step": state.strides[1],
-        "line_step": state.strides[3 if along_k else 2],
         "slice_shift": slice_shift,
         "head_inverse": ceil_div(2**31, divisor),
         "g_dtype": CODES[rule["g"].dtype],
@@ -84,6 +84,8 @@ def plan_decode(
         _THREADS,
         Type=kind,
         Keys=rule["key_dim"],
+        Line=state.strides[3 if along_k else 2],
+        Early=_EARLY,
         Columns=_COLUMNS,
         Threads=_THREADS,
         AlongK=along_k,

@@ -45,7 +45,9 @@ def plan_steps(
     loads, stores = (_moves_vectors(x, along_k, columns) for x in (state, rule["state_out"]))
     whole = rule["key_dim"] == keys and rule["value_dim"] % (_TEAMS * columns) == 0
     kind = ANY_FLOAT
-    if whole and loads and stores:
+    line = rule["key_dim" if along_k else "value_dim"]
+    dense = all(x.strides[3 if along_k else 2] == line for x in (state, rule["state_out"]))
+    if whole and dense and loads and stores:
         kind = _tuned_inputs_type(rule) if conv is None else tuned_conv_type(conv)
     if conv is None:
         arrays = dict.fromkeys(("weight", "conv_state", "a_log", "dt_bias"))
@@ -76,6 +78,7 @@ def plan_steps(
         _THREADS,
         Type=kind,
         Keys=keys,
+        Line=0 if kind == ANY_FLOAT else line,
         Columns=columns,
         Tokens=tokens,
         AlongK=along_k,

@@ -69,8 +69,9 @@ inline float4 convolve(ConvChannel channel, int position, int count, float4 sums
 
 // What the filters of four neighbours need before they can start at some position.
 struct FilterBits {
-    uint4 taps[TAPS]; // in the tuned layout by channel, and otherwise by tap
-    uint4 before[TAPS - 1];
+    uint4 taps[TAPS];   // in the tuned layout by channel, and otherwise by tap
+    uint4 before[TAPS]; // as `form` says
+    int form;
 };
 
 // The position is 0, or at least TAPS - 1, so the inputs before it lie all in the state or all in
@@ -85,30 +86,29 @@ inline FilterBits fetch_filter(ConvChannel channel, int position, int count) {
     for (int i = 0; i < TAPS; ++i)
         bits.taps[i] = i >= padding ? quad_bits<Type>(channel.taps, i - padding, count) : uint4(0u);
 #pragma unroll
-    for (int i = 0; i < TAPS - 1; ++i)
+    for (int i = 0; i < TAPS; ++i)
         bits.before[i] = uint4(0u);
-    if (position > 0 || (!channel.fresh && channel.form == BY_INPUT)) {
-        const Strand source = position > 0 ? channel.tokens : channel.past;
-#pragma unroll
-        for (int i = 0; i < TAPS - 1; ++i)
-            if (i >= padding)
-                bits.before[i] =
-                    unpacked<Type>(quad_bits<Type>(source, position + i + 1 - TAPS, count));
-    } else if (!channel.fresh && channel.form == BY_CHANNEL) {
+    bits.form = position > 0 ? int(BY_INPUT) : channel.form;
+    if (position == 0 && channel.fresh)
+        return bits;
+    if (bits.form == BY_CHANNEL) {
         const int size = Type == FLOAT32 ? 4 : 2;
         const Strand source = {channel.past.base, channel.past.start, TAPS * size, 0, Type};
 #pragma unroll
-        for (int c = 0; c < 4; ++c) {
-            const uint4 inputs = unpacked<Type>(quad_bits<Type>(source, c - 1, count));
+        for (int c = 0; c < 4; ++c)
+            bits.before[c] = quad_bits<Type>(source, c - 1, count);
+        return bits;
+    }
+    const Strand source = position > 0 ? channel.tokens : channel.past;
+    if (Type != ANY_FLOAT && bits.form == BY_INPUT) {
 #pragma unroll
-            for (int i = 0; i < TAPS - 1; ++i)
-                bits.before[i][c] = inputs[i + 1];
-        }
-    } else if (!channel.fresh) {
+        for (int i = 0; i < TAPS - 1; ++i)
+            bits.before[i] = quad_bits<Type>(source, position + i + 1 - TAPS, count);
+    } else {
 #pragma unroll
         for (int i = 0; i < TAPS - 1; ++i)
             if (i >= padding)
-                bits.before[i] = gather_bits(channel.past, i + 1 - TAPS, count);
+                bits.before[i] = gather_bits(source, position + i + 1 - TAPS, count);
     }
     return bits;
 }
@@ -130,9 +130,21 @@ inline Filter start_filter(ConvChannel channel, FilterBits bits, int position) {
         for (int j = 0; j < 4; ++j)
             filter.taps[Type == ANY_FLOAT ? i : j][Type == ANY_FLOAT ? j : i] = taps[j];
     }
+    const int dtype = input_dtype(channel, position - 1);
+    if (bits.form == BY_CHANNEL) {
 #pragma unroll
-    for (int i = 0; i < TAPS - 1; ++i)
-        filter.before[i] = from_bits(bits.before[i], input_dtype(channel, position - 1));
+        for (int c = 0; c < 4; ++c) {
+            const float4 inputs = from_quad<Type>(bits.before[c], dtype);
+#pragma unroll
+            for (int i = 0; i < TAPS - 1; ++i)
+                filter.before[i][c] = inputs[i + 1];
+        }
+    } else {
+#pragma unroll
+        for (int i = 0; i < TAPS - 1; ++i)
+            filter.before[i] = bits.form == BY_INPUT ? from_quad<Type>(bits.before[i], dtype)
+                                                     : from_bits(bits.before[i], dtype);
+    }
     return filter;
 }
 

@@ -14,11 +14,33 @@ struct DecodeMemory {
     TeamSums<Threads / TEAM * Columns> sums;
 };
 
-// The convolution and SiLU of four adjacent channels, whose newest inputs are `bits`.
+// Loads that a lane has started for its part of the token: four elements of q, k or v, or the gates.
+struct Fetched {
+    uint4 bits;         // for the gates, the low halves of g, beta, a_log and dt_bias
+    uint4 high;         // and their high halves
+    ConvChannel source; // if fused
+    FilterBits filter;
+};
+
+inline long place_of(constant TokenSteps &steps, int token, int head) {
+    return long(token) * steps.token + long(head) * steps.head;
+}
+
+// Loads gate i by halves, so that no load depends on its dtype, and none waits for another.
+inline void fetch_gate(thread Fetched &fetched, int i, const device uchar *array, int dtype, long index) {
+    const int halves = dtype == FLOAT32 ? 2 : 1;
+    const device ushort *at = (const device ushort *)array + index * halves;
+    fetched.bits[i] = at[0];
+    fetched.high[i] = at[halves - 1];
+}
+
+inline float gate_value(thread Fetched &fetched, int i, int dtype) {
+    return from_bits(fetched.bits[i] | (fetched.high[i] << 16), dtype);
+}
+
 template <int Type>
-inline float4 convolve_newest(constant DeltaDecodeParams &p, const device uchar *weight,
-                              const device uchar *conv_state, Sequence sequence, int channel,
-                              uint4 bits) {
+inline ConvChannel conv_source(constant DeltaDecodeParams &p, const device uchar *weight,
+                               const device uchar *conv_state, Sequence sequence, int channel) {
     const int size = Type == FLOAT32 ? 4 : 2;
     const long end = sequence.slot * p.conv_slot_step + long(channel) * p.conv_channel_step +
                      long(p.history) * p.conv_past_step;
@@ -26,19 +48,34 @@ inline float4 convolve_newest(constant DeltaDecodeParams &p, const device uchar 
                          long(p.conv_channel_step) * size, Type};
     const Strand taps = {weight, long(channel) * TAPS * size, 0, 0, Type};
     const ConvChannel source = {past, past, taps, TAPS, p.state_form, sequence.fresh};
-    Filter filter = start_filter<Type>(source, fetch_filter<Type>(source, 0, 4), 0);
-    return silu(advance_filter(filter, from_quad<Type>(bits, Type), float4(0.0f)));
+    return source;
 }
 
-inline uint element_bits(const device uchar *array, int dtype, long index) {
-    return load_bits(array + index * (dtype == FLOAT32 ? 4 : 2), dtype);
+// Writes this lane's part of the token. All the lanes of a SIMD group call it together.
+template <int Type, bool Fused, int Keys, int Width>
+inline void publish(constant DeltaDecodeParams &p, thread Fetched &fetched,
+                    threadgroup Token<Keys, Width> &token, int feeder, int lane) {
+    if (feeder < GATES) {
+        float4 values = from_quad<Type>(fetched.bits, Type);
+        if (Fused) {
+            Filter filter = start_filter<Type>(fetched.source, fetched.filter, 0);
+            values = silu(advance_filter(filter, values, float4(0.0f)));
+        }
+        const bool inside = 4 * lane < (feeder == VALUES ? Width : Keys);
+        float factor = feeder == QUERIES ? p.scale : 1.0f;
+        if (p.qk_l2norm && feeder != VALUES)
+            factor *= l2norm_factor(inside ? dot_onto(0.0f, values, values) : 0.0f);
+        if (inside)
+            token.inputs[feeder * (Keys / 4) + lane] = values * factor;
+    } else if (feeder == GATES && lane == 0) {
+        token.gates = decay_and_beta<Fused>(
+            gate_value(fetched, 0, p.g_dtype), gate_value(fetched, 1, p.beta_dtype),
+            Fused ? gate_value(fetched, 2, p.a_log_dtype) : 0.0f,
+            Fused ? gate_value(fetched, 3, p.dt_bias_dtype) : 0.0f);
+    }
 }
 
-inline long place_of(constant TokenSteps &steps, int token, int head) {
-    return long(token) * steps.token + long(head) * steps.head;
-}
-
-template <int Type, int Keys, int Columns, int Threads, bool AlongK, bool Fused>
+template <int Type, int Keys, int Line, int Columns, int Threads, bool AlongK, bool Fused, bool Early>
 KERNEL void delta_decode(constant DeltaDecodeParams &p, const device float *state,
                          device float *state_out, const device uchar *q, const device uchar *k,
                          const device uchar *v, const device uchar *g, const device uchar *beta,
@@ -55,7 +92,9 @@ KERNEL void delta_decode(constant DeltaDecodeParams &p, const device float *stat
     if (index >= p.batch.sequences || slice >= p.value_dim)
         return;
     const int lane = int(at.lane);
+    const int feeder = int(at.simd);
     const Sequence sequence = sequence_at(p.batch, offsets, lengths, slots, fresh, keep, index, lane);
+    const int token = sequence.row + sequence.start;
     const bool steps = (p.outputs ? sequence.length : sequence.kept) > 0;
     const bool stores = writes_state(sequence, p.in_place != 0);
 
@@ -64,53 +103,46 @@ KERNEL void delta_decode(constant DeltaDecodeParams &p, const device float *stat
     const Teammate spread = {int(at.index / (Threads / TEAM)), int(at.index % (Threads / TEAM)), 0};
     const Teammate me = AlongK ? teammate(true, at) : spread;
     const int column = slice + me.team * Columns;
-    const int row_step = AlongK ? 1 : p.line_step;
-    const int column_step = AlongK ? p.line_step : 1;
+    const int row_step = AlongK ? 1 : Line;
+    const int column_step = AlongK ? Line : 1;
     const long first = sequence.slot * p.slot_step + long(head) * p.head_step +
-                       long(4 * me.member) * row_step + long(column) * column_step;
+                       (4 * me.member * row_step + column * column_step);
     const SharePlace place = {first, row_step, column_step, Keys, Columns, true};
     StateShare<Keys, Columns> share;
     clear_share(share);
-    if ((steps || stores) && !sequence.fresh)
+    if (Early && (steps || stores) && !sequence.fresh)
+        load_share<AlongK>(share, p.in_place ? (const device float *)state_out : state, place);
+
+    Fetched fetched;
+    if (steps && feeder < GATES) {
+        const int quotient = int((ulong(uint(head)) * p.head_inverse) >> 31);
+        const int key_head = p.tiled ? head - quotient * p.key_heads : quotient;
+        const int own = feeder == VALUES ? head : key_head;
+        const int element = feeder == VALUES ? slice + 4 * lane % slice_width : 4 * lane % Keys;
+        const int channel =
+            feeder * p.key_heads * Keys + own * (feeder == VALUES ? p.value_dim : Keys) + element;
+        const long from = Fused ? long(token) * p.inputs[0].token + channel
+                                : place_of(p.inputs[feeder], token, own) + element;
+        const device uchar *array = Fused || feeder == QUERIES ? q : feeder == KEYS ? k : v;
+        const Strand inputs = {array, from * (Type == FLOAT32 ? 4 : 2), 0, 0, Type};
+        fetched.bits = quad_bits<Type>(inputs, 0, 4);
+        if (Fused) {
+            fetched.source = conv_source<Type>(p, weight, conv_state, sequence, channel);
+            fetched.filter = fetch_filter<Type>(fetched.source, 0, 4);
+        }
+    } else if (steps && feeder == GATES) {
+        fetch_gate(fetched, 0, g, p.g_dtype, place_of(p.g_steps, token, head));
+        fetch_gate(fetched, 1, beta, p.beta_dtype, place_of(p.beta_steps, token, head));
+        if (Fused) {
+            fetch_gate(fetched, 2, a_log, p.a_log_dtype, long(head) * p.a_log_step);
+            fetch_gate(fetched, 3, dt_bias, p.dt_bias_dtype, long(head) * p.dt_bias_step);
+        }
+    }
+    if (!Early && (steps || stores) && !sequence.fresh)
         load_share<AlongK>(share, p.in_place ? (const device float *)state_out : state, place);
 
     if (steps) {
-        const int token = sequence.row + sequence.start;
-        const int feeder = int(at.simd);
-        if (feeder < GATES) {
-            const int quotient = int((ulong(head) * p.head_inverse) >> 31);
-            const int key_head = p.tiled ? head - quotient * p.key_heads : quotient;
-            const int own = feeder == VALUES ? head : key_head;
-            const int width = feeder == VALUES ? slice_width : Keys;
-            const bool inside = 4 * lane < width;
-            const int element = (inside ? 4 * lane : 0) + (feeder == VALUES ? slice : 0);
-            const int channel =
-                feeder * p.key_heads * Keys + own * (feeder == VALUES ? p.value_dim : Keys) + element;
-            const long from = Fused ? long(token) * p.inputs[0].token + channel
-                                    : place_of(p.inputs[feeder], token, own) + element;
-            const device uchar *array = Fused || feeder == QUERIES ? q : feeder == KEYS ? k : v;
-            const Strand source = {array, from * (Type == FLOAT32 ? 4 : 2), 0, 0, Type};
-            const uint4 bits = quad_bits<Type>(source, 0, 4);
-            const float4 values =
-                Fused ? convolve_newest<Type>(p, weight, conv_state, sequence, channel, bits)
-                      : from_quad<Type>(bits, Type);
-            const float squares = inside ? dot_onto(0.0f, values, values) : 0.0f;
-            float factor = feeder == QUERIES ? p.scale : 1.0f;
-            if (p.qk_l2norm && feeder != VALUES)
-                factor *= l2norm_factor(squares);
-            if (inside)
-                memory.token.inputs[feeder * (Keys / 4) + lane] = values * factor;
-        } else if (feeder == GATES && lane == 0) {
-            const uint g_bits = element_bits(g, p.g_dtype, place_of(p.g_steps, token, head));
-            const uint beta_bits = element_bits(beta, p.beta_dtype, place_of(p.beta_steps, token, head));
-            const uint rate_bits =
-                Fused ? element_bits(a_log, p.a_log_dtype, long(head) * p.a_log_step) : 0u;
-            const uint bias_bits =
-                Fused ? element_bits(dt_bias, p.dt_bias_dtype, long(head) * p.dt_bias_step) : 0u;
-            memory.token.gates = decay_and_beta<Fused>(
-                from_bits(g_bits, p.g_dtype), from_bits(beta_bits, p.beta_dtype),
-                from_bits(rate_bits, p.a_log_dtype), from_bits(bias_bits, p.dt_bias_dtype));
-        }
+        publish<Type, Fused>(p, fetched, memory.token, feeder, lane);
         const long out = place_of(p.o_steps, token, head) + column;
         const bool answers = p.outputs && me.member == 0;
         threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -129,9 +161,9 @@ KERNEL void delta_decode(constant DeltaDecodeParams &p, const device float *stat
         return;
 #pragma unroll(1)
     for (int t = sequence.begin + me.member; t < sequence.end - sequence.length; t += TEAM) {
-        const int token = sequence.row + (t < sequence.start ? t : t + sequence.length);
+        const int gap = sequence.row + (t < sequence.start ? t : t + sequence.length);
 #pragma unroll
         for (int c = 0; c < Columns; ++c)
-            store_any(o, out_type, place_of(p.o_steps, token, head) + column + c, 0.0f);
+            store_any(o, out_type, place_of(p.o_steps, gap, head) + column + c, 0.0f);
     }
 }

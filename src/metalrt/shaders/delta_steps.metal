@@ -2,8 +2,8 @@
 // sequence, and reads and writes its state once. With `Fused` it also does the layer's convolution
 // and gating; it only reads the conv state, whose q and k channels other threadgroups need too.
 //
-// In the tuned layout K is Keys, V is whole slices, q, k and v are aligned, and both states allow
-// wide accesses.
+// In the tuned layout K is Keys, V is whole slices, and q, k and v are aligned. Both states allow
+// wide accesses, and have the stride `Line` along whichever of K and V is not dense.
 #include "common.h"
 #include "conv_channel.h"
 #include "delta_state.h"
@@ -86,12 +86,12 @@ inline uint gate_bits(const device uchar *array, constant Operand &layout, int r
                    token);
 }
 
-template <int Type, int Keys, bool AlongK>
+template <int Type, int Keys, int Line, bool AlongK>
 inline SharePlace share_place(constant DeltaRuleParams &rule, constant Operand &state, int slot,
                               int head, int row, int column, bool vectors) {
     const bool tuned = Type != ANY_FLOAT;
-    const long row_step = tuned && AlongK ? 1 : state.stride[2];
-    const long column_step = tuned && !AlongK ? 1 : state.stride[3];
+    const long row_step = !tuned ? state.stride[2] : AlongK ? 1 : Line;
+    const long column_step = !tuned ? state.stride[3] : AlongK ? Line : 1;
     const SharePlace place = {slot * state.stride[0] + head * state.stride[1] + row * row_step +
                                   column * column_step,
                               row_step,
@@ -103,7 +103,7 @@ inline SharePlace share_place(constant DeltaRuleParams &rule, constant Operand &
 }
 
 // `Tokens` is at least TAPS - 1.
-template <int Type, int Keys, int Columns, int Tokens, bool AlongK, bool Fused>
+template <int Type, int Keys, int Line, int Columns, int Tokens, bool AlongK, bool Fused>
 KERNEL void
 delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uchar *k,
             const device uchar *v, const device uchar *g, const device uchar *beta,
@@ -138,9 +138,9 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uch
     clear_share(share);
     if (works && !sequence.fresh)
         load_share<AlongK>(share, rule.in_place ? (const device float *)state_out : state,
-                           share_place<Type, Keys, AlongK>(rule, rule.state, sequence.slot, head,
-                                                           4 * me.member, first_column,
-                                                           p.loads_vectors != 0));
+                           share_place<Type, Keys, Line, AlongK>(rule, rule.state, sequence.slot,
+                                                                 head, 4 * me.member, first_column,
+                                                                 p.loads_vectors != 0));
 
     const int own_columns = tuned ? Columns : clamped(rule.value_dim - first_column, 0, Columns);
     const int out_type = Fused ? FLOAT32 : tuned ? Type : rule.o.dtype;
@@ -223,7 +223,7 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uch
         for (int t = 0;; ++t) {
             if (stores && first + t == sequence.kept) {
                 store_share<AlongK>(share, state_out,
-                                    share_place<Type, Keys, AlongK>(
+                                    share_place<Type, Keys, Line, AlongK>(
                                         rule, rule.state_out, sequence.slot, head, 4 * me.member,
                                         first_column, p.stores_vectors != 0));
                 stores = false;

@@ -85,14 +85,6 @@ inline float4 from_quad(uint4 bits, int dtype) {
     return from_bits(bits, dtype);
 }
 
-// The elements of the result of quad_bits, as gather_bits gives them.
-template <int Type>
-inline uint4 unpacked(uint4 bits) {
-    if (Type == FLOAT16 || Type == BFLOAT16)
-        return uint4(bits.x & 0xffffu, bits.x >> 16, bits.y & 0xffffu, bits.y >> 16);
-    return bits;
-}
-
 // Stores four elements of the tuned dtype, given as their bits, to an aligned address.
 template <int Type>
 inline void store_quad_bits(device uchar *at, uint4 bits) {

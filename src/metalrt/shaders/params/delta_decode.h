@@ -11,8 +11,8 @@ struct TokenSteps {
 // Much smaller than DeltaStepParams, whose fields would take a decode step longer to read and
 // multiply out than its arithmetic does.
 struct DeltaDecodeParams {
-    int64_t slot_step;            // of both states, in elements
-    int32_t head_step, line_step; // the latter along whichever of K and V is not dense
+    int64_t slot_step; // of both states, in elements
+    int32_t head_step;
     int32_t slice_shift;          // the grid's x axis has 1 << slice_shift slices of V for each head
     int32_t in_place;
     BatchParams batch;
