@@ -4,6 +4,7 @@ Calls take the states in turn, as a model's layers do, so that each comes from m
 """
 
 import functools
+import itertools
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from metalrt._doctor.case import map_arrays
 from metalrt._doctor.gdn_inputs import Heads, conv_inputs, layer_inputs, rule_inputs
 
 _KEY_HEADS = 16
-_PAST_THE_CACHE = 128 << 20  # bytes
-_MOST_TURNS = 64
+_PAST_THE_CACHE = 192 << 20  # bytes
+_MOST_TURNS = 128
 _CHECKED_TOKENS = 48  # the reference is slow, and the ops are causal
 _PEER_TOLERANCE = 2e-2  # the peers round their intermediates to 16 bits
 
@@ -153,14 +154,18 @@ class Layer(_Rotating):
         return (part.reshape(*mixed.shape[:2], -1, self.shape.key_dim) for part in parts)
 
     def metalrt(self):
-        qkv, z, a, b, y = map(self.put, (*self.inputs, self.inputs[1]))
+        """Each call writes over the v of the next one's input, so that no two can overlap."""
+        qkv, z, a, b = map(self.put, self.inputs)
         weights, layer = map_arrays(self.put, self.weights), ops.gdn_layer
+        other = self.put(self.inputs[0])
+        links = [(x, [*self.heads_of(y)][2]) for x, y in ((qkv, other), (other, qkv))]
 
-        def step(history, state):
-            return layer(qkv, z, a, b, weights, history, state, out=y)
+        def step(link, history, state):
+            return layer(link[0], z, a, b, weights, history, state, out=link[1])
 
         states = (self.copies(x, self.swapped) for x in (self.history, self.state))
-        return self.timed(step, list(zip(*states, strict=True)), _limit("bfloat16", self.tokens))
+        turns = list(zip(itertools.cycle(links), *states))
+        return self.timed(step, turns, _limit("bfloat16", self.tokens))
 
     def fla(self):
         from fla.modules.norm.fused_norm_gate import rms_norm_gated

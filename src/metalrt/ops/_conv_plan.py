@@ -62,13 +62,11 @@ def plan_conv(planner: Planner, conv: Mapping[str, Any], only_from: int = 0) -> 
     if only_from:
         fields["state_out"] = None
 
-    token_major = x.unit_stride(2) and y.unit_stride(2)
-    if token_major or batch["max_tokens"] <= _AHEAD or conv["width"] > _TAPS:
-        kernel, channels, shortest = "conv_rows", 4 * _THREADS, _AHEAD
-        kind = tuned_conv_type(conv) if holds_vectors(y, 2, 4) else ANY_FLOAT
+    kind = tuned_conv_type(conv) if holds_vectors(y, 2, 4) else ANY_FLOAT
+    if kind == ANY_FLOAT and batch["max_tokens"] > _TILE_SIDE // 2 and conv["width"] <= _TAPS:
+        kernel, channels, shortest, kind = "conv_tiles", _TILE_SIDE, _TILE_SIDE, x.dtype.upper()
     else:
-        kernel, channels, shortest = "conv_tiles", _TILE_SIDE, _TILE_SIDE
-        kind = x.dtype.upper()
+        kernel, channels, shortest = "conv_rows", 4 * _THREADS, _AHEAD
     blocks = ceil_div(conv["channels"], channels)
     # Long runs load the taps less often, but there must be enough to fill the GPU.
     share = x.shape[0] * x.shape[1] * blocks // (8 * planner.target.cores)

@@ -52,7 +52,7 @@ inline void filter_run(constant ConvParams &p, ConvChannel source, uint4 bias_bi
     }
 }
 
-// For token-major arrays, short sequences and wide filters. A thread takes four channels through
+// For the tuned layout, short sequences and wide filters. A thread takes four channels through
 // the run.
 template <int Type, int Out>
 KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const device uchar *weight,
@@ -127,7 +127,8 @@ inline Cells cells_of(constant Operand &array, int channels, int tokens, Place a
     return cells;
 }
 
-// For W <= TAPS when x or y is channel-major. Tiles turn through threadgroup memory.
+// For long sequences in other layouts, such as channel-major, and W <= TAPS. Tiles turn through
+// threadgroup memory. Only the dtypes of x and y are fixed.
 template <int Type, int Out>
 KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const device uchar *weight,
                        const device uchar *bias, const device uchar *state, device uchar *state_out,
