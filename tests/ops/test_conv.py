@@ -85,3 +85,9 @@ def test_silu_holds_at_both_ends(put):
     y = get(ops.causal_conv1d(put(x), put(np.ones((8, 1), np.float32))))
     expected = [0, 0, -4.1223072e-8, 0, 20, 200, 1e30, 0.73105858]
     np.testing.assert_allclose(y.ravel(), expected, rtol=1e-5, atol=1e-30)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, transposed])
+def test_enough_tokens_for_the_longest_runs(put, rng, layout):
+    x, weight, state = conv_inputs(rng, (1, 35000, 4), "bfloat16", slots=3)
+    conv(layout(x), weight, state).check(put, batch=Batch(offsets=[5, 6, 34001, 34990]))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from metalrt import ops
+from metalrt import Batch, ops
 from metalrt._doctor.gdn_inputs import Heads, rule_inputs, transposed
 from tests.support.arrays import FLOATS, assert_close, assert_same_bits, cast, get
 from tests.support.gdn import SMALL, TUNED, Problem
@@ -114,3 +114,10 @@ def test_float32_does_not_lose_its_low_bits_in_matrix_products(put, rng):
     problem = rule(*rule_inputs(rng, (1, 64), Heads(1, 1, 128, 32)))
     chunked, stepped = (problem.run(put, method=method)[0] for method in METHODS)
     assert_close(chunked, get(stepped), 1e-5)
+
+
+def test_more_sequences_than_one_axis_of_a_grid_holds(put, rng):
+    slots = np.full(2**15 + 2, -1, np.int32)
+    slots[[1, -1]] = 1, 0
+    arguments = rule_inputs(rng, (len(slots), 1), Heads(1, 1, 64, 32), "bfloat16", slots=2)
+    rule(*arguments).check(put, batch=Batch(slots=slots))

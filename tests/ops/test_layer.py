@@ -85,3 +85,8 @@ def test_a_window_takes_at_most_two_dispatches(dev, put, rng, tokens):
     before = dev.counters.dispatches
     ops.gdn_layer(*args, batch=batch)
     assert 1 <= dev.counters.dispatches - before <= 2
+
+
+def test_enough_tokens_for_the_longest_runs(put, rng):
+    problem = layer(rng, (1, 1100), "bfloat16", Heads(1, 1, 128, 32), slots=3)
+    problem.check(put, batch=Batch(offsets=[3, 4, 1071, 1090], lengths=[1, 1060, 11]))

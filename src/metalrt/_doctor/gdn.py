@@ -1,5 +1,6 @@
 """Sample calls of the Gated DeltaNet ops."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -45,37 +46,42 @@ def _conv_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
     )
 
 
-def _rule_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
+def _stepping_shapes(dtype: str) -> Iterator[tuple[Heads, int, bool]]:
+    """Heads, tokens, and whether the states are transposed views.
+
+    Each adds a kernel to compile, so only bfloat16, the models' usual type, has them all.
+    """
+    if dtype == "bfloat16":
+        yield from itertools.product((_TUNED,), (1, 3), (False, True))
+        yield from ((_ODD, 5, True), (_WIDE, 2, False))
+    else:
+        yield from ((_TUNED, 1, dtype == "float16"), (_ODD, 2, False))
+
+
+def _recurrent_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
     limit = _tolerance(dtype)
-    options = {"qk_l2norm": True}
-    for heads, tokens in ((_TUNED, 1), (_NARROW, 3), (_ODD, 2), (_WIDE, 2)):
+    for heads, tokens, swapped in _stepping_shapes(dtype):
+        label = f"T = {tokens}, K = {heads.key_dim}, {'[V, K]' if swapped else '[K, V]'}, {dtype}"
+        view = transposed if swapped else np.asarray
         *inputs, state = rule_inputs(rng, (1, tokens), heads, dtype)
-        for layout, view in (("[K, V]", state), ("[V, K]", transposed(state))):
-            label = f"K = {heads.key_dim}, {layout}, {dtype}"
-            yield Case("gated_delta_rule", label, (*inputs, view), options, limit)
-    for heads in (_TUNED, _NARROW):
-        arguments = rule_inputs(rng, (1, 80), heads, dtype, slots=4)
-        label = f"mixed, K = {heads.key_dim}, {dtype}"
-        mixed = {"batch": _mixed_batch(), "head_map": "tiled"}
-        yield Case("gated_delta_rule", label, arguments, mixed, _tolerance(dtype, 1e-2))
-
-
-def _layer_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
-    limit = _tolerance(dtype)
-    for heads, tokens in ((_TUNED, 1), (_NARROW, 5), (_ODD, 2), (_WIDE, 2)):
+        yield Case("gated_delta_rule", label, (*inputs, view(state)), {"qk_l2norm": True}, limit)
         *inputs, conv_state, state = layer_inputs(rng, (1, tokens), heads, dtype)
-        label = f"K = {heads.key_dim}, {dtype}"
-        yield Case("gdn_layer", f"[K, V], {label}", (*inputs, conv_state, state), {}, limit)
-        views = transposed(conv_state), transposed(state)
-        yield Case("gdn_layer", f"[V, K], {label}", (*inputs, *views), {}, limit)
-    arguments = layer_inputs(rng, (1, 80), _NARROW, dtype, slots=4)
-    options = {"batch": _mixed_batch()}
-    yield Case("gdn_layer", f"mixed, {dtype}", arguments, options, _tolerance(dtype, 1e-2))
+        yield Case("gdn_layer", label, (*inputs, view(conv_state), view(state)), {}, limit)
+
+
+def _mixed_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
+    heads = _TUNED if dtype == "bfloat16" else _NARROW
+    options = {"batch": _mixed_batch(), "head_map": "tiled"}
+    for op, inputs in (("gated_delta_rule", rule_inputs), ("gdn_layer", layer_inputs)):
+        arguments = inputs(rng, (1, 80), heads, dtype, slots=4)
+        yield Case(op, f"mixed, {dtype}", arguments, options, _tolerance(dtype, 1e-2))
 
 
 def cases() -> Iterator[Case]:
     rng = np.random.default_rng(0)
-    for family in (_gating_cases, _conv_cases, _rule_cases, _layer_cases):
+    for family in (_gating_cases, _conv_cases, _recurrent_cases, _mixed_cases):
         for dtype in FLOATS:
             yield from family(rng, dtype)
+    prefill = layer_inputs(rng, (1, 260), Heads(1, 1, 128, 32), "bfloat16")
+    yield Case("gdn_layer", "prefill, bfloat16", prefill, {}, 1e-2)
     yield from chunked.cases()

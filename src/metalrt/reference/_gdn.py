@@ -7,6 +7,7 @@ import numpy as np
 from metalrt._batch import Batch
 from metalrt.ops._layer import GDNWeights
 from metalrt.reference._sequences import live_sequences
+from metalrt.reference._topk import deliver
 
 
 def _wide(array: Any) -> np.ndarray:
@@ -15,13 +16,6 @@ def _wide(array: Any) -> np.ndarray:
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0.0, -x))
-
-
-def _deliver(result: np.ndarray, out: Any) -> Any:
-    if out is None:
-        return result
-    out[...] = result
-    return out
 
 
 def _pick(name: str, value: Any, choices: dict[Any, Any]) -> Any:
@@ -43,7 +37,7 @@ def compute_g_beta(
     """g = softplus(alpha_logit + dt_bias) * -ssm_a, negated if `log_decay`; beta = sigmoid."""
     g = np.logaddexp(0.0, _wide(alpha_logit) + _wide(dt_bias)) * _wide(ssm_a)  # [..., Hv]
     g_out, beta_out = (None, None) if out is None else out
-    return _deliver(g if log_decay else -g, g_out), _deliver(_sigmoid(_wide(beta_logit)), beta_out)
+    return deliver(g if log_decay else -g, g_out), deliver(_sigmoid(_wide(beta_logit)), beta_out)
 
 
 @np.errstate(all="ignore")
@@ -82,7 +76,7 @@ def causal_conv1d(
         y[tokens] = total * _sigmoid(total) if silu else total
         if target is not None:
             target[slot] = inputs[kept : kept + history].T
-    return _deliver(y, out) if outputs else None
+    return deliver(y, out) if outputs else None
 
 
 @np.errstate(all="ignore")
@@ -125,7 +119,7 @@ def gated_delta_rule(
             o[row, t] = (query @ s)[:, 0]
             if t + 1 == span.start + kept:
                 target[slot] = s
-    return _deliver(o, out) if outputs else None
+    return deliver(o, out) if outputs else None
 
 
 @np.errstate(all="ignore")
@@ -161,4 +155,4 @@ def gdn_layer(
     y = np.zeros(z.shape)
     for sequence in live_sequences(batch, rows, tokens, len(state)):
         y[sequence.tokens] = gated[sequence.tokens]
-    return _deliver(y, out) if outputs else None
+    return deliver(y, out) if outputs else None
