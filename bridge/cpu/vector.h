@@ -153,13 +153,6 @@ MRT_INLINE uint32_t mask_bits(I32 mask) {
     return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
 #endif
 }
-MRT_INLINE bool any(I32 mask) {
-#ifdef MRT_ISA_NEON
-    return vmaxvq_u32(uint32x4_t(mask)) != 0;
-#else
-    return mask_bits(mask) != 0;
-#endif
-}
 
 // The lanes of a, then of b, are numbered from 0.
 template <int... I, typename Vector>

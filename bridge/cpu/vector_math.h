@@ -54,11 +54,6 @@ MRT_INLINE F32 log(F32 x) {
     return select(x > 0.f, select(x < INF, y, x), outside);
 }
 
-MRT_INLINE F32 log1p(F32 x) {
-    const F32 sum = x + 1.f, lost = (x - (sum - 1.f)) / sum;
-    return log(sum) + select(lost == lost, lost, F32{});
-}
-
 // log(1 + exp(x)), as max(x, 0) + log1p(e) with e = exp(-|x|) <= 1.
 MRT_INLINE F32 softplus(F32 x) {
     const F32 e = exp(-abs(x)), s = e / (e + 2.f);

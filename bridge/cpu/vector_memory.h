@@ -3,8 +3,9 @@
 // memory beyond them.
 #pragma once
 
-#include "params/operand.h"
 #include "vector.h"
+
+#include "params/operand.h"
 
 namespace {
 
@@ -119,13 +120,6 @@ MRT_INLINE float to_float(Bfloat x) {
 MRT_INLINE float to_float(Half x) {
     const Half lanes[LANES] = {x};
     return load(lanes)[0];
-}
-
-template <typename T>
-MRT_INLINE T from_float(float x) {
-    T lanes[LANES];
-    store(lanes, splat(x));
-    return lanes[0];
 }
 
 // Elements `stride` apart. The other lanes are zero.
