@@ -6,7 +6,7 @@ from metalrt._errors import CompileError
 from metalrt._plan.plan import Target
 from metalrt._shading.kernels import Kernel, metal_source
 
-# Metal does not report its GPU's cores. Apple's have 7 to 80; too many groups cost less than too few.
+# Metal does not report its GPU's cores. Apple's have 7 to 80, and too many groups do little harm.
 _ASSUMED_CORES = 32
 
 

@@ -67,7 +67,7 @@ def arrays_in(value: Any) -> list[Any]:
 
 
 def relative_error(result: Any, expected: Any) -> float:
-    """|result - expected| / |expected|; infinite if shapes, integers or non-finite values differ."""
+    """The relative error in norm; infinite if shapes, integers or non-finite values differ."""
     exact = np.asarray(expected).dtype.kind in "iu"
     result, expected = np.asarray(result, np.float64), np.asarray(expected, np.float64)
     if result.shape != expected.shape:

@@ -13,8 +13,8 @@ KERNEL void strided_copy(constant CopyParams &p, const device Unit *source, devi
     const int last = p.axes - 1;
     for (int axis = 0; axis < last; ++axis) {
         // 64-bit division is emulated, and many times slower.
-        const long outer = p.count <= 0x7fffffff ? long(uint(rest) / uint(p.shape[axis]))
-                                                 : rest / p.shape[axis];
+        const long outer =
+            p.count <= 0x7fffffff ? long(uint(rest) / uint(p.shape[axis])) : rest / p.shape[axis];
         const long position = rest - outer * p.shape[axis];
         from += position * p.source_stride[axis];
         to += position * p.target_stride[axis];
