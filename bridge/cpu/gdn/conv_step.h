@@ -10,28 +10,13 @@ constexpr int STEP_WIDTH = 4;
 constexpr int STEP_VECTORS = 4;
 constexpr int STEP_CHANNELS = STEP_VECTORS * LANES;
 
-// Transposing quads leaves AVX2's channels in the order 0, 2, 4, 6, 1, 3, 5, 7. If the weights and
-// the state both come so, it is cheaper to shuffle the input and the output than those eight.
-MRT_INLINE F32 to_quad_order(F32 x) {
-#ifdef MRT_ISA_AVX2
-    return shuffle<0, 2, 4, 6, 1, 3, 5, 7>(x, x);
-#else
-    return x;
-#endif
-}
-MRT_INLINE F32 from_quad_order(F32 x) {
-#ifdef MRT_ISA_AVX2
-    return shuffle<0, 4, 1, 5, 2, 6, 3, 7>(x, x);
-#else
-    return x;
-#endif
-}
-
 struct ConvStep {
     Grid weight, bias, x, state, y; // without a bias, its data is null
     bool silu;
 };
 
+// With a packed state of four, weights and state both come in quad order, and it is cheaper to
+// shuffle the input and the output than those eight.
 // PACKED is the length of a packed state, or 0 for the last three rows of one that runs along C.
 template <int PACKED>
 MRT_INLINE F32 step_vector(const ConvStep &s, int64_t c) {
@@ -90,8 +75,8 @@ MRT_NOINLINE void step_channels(const ConvStep &step, int64_t channels) {
 
 // Convolves the first token, and returns how many channels it has done: all but the last few, or
 // none if the layouts are not the usual ones. `weight` is [W, C].
-inline int64_t convolve_step(const Grid &weight, int width, const Grid &bias, bool silu,
-                             const ConvInputs &in, const Grid &y, int64_t channels) {
+MRT_INLINE int64_t convolve_step(const Grid &weight, int width, const Grid &bias, bool silu,
+                                 const ConvInputs &in, const Grid &y, int64_t channels) {
     if (width != STEP_WIDTH || !is_packed(weight, width) || in.fresh || in.x.column != 1 ||
         y.column != 1 || (bias.data && bias.column != 1))
         return 0;

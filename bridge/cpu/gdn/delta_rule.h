@@ -4,7 +4,7 @@
 // the layer differ only in their Source, which is made for each part and supplies its tokens:
 //
 //     Source(call, team, arena)      takes its scratch from the arena
-//     begin(tokens)                  before the first block
+//     begin()                        before the first block
 //     load_keys(block, first)        fills k, and q if there are outputs
 //     load_gates(first, n, g, beta)  fills [head of the team][token]
 //     load_values(block, first, h)   fills v, for the team's head h
@@ -20,6 +20,8 @@
 namespace {
 
 constexpr int MAX_TEAM = 4;
+// Left to choose, a shorter sequence is stepped: copying its state in and out would cost more.
+constexpr int CHUNKS_PAY_FROM = 2 * BLOCK;
 
 struct Rule {
     int key_heads, value_heads, key_dim, value_dim;
@@ -35,8 +37,9 @@ struct Rule {
     Rule(const Params &p, const float *state, float *target)
         : key_heads(p.key_heads), value_heads(p.value_heads), key_dim(p.key_dim),
           value_dim(p.value_dim), tiled(p.tiled), in_place(p.in_place), outputs(p.outputs),
-          scale(p.scale), chunked_from(p.chunked_from), state_layout(p.state),
-          target_layout(p.state_out), state(state), target(target) {}
+          scale(p.scale), chunked_from(p.chunked_from > BLOCK ? max(p.chunked_from, CHUNKS_PAY_FROM)
+                                                              : p.chunked_from),
+          state_layout(p.state), target_layout(p.state_out), state(state), target(target) {}
 
     int64_t value_pitch() const { return round_up(value_dim, VALUE_GRAIN) + 16; }
     bool keys_inner() const { return has_keys_inner(state_layout, value_dim); }
@@ -103,7 +106,7 @@ class Worker {
     }
 
     template <typename Source>
-    void run(const Team &team, Source &source) {
+    void run(const Team &team, const Source &source) {
         const Sequence &sequence = team.sequence;
         const int total = rule.outputs ? sequence.length : sequence.kept;
         if (total == 0 && !writes_state(sequence, rule.in_place))
@@ -112,7 +115,7 @@ class Worker {
         for (int h = 0; h < team.size; ++h)
             begin_head(team, h, chunked);
         if (total > 0)
-            source.begin(total);
+            source.begin();
         for (int first = 0; first < total; first += block.tokens) {
             // A block ends where the state is kept.
             block.tokens = min(BLOCK, (first < sequence.kept ? sequence.kept : total) - first);
@@ -239,7 +242,7 @@ mrt_status run_rule(Cpu cpu, const Call &call, const Rule &rule, Sequences seque
         for (int64_t part; (part = mrt_cpu_next(parts)) >= 0;) {
             const Team team = teams[part];
             Arena rest = arena;
-            Source source(call, team, rest);
+            const Source source(call, team, rest);
             worker.run(team, source);
             if (!ends_apart)
                 source.end();
@@ -264,7 +267,7 @@ inline void load_team_gates(const void *data, const Operand &layout, const Team 
 }
 
 // One head of a [B, T, H, D] array, for every token of a row.
-inline Grid head_of(const void *data, const Operand &layout, int row, int head) {
+MRT_INLINE Grid head_of(const void *data, const Operand &layout, int row, int head) {
     Grid grid = grid_of(data, layout, row, 1, 3).moved(head * layout.stride[2]);
     grid.column = 1; // also where D = 1
     return grid;

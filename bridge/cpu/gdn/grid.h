@@ -5,29 +5,31 @@
 
 namespace {
 
-// A two-dimensional view. Strides are in elements.
+// A two-dimensional view. Strides are in elements. Its arithmetic is always inlined: copying a Grid
+// that has just been built in memory stalls until every earlier store is done.
 struct Grid {
     char *data;
     int dtype;
     int64_t row, column;
 
-    Grid at(int64_t r, int64_t c) const { return moved(r * row + c * column); }
-    Grid moved(int64_t elements) const {
+    MRT_INLINE Grid at(int64_t r, int64_t c) const { return moved(r * row + c * column); }
+    MRT_INLINE Grid moved(int64_t elements) const {
         // As an integer, since an absent or empty array's pointer is null.
         return {reinterpret_cast<char *>(uintptr_t(data) + elements * size_of(dtype)), dtype, row,
                 column};
     }
-    Grid transposed() const { return {data, dtype, column, row}; }
+    MRT_INLINE Grid transposed() const { return {data, dtype, column, row}; }
 };
 
 // Two axes of an operand, at position `first` of its first axis.
-inline Grid grid_of(const void *data, const Operand &layout, int64_t first, int rows, int columns) {
+MRT_INLINE Grid grid_of(const void *data, const Operand &layout, int64_t first, int rows,
+                        int columns) {
     const Grid grid = {static_cast<char *>(const_cast<void *>(data)), layout.dtype,
                        layout.stride[rows], layout.stride[columns]};
     return grid.moved(first * layout.stride[0]);
 }
 
-inline Grid grid_of(float *data, int64_t pitch) {
+MRT_INLINE Grid grid_of(float *data, int64_t pitch) {
     return {reinterpret_cast<char *>(data), FLOAT32, pitch, 1};
 }
 
@@ -58,6 +60,22 @@ MRT_INLINE void deinterleave(F32 (&x)[N]) {
         x[2] = shuffle<1, 3, 4, 7>(early, x[2]);
 #endif
     }
+}
+
+// Transposing the quads of four adjacent vectors leaves AVX2's columns in this order.
+MRT_INLINE F32 to_quad_order(F32 x) {
+#ifdef MRT_ISA_AVX2
+    return shuffle<0, 2, 4, 6, 1, 3, 5, 7>(x, x);
+#else
+    return x;
+#endif
+}
+MRT_INLINE F32 from_quad_order(F32 x) {
+#ifdef MRT_ISA_AVX2
+    return shuffle<0, 4, 1, 5, 2, 6, 3, 7>(x, x);
+#else
+    return x;
+#endif
 }
 
 // These two read whole vectors of columns, from a source whose rows are adjacent.

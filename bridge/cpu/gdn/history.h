@@ -12,7 +12,7 @@ struct ConvInputs {
     int history;
     bool fresh;
 
-    ConvInputs at(int64_t channel) const {
+    MRT_INLINE ConvInputs at(int64_t channel) const {
         return {x.at(0, channel), state.at(0, channel), history, fresh};
     }
 };
@@ -68,22 +68,28 @@ MRT_INLINE Vector spread(Vector x) {
 // Vector J of such channels, moved down by one element, with x as each channel's newest.
 template <int S, int J, int... L>
 MRT_INLINE F32 shifted(const float *from, F32 x) {
+#ifdef MRT_ISA_AVX2
+    if constexpr (S == 4) { // each half holds one channel, and shuffles within halves are cheaper
+        const F32 newest = _mm256_permute_ps(to_quad_order(x), J);
+        return F32(_mm256_alignr_epi8(__m256i(newest), __m256i(load(from + J * LANES)), 4));
+    }
+#endif
     if constexpr (sizeof...(L) < LANES) {
         return shifted<S, J, L..., int(sizeof...(L))>(from, x);
     } else {
         F32 old = load(from + J * LANES + (J < S - 1));
         if (J == S - 1) // where a load from one element on would pass the end
-            old = shuffle<(L % 4 == 3 && S == 4 ? L : min(L + 1, LANES - 1))...>(old, old);
+            old = shuffle<min(L + 1, LANES - 1)...>(old, old);
         return shuffle<((J * LANES + L) % S == S - 1 ? LANES + L : L)...>(old, spread<S, J>(x));
     }
 }
 
 // These take one token into packed states, for whole vectors of channels.
 template <int S>
-MRT_NOINLINE void shift_floats(const float *from, const Grid &token, float *to, int64_t channels) {
-    const Grid x = token;
+MRT_NOINLINE void shift_floats(const float *from, const void *x, int dtype, float *to,
+                               int64_t channels) {
     for (int64_t c = 0; c < channels; c += LANES, from += S * LANES, to += S * LANES) {
-        const F32 newest = load_any(x.data, x.dtype, c, LANES);
+        const F32 newest = load_any(x, dtype, c, LANES);
         store(to, shifted<S, 0>(from, newest));
         store(to + LANES, shifted<S, 1>(from, newest));
         store(to + 2 * LANES, shifted<S, 2>(from, newest));
@@ -104,14 +110,14 @@ inline void shift_words(const char *from, const char *x, char *to, int64_t chann
 }
 
 // Decoding's common cases. Returns how many channels it has done.
-inline int64_t shift_once(const ConvInputs &in, const Grid &target, int64_t channels) {
+MRT_INLINE int64_t shift_once(const ConvInputs &in, const Grid &target, int64_t channels) {
     const int64_t whole = channels / LANES * LANES;
     const float *from = reinterpret_cast<const float *>(in.state.data);
     float *to = reinterpret_cast<float *>(target.data);
     if (target.dtype == FLOAT32 && in.history == 3)
-        shift_floats<3>(from, in.x, to, whole);
+        shift_floats<3>(from, in.x.data, in.x.dtype, to, whole);
     else if (target.dtype == FLOAT32 && in.history == 4)
-        shift_floats<4>(from, in.x, to, whole);
+        shift_floats<4>(from, in.x.data, in.x.dtype, to, whole);
     else if (in.history == 4)
         shift_words(in.state.data, in.x.data, target.data, whole);
     else
@@ -119,20 +125,12 @@ inline int64_t shift_once(const ConvInputs &in, const Grid &target, int64_t chan
     return whole;
 }
 
-// Writes the state as it is after `kept` tokens. `target` may be the state itself.
-MRT_NOINLINE inline void advance_history(ConvInputs in, Grid target, int64_t kept,
-                                         int64_t channels) {
+MRT_NOINLINE inline void shift_history(const ConvInputs &in, const Grid &target, int64_t kept,
+                                       int64_t channels) {
     const int64_t history = in.history, old = max<int64_t>(history - kept, 0);
-    const bool packed = is_packed(in.state, in.history) && is_packed(target, in.history);
-    if (packed && kept == 1 && !in.fresh && in.x.column == 1) {
-        const int64_t done = shift_once(in, target, channels);
-        if (done == channels)
-            return;
-        in = in.at(done), target = target.at(0, done), channels -= done;
-    }
     if (in.fresh) {
         zero_rows(target, old, channels);
-    } else if (old > 0 && packed) {
+    } else if (old > 0 && is_packed(in.state, in.history) && is_packed(target, in.history)) {
         // What spills into the channel before lands where the new inputs go.
         __builtin_memmove(target.data, in.state.at(kept, 0).data,
                           (channels * history - kept) * size_of(target.dtype));
@@ -142,6 +140,16 @@ MRT_NOINLINE inline void advance_history(ConvInputs in, Grid target, int64_t kep
     }
     for (int64_t row = old; row < history; ++row)
         copy_row(in.x.at(kept - history + row, 0), target.at(row, 0), channels);
+}
+
+// Writes the state as it is after `kept` tokens. `target` may be the state itself.
+MRT_INLINE void advance_history(const ConvInputs &in, const Grid &target, int64_t kept,
+                                int64_t channels) {
+    const bool once = kept == 1 && !in.fresh && in.x.column == 1 &&
+                      is_packed(in.state, in.history) && is_packed(target, in.history);
+    const int64_t done = once ? shift_once(in, target, channels) : 0;
+    if (done < channels)
+        shift_history(in.at(done), target.at(0, done), kept, channels - done);
 }
 
 } // namespace

@@ -10,7 +10,7 @@ namespace {
 class Lookahead {
   public:
     // The grid has a unit stride along its columns.
-    void add(const Grid &grid, int rows, int64_t columns) {
+    MRT_INLINE void add(const Grid &grid, int rows, int64_t columns) {
         const int size = size_of(grid.dtype);
         if (rows > 0 && count < CAPACITY)
             spans[count++] = {uintptr_t(grid.data), grid.row * size, columns * size, rows};
@@ -21,9 +21,14 @@ class Lookahead {
             return;
         Span &span = spans[count - 1];
         for (uintptr_t at = span.start & ~uintptr_t(63); at < span.start + span.bytes; at += 64)
-            __builtin_prefetch(reinterpret_cast<const void *>(at), 0, 2);
+            prefetch(at);
         span.start += span.step;
         count -= --span.rows == 0;
+    }
+
+    void fetch_all() {
+        while (count > 0)
+            fetch_row();
     }
 
   private:

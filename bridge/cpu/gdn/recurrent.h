@@ -42,20 +42,21 @@ class Stepper {
         s.k = b.k + t * KEY_PITCH;
         s.q = b.q + t * KEY_PITCH;
         s.next = from;
-        for (int c = 0; c < s.value_dim; c += LANES) {
-            store(s.with_k + c, F32{});
-            store(s.with_q + c, F32{});
-        }
+        if (!started)
+            clear_sums();
         const float overlap = dot(s.k, s.q, s.key_dim), decay = b.decay[t], beta = b.beta[t];
         project();
 
-        const float *v = b.v + t * b.value_pitch, *with_k = s.with_k, *with_q = s.with_q;
-        float *o = b.o + t * b.value_pitch, *deltas = s.delta;
+        const float *v = b.v + t * b.value_pitch;
+        float *o = b.o + t * b.value_pitch, *deltas = s.delta, *with_k = s.with_k,
+              *with_q = s.with_q;
         const float scale = b.scale;
         for (int c = 0, end = s.value_dim; c < end; c += LANES) {
             const F32 delta = mul_add(load(with_k + c), -decay, load(v + c)) * beta;
             store(deltas + c, delta);
             store(o + c, mul_add(delta, overlap, load(with_q + c) * decay) * scale);
+            store(with_k + c, F32{});
+            store(with_q + c, F32{});
         }
         __builtin_memcpy(s.update_k, s.k, round_up(s.key_dim, LANES) * sizeof(float));
         s.from = from;
@@ -86,6 +87,13 @@ class Stepper {
         keys_inner ? sweep<WORK, true>(s) : sweep<WORK, false>(s);
     }
 
+    // Each step leaves them zero for the next.
+    void clear_sums() {
+        __builtin_memset(s.with_k, 0, round_up(s.value_dim, LANES) * sizeof(float));
+        __builtin_memset(s.with_q, 0, round_up(s.value_dim, LANES) * sizeof(float));
+        started = true;
+    }
+
     void project() {
         if (s.to.data == s.next.data) {
             const int bytes = GROUP_LINES * FETCH_FLOATS * sizeof(float);
@@ -103,7 +111,7 @@ class Stepper {
     }
 
     Sweep s = {};
-    bool keys_inner;
+    bool keys_inner, started = false;
     int64_t chained = 0; // sweeps since the head changed
 };
 

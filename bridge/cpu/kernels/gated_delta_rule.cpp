@@ -18,7 +18,7 @@ class Source {
 
     Source(const Call &call, const Team &team, Arena &) : call(call), p(call.p), team(team) {}
 
-    void begin(int) const {}
+    void begin() const {}
 
     void load_keys(const Block &block, int first) const {
         load_key_rows(rows(call.k, p.k, team.key_head, first), block, block.k);

@@ -37,10 +37,15 @@ class Source {
           pitch(round_up(max(p.key_dim, p.value_dim), LANES) + 16),
           taps(arena.take<float>((VALUES + team.size) * Filter::floats(p.width, pitch))),
           window(arena.take<float>(window_rows(p.width, BLOCK) * pitch)),
-          gains(arena.take<float>(pitch)) {}
+          gains(arena.take<float>(pitch)),
+          steps_once((p.outputs ? team.sequence.length : team.sequence.kept) == 1) {}
 
-    void begin(int tokens) {
-        steps_once = tokens == 1;
+    void begin() const {
+        for (int h = 0; h < team.size && steps_once; ++h) {
+            Lookahead ahead;
+            expect(ahead, 0, 1, h);
+            ahead.fetch_all();
+        }
         for (int run = p.outputs ? QUERIES : KEYS; run < VALUES + team.size && !steps_once; ++run)
             filter(run, 0).fill(weights(run), {});
         if (p.outputs)
@@ -52,7 +57,7 @@ class Source {
             float *rows = run == KEYS ? block.k : block.q;
             for (int t = 0; t < block.tokens && p.key_dim % LANES; ++t)
                 store(rows + t * KEY_PITCH + p.key_dim / LANES * LANES, F32{});
-            convolve_run(run, first, block.tokens, grid_of(rows, KEY_PITCH));
+            convolve_run(run, first, block.tokens, rows, KEY_PITCH);
             normalize_rows(rows, block.tokens, p.key_dim);
         }
     }
@@ -60,7 +65,8 @@ class Source {
     void load_gates(int first, int count, float *g, float *beta) const {
         load_team_gates(call.a, p.a, team, first, count, g);
         load_team_gates(call.b, p.b, team, first, count, beta);
-        float logs[MAX_TEAM * BLOCK] = {};
+        float logs[MAX_TEAM * BLOCK];
+        store(logs + (team.size * count - 1) / LANES * LANES, F32{});
         for (int h = 0, i = 0; h < team.size; ++h) {
             const int head = team.head(h);
             const float a_log = load_any(call.a_log, p.a_log.dtype, head * p.a_log.stride[0]);
@@ -77,7 +83,7 @@ class Source {
     }
 
     void load_values(const Block &block, int first, int h) const {
-        convolve_run(VALUES + h, first, block.tokens, grid_of(block.v, block.value_pitch));
+        convolve_run(VALUES + h, first, block.tokens, block.v, block.value_pitch);
     }
 
     void store_outputs(const Block &block, int first, int h) const {
@@ -122,11 +128,9 @@ class Source {
         const Sequence &s = team.sequence;
         for (int h = 0; h < team.size && p.outputs; ++h)
             zero_unused(s, head_of(call.y, p.y, s.row, team.head(h)), p.value_dim);
-        if (!p.history || !writes_state(s, p.conv_in_place))
-            return;
-        const Grid target = grid_of(call.conv_state_out, p.conv_state_out, s.slot, 2, 1);
         for (int run = team.leads ? QUERIES : VALUES; run < VALUES + team.size; ++run)
-            advance_history(inputs(run), target.at(0, first_channel(run)), s.kept, channels(run));
+            if (!advances_early(run))
+                advance(run);
     }
 
   private:
@@ -141,7 +145,9 @@ class Source {
         return 2 * p.key_heads * p.key_dim + int64_t(team.head(run - VALUES)) * p.value_dim;
     }
 
-    Grid weights(int run) const { return grid_of(call.conv, p.conv, first_channel(run), 1, 0); }
+    MRT_INLINE Grid weights(int run) const {
+        return grid_of(call.conv, p.conv, first_channel(run), 1, 0);
+    }
 
     // For the run's channels from `skipped` on.
     Filter filter(int run, int64_t skipped) const {
@@ -149,18 +155,35 @@ class Source {
         return {rows, pitch, channels(run) - skipped, p.width, true};
     }
 
-    MRT_NOINLINE void convolve_run(int run, int first, int count, const Grid &to) const {
-        const ConvInputs in = inputs(run);
-        if (!steps_once)
-            return convolve(filter(run, 0), in, first, count, to, window);
-        const int64_t done = convolve_step(weights(run), p.width, {}, true, in, to, channels(run));
-        if (done < channels(run)) {
+    MRT_NOINLINE void convolve_run(int run, int first, int count, float *rows,
+                                   int64_t row_pitch) const {
+        const Grid to = grid_of(rows, row_pitch);
+        const int64_t done = steps_once ? convolve_step(weights(run), p.width, {}, true,
+                                                        inputs(run), to, channels(run))
+                                        : 0;
+        if (steps_once && done < channels(run))
             filter(run, done).fill(weights(run).at(0, done), {});
-            convolve(filter(run, done), in.at(done), 0, 1, to.at(0, done), window);
-        }
+        if (done < channels(run))
+            convolve(filter(run, done), inputs(run).at(done), first, count, to.at(0, done), window);
+        if (advances_early(run))
+            advance(run);
     }
 
-    ConvInputs inputs(int run) const {
+    // A step's conv state is best replaced while it is in the cache, if no other team reads it.
+    bool advances_early(int run) const {
+        const bool whole_group = team.size * p.key_heads == p.value_heads;
+        return steps_once && (run >= VALUES || (whole_group && (run == KEYS || p.outputs)));
+    }
+
+    MRT_NOINLINE void advance(int run) const {
+        const Sequence &s = team.sequence;
+        if (!p.history || !writes_state(s, p.conv_in_place))
+            return;
+        const Grid target = grid_of(call.conv_state_out, p.conv_state_out, s.slot, 2, 1);
+        advance_history(inputs(run), target.at(0, first_channel(run)), s.kept, channels(run));
+    }
+
+    MRT_INLINE ConvInputs inputs(int run) const {
         const Sequence &s = team.sequence;
         const ConvInputs all = {grid_of(call.qkv, p.qkv, s.row, 1, 2).at(s.start, 0),
                                 grid_of(call.conv_state, p.conv_state, s.slot, 2, 1), p.history,
@@ -173,7 +196,7 @@ class Source {
     const Team &team;
     const int64_t pitch;
     float *const taps, *const window, *const gains;
-    bool steps_once = false;
+    const bool steps_once;
 };
 
 mrt_status run(Cpu cpu, const LayerParams &p, const void *qkv, const void *z, const void *a,
