@@ -6,7 +6,7 @@
 
 namespace {
 
-constexpr int64_t SEGMENTS_PER_PART = 16;
+constexpr int64_t SEGMENTS_PER_PART = 16, MOST_PARTS = 64;
 
 struct Summary {
     float best;
@@ -113,18 +113,28 @@ class Row {
 
     // Reads the row. Returns whether its best logit is finite.
     bool scan(int threads) {
-        parallel(threads, ceil_div(p.segments, SEGMENTS_PER_PART), [&](int64_t part, int) {
-            const int64_t end = min<int64_t>((part + 1) * SEGMENTS_PER_PART, p.segments);
-            for (int64_t segment = part * SEGMENTS_PER_PART; segment < end; ++segment)
+        // The parts leave their own bests, so that this thread reads few lines that others wrote.
+        const int64_t step = max(SEGMENTS_PER_PART, ceil_div(p.segments, MOST_PARTS));
+        const int64_t parts = ceil_div(p.segments, step);
+        float bests[MOST_PARTS];
+        parallel(threads, parts, [&](int64_t part, int) {
+            const int64_t end = min<int64_t>((part + 1) * step, p.segments);
+            float top = -INF;
+            for (int64_t segment = part * step; segment < end; ++segment) {
                 summarise(segment);
+                top = max(summaries[segment].best, top);
+            }
+            bests[part] = top;
         });
-        for (int64_t segment = 0; segment < p.segments; ++segment)
-            best = max(summaries[segment].best, best);
+        for (int64_t part = 0; part < parts; ++part) {
+            best_from = bests[part] > best ? part * step : best_from;
+            best = max(bests[part], best);
+        }
         return is_finite(best);
     }
 
     int32_t first_best() const {
-        int64_t segment = 0;
+        int64_t segment = best_from;
         while (summaries[segment].best != best)
             ++segment;
         for (int64_t at = segment * SEGMENT; at < p.vocabulary; at += LANES) {
@@ -202,7 +212,8 @@ class Row {
     void summarise(int64_t segment) {
         Summary &summary = summaries[segment];
         summary.best = best_of(logits + segment * SEGMENT, length_of(segment));
-        if (sharpness == 0.f)
+        summary.others = 0.f;
+        if (sharpness == 0.f || summary.best == -INF) // top-k and top-p mask most segments whole
             return;
         float weights[SEGMENT];
         summary.others = weigh_segment(segment, weights);
@@ -226,6 +237,7 @@ class Row {
     const float sharpness;
     Summary *summaries;
     float best = -INF;
+    int64_t best_from = 0; // no earlier segment holds the best
     double total = 0;
 };
 
