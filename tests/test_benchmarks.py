@@ -1,0 +1,50 @@
+"""The commands of docs/performance.md, with a doctored baseline so that no real time decides."""
+
+import json
+import os
+
+import pytest
+
+from benchmarks import report
+from tests.support.processes import run_python
+
+ROW = ("benchmarks/test_overhead.py", "-k", "Buffers", "--seconds", "0.01")
+
+
+def _scale(path, factor):
+    results = json.loads(path.read_text())
+    for benchmark in results["benchmarks"]:
+        benchmark["stats"]["median"] *= factor
+    path.write_text(json.dumps(results))
+
+
+def test_a_slowdown_against_the_baseline_fails(tmp_path, pytestconfig, monkeypatch):
+    monkeypatch.chdir(pytestconfig.rootpath)
+    env = {name: value for name, value in os.environ.items() if "XDIST" not in name}
+    command = ("-m", "pytest", *ROW, f"--benchmark-storage={tmp_path}")
+    assert "| Gating call, Buffers |" in run_python(*command, "--benchmark-save=base", env=env)
+    (baseline,) = tmp_path.rglob("*.json")
+    comparison = (*command, "--benchmark-compare", "--benchmark-compare-fail=median:20%")
+    _scale(baseline, 1e4)
+    run_python(*comparison, env=env)
+    _scale(baseline, 1e-8)
+    assert "Performance has regressed" in run_python(*comparison, env=env, status=1)
+
+
+def _record(contender, **fields):
+    return {"row": "R", "contender": contender, "whole_call": False, "target": None} | fields
+
+
+@pytest.mark.parametrize(
+    ("peer", "cells"),
+    [
+        ({"seconds": 9.0, "device_seconds": 3e-6, "target": 2}, "| 3 µs | 1.5 | 2, **missed** |"),
+        ({"seconds": 9.0, "device_seconds": 8e-6, "target": 2}, "| 8 µs | 4 | 2 |"),
+        ({"missing": "fla"}, "| peer (missing: fla) |"),
+    ],
+)
+def test_the_table_names_missed_targets_and_missing_peers(peer, cells):
+    ours = _record("metalrt", seconds=1.0, device_seconds=2e-6, floor=1e-6, limit="memory")
+    line = report.table([ours, _record("peer", **peer)])[-1]
+    assert cells in line
+    assert line.endswith("| 50% of memory |")
