@@ -1,6 +1,7 @@
 """Calls large enough to be shared among threads: their bits depend on the inputs alone."""
 
 import functools
+import itertools
 import os
 from unittest import mock
 
@@ -11,7 +12,7 @@ import metalrt
 from metalrt import ops
 from metalrt._doctor.case import Case, measure
 from metalrt._doctor.gdn_inputs import Heads, conv_inputs, layer_inputs, rule_inputs, transposed
-from tests.support.arrays import assert_same_bits, normal
+from tests.support.arrays import FLOATS, assert_same_bits, normal
 
 # A prefill, a window that is partly kept, padding, and steps, one of them from a fresh slot.
 _MIXED = {
@@ -87,6 +88,19 @@ def test_every_thread_count_gives_the_same_bits(isa, name, rng):
         results = case.run(functools.partial(_put, _device(isa, threads)))
         for result, wanted in zip(results, expected, strict=True):
             assert_same_bits(result, wanted)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("width", [1, 4, 11])
+def test_every_conv_layout_gives_the_same_bits(isa, dtype, width, rng):
+    dev = _device(isa, 3)
+    x, weight, state = conv_inputs(rng, (2, 211, 45), dtype, width=width)
+    bias, results = dev.array(normal(rng, 45)), []
+    for lay_x, lay_y in itertools.product((np.copy, transposed), repeat=2):
+        arrays = [_put(dev, array) for array in (lay_x(x), weight, state)]
+        results.append(ops.causal_conv1d(*arrays, bias=bias, out=_put(dev, lay_y(x))))
+    for result in results[1:]:
+        assert_same_bits(result, results[0])
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32"])

@@ -2,6 +2,7 @@
 #include "../kernel.h"
 
 #include "../gdn/conv.h"
+#include "../gdn/conv_lines.h"
 #include "../gdn/conv_step.h"
 #include "../gdn/sequences.h"
 #include "params/causal_conv1d.h"
@@ -35,6 +36,12 @@ struct Scratch {
 
 void convolve_piece(const Filter &filter, const ConvInputs &inputs, const Grid &y, int64_t begin,
                     int64_t end, int64_t tile, const Scratch &scratch) {
+    // The first outputs need the state, so they go by tiles in any case.
+    const int64_t back = filter.width - 1, clear = max(begin, round_up(back, LANES));
+    if (inputs.x.row == 1 && y.row == 1 && inputs.x.dtype == y.dtype && end - clear >= LEAST_LINE) {
+        convolve_lines(filter, inputs.x.at(clear - back, 0), y.at(clear, 0), end - clear);
+        end = clear;
+    }
     const bool direct = y.column == 1;
     for (int64_t t = begin, count; t < end; t += count) {
         const bool unstaged = direct && inputs.x.column == 1 && t >= filter.width - 1;
