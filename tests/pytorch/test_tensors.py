@@ -1,5 +1,7 @@
 """The ops on PyTorch's CPU and CUDA tensors."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -23,8 +25,16 @@ def assert_gates(results, inputs):
         assert_close(to_array(result), wanted, 1e-5)
 
 
-def test_every_op_agrees_with_its_reference(place):
-    for case in all_cases():
+@functools.cache
+def cases():
+    return tuple(all_cases())
+
+
+@pytest.mark.parametrize("op", [name for name in ops.__all__ if name.islower()])
+def test_every_op_agrees_with_its_reference(place, op):
+    chosen = [case for case in cases() if case.op == op]
+    assert chosen
+    for case in chosen:
         error = measure(case, lambda array: to_tensor(array, place), to_array)
         assert error <= case.tolerance, str(case)
 
@@ -56,6 +66,14 @@ def test_cpu_tensors_mix_with_numpy_arrays(torch):
     ops.gdn_gating(*inputs, out=out)
     assert_gates((torch.from_numpy(out[0]), out[1]), inputs)
     assert out[1]._version > 0
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+def test_an_op_inside_torch_compile(torch, gates):
+    def doubled(a, *rest):
+        return ops.gdn_gating(2 * a, *rest)
+
+    assert_gates(torch.compile(doubled, backend="eager")(*gates), [2 * gates[0], *gates[1:]])
 
 
 def test_overlapping_tensors_are_refused(torch, gates):

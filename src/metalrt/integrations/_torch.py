@@ -1,7 +1,5 @@
 """Runs the ops on PyTorch's tensors: on the CPU, and on the current stream of CUDA or MPS."""
 
-import functools
-
 import numpy as np
 import torch
 
@@ -13,6 +11,7 @@ from metalrt.integrations import _upload
 from metalrt.integrations._torch_host import PLAIN, TorchHost
 
 _DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+_hosts: dict[torch.device, Host] = {}
 
 
 class _NativeHost(TorchHost):
@@ -51,8 +50,7 @@ class _CudaHost(_NativeHost):
         return tensor
 
 
-@functools.cache
-def _host_on(place: torch.device) -> Host:
+def _open_host(place: torch.device) -> Host:
     if place.type == "cpu":
         return _CpuHost(place)
     if place.type == "cuda":
@@ -62,6 +60,11 @@ def _host_on(place: torch.device) -> Host:
 
         return mps_host()
     raise ValueError(f"must be on the CPU, CUDA or MPS, got a tensor on {place}")
+
+
+def _host_on(place: torch.device) -> Host:
+    # Not functools.cache, about which torch.compile warns.
+    return _hosts.get(place) or _hosts.setdefault(place, _open_host(place))
 
 
 def host_of(array: object) -> Host | None:
