@@ -42,14 +42,21 @@ class _Rotating(Case):
         return [buffer.swapaxes(-1, -2) for buffer in buffers] if swapped else buffers
 
     def timed(self, step, turns, limit, framework="metalrt"):
-        """`step` takes the arrays of one turn, and returns the output, or for MLX all results."""
+        """`step` takes the arrays of one turn. It returns the output, alone or before new states.
+
+        New states are kept, as a model keeps them, or every turn would write the same memory.
+        """
+
+        def in_turn():
+            results = (step(*turn) for turn in turns)
+            return [result for result in results if isinstance(result, tuple | list)]
 
         def verify():
             result = step(*turns[0])
-            output = result[0] if framework == "mlx" else result
+            output = result[0] if isinstance(result, tuple | list) else result
             assert_close(self.sample(output), self.expected, limit)
 
-        return Timed(lambda: [step(*turn) for turn in turns], verify, framework, len(turns))
+        return Timed(in_turn, verify, framework, len(turns))
 
     def peer(self, step, arrays, framework):
         convert = self.mlx_array if framework == "mlx" else self.torch_tensor
@@ -125,7 +132,7 @@ class Recurrence(_Rotating):
         q, k, v, g, beta = map(self.torch_tensor, self.inputs)
 
         def step(state):
-            return rule(q, k, v, g=g, beta=beta, initial_state=state)[0]
+            return rule(q, k, v, g=g, beta=beta, initial_state=state)
 
         return self.peer(step, [_swapped(self.state) if self.swapped else self.state], "torch")
 
@@ -177,8 +184,8 @@ class Layer(_Rotating):
 
         def step(history, state):
             mixed = _fla_conv(qkv, weights.conv, history)
-            o, _ = rule(*self.heads_of(mixed), g=a, beta=b, initial_state=state)
-            return rms_norm_gated(o, z, weights.norm, None, eps=weights.eps)
+            o, state = rule(*self.heads_of(mixed), g=a, beta=b, initial_state=state)
+            return rms_norm_gated(o, z, weights.norm, None, eps=weights.eps), state
 
         return self.peer(step, [self.history, self.state], "torch")
 
