@@ -65,6 +65,16 @@ inline uint rounded_pair(bf16, float low, float high) {
 }
 #endif
 
+// max(0, x), but NaN for NaN.
+inline float tile_rectified(float x) {
+#if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+    return x;
+#else
+    return x < 0.0f ? 0.0f : x;
+#endif
+}
+
 // Threadgroup memory for Tiles::start.
 struct TileProbe {
     float cell[64];
