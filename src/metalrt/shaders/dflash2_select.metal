@@ -55,18 +55,25 @@ inline void add_columns(constant SelectorParams &p, const device H *hidden,
     }
 }
 
+// Halves the values that a thread holds, to Count, by trading the other half with a partner.
+// Count is a template argument because an inner loop of varying length is not unrolled, and then
+// every access to `sums` becomes a chain of selects.
+template <int Count>
+inline void fold(thread float *sums, Place at) {
+    const bool upper = (at.lane & uint(2 * Count)) != 0;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+        const float low = sums[i], high = sums[i + Count];
+        sums[i] = (upper ? high : low) + simd_shuffle_xor(upper ? low : high, ushort(2 * Count));
+    }
+}
+
 // Sums 16 values over a SIMD group in 16 shuffles: lanes 2n and 2n + 1 get the total of value n.
 inline float transposed_sum(thread float *sums, Place at) {
-#pragma unroll
-    for (int count = 8; count > 0; count /= 2) {
-        const bool upper = (at.lane & uint(2 * count)) != 0;
-#pragma unroll
-        for (int i = 0; i < count; ++i) {
-            const float kept = upper ? sums[i + count] : sums[i];
-            const float given = upper ? sums[i] : sums[i + count];
-            sums[i] = kept + simd_shuffle_xor(given, ushort(2 * count));
-        }
-    }
+    fold<8>(sums, at);
+    fold<4>(sums, at);
+    fold<2>(sums, at);
+    fold<1>(sums, at);
     return sums[0] + simd_shuffle_xor(sums[0], ushort(1));
 }
 
@@ -83,7 +90,7 @@ inline Choice choose(float score, float sharpness, float u, Place at) {
     if (!isfinite(best))
         return choice;
     const int own = int(at.lane);
-    choice.confidence = 1.0f / simd_sum(exp(score - best));
+    choice.confidence = 1.0f / simd_sum(weight_of(score, best, LOG2_E));
     if (sharpness > 0.0f) {
         const float weight = weight_of(score, best, sharpness);
         choice.probability = weight / simd_sum(weight);

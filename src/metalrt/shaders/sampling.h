@@ -4,10 +4,11 @@
 #include "fetch.h"
 
 #define LEAST_NORMAL 1.17549435e-38f
+#define LOG2_E 1.44269504f
 
 // The factor that turns a difference of logits into a power of two, or 0 for a greedy lane.
 inline float sharpness_of(float temperature) {
-    return temperature >= LEAST_NORMAL ? 1.44269504f / min(temperature, 1e30f) : 0.0f;
+    return temperature >= LEAST_NORMAL ? LOG2_E / min(temperature, 1e30f) : 0.0f;
 }
 
 // A uniform or a probability, held to [0, 1]. NaN counts as 0.
