@@ -3,10 +3,10 @@
 import numpy as np
 
 
-def bound_graph(dev, nodes, inputs, outputs, constants):
-    """A function that runs `nodes`, each (op, input names, output names), on the device's threads.
+def session_of(dev, nodes, inputs, outputs, constants, **attributes):
+    """Runs `nodes`, each (op, input names, output names), on as many threads as the device has.
 
-    The other arguments are NumPy arrays by name. It fills `outputs`; the caller keeps them alive.
+    The next three arguments are NumPy arrays by name. `attributes` go to every node.
     """
     import onnx
     import onnxruntime
@@ -19,20 +19,29 @@ def bound_graph(dev, nodes, inputs, outputs, constants):
         ]
 
     graph = helper.make_graph(
-        [helper.make_node(*node) for node in nodes],
+        [helper.make_node(*node, **attributes) for node in nodes],
         "peer",
         declare(inputs),
         declare(outputs),
         [onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items()],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = dev._registry.target.cores
-    session = onnxruntime.InferenceSession(
+    return onnxruntime.InferenceSession(
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
+
+
+def bound(session, inputs, outputs):
+    """A function that fills `outputs`. The caller keeps the arrays alive."""
     binding = session.io_binding()
     for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
         for name, x in arrays.items():
             bind(name, "cpu", 0, x.dtype.type, x.shape, x.ctypes.data)
     return lambda: session.run_with_iobinding(binding)
+
+
+def bound_graph(dev, nodes, inputs, outputs, constants):
+    return bound(session_of(dev, nodes, inputs, outputs, constants), inputs, outputs)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from benchmarks.harness import Case, Row, Timed, assert_close, compare
+from benchmarks.onnx_graph import bound, session_of
 from metalrt import ops, reference
 from metalrt._doctor.gdn_inputs import Heads, conv_inputs, layer_inputs, rule_inputs
 
@@ -20,36 +21,18 @@ class _OnnxOp:
 
     def __init__(self, dev, op, inputs, result, **attributes):
         """`inputs` are float32 arrays in the op's order, by name; "" skips an optional one."""
-        import onnx
-        import onnxruntime
-
-        def declare(name):
-            return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
-
-        outputs = ["result", "new_state"]
-        node = onnx.helper.make_node(op, inputs, outputs, domain="com.microsoft", **attributes)
         self._inputs = {name: array for name, array in inputs.items() if name}
-        graph = onnx.helper.make_graph(
-            [node], op, list(map(declare, self._inputs)), list(map(declare, outputs))
-        )
-        opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
-        model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = dev._registry.target.cores
-        self._session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
         self._result = result
+        outputs = {"result": result, "new_state": inputs["state"]}
+        nodes = [(op, list(inputs), list(outputs))]
+        self._session = session_of(
+            dev, nodes, self._inputs, outputs, {}, domain="com.microsoft", **attributes
+        )
 
     def bound_to(self, state):
         """A function that runs the op, and updates `state` in place."""
-        binding = self._session.io_binding()
-        for name, array in (self._inputs | {"state": state}).items():
-            binding.bind_input(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
-        for name, array in (("result", self._result), ("new_state", state)):
-            binding.bind_output(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
-        run = self._session.run_with_iobinding
-        return lambda: run(binding)
+        outputs = {"result": self._result, "new_state": state}
+        return bound(self._session, self._inputs | {"state": state}, outputs)
 
 
 class _Stateful(Case):
