@@ -1,6 +1,7 @@
 """The indexer against transformers' DeepSeek-V4 indexer, on what that module itself projects."""
 
 import functools
+import inspect
 
 import numpy as np
 
@@ -20,7 +21,9 @@ def stock_run():
     config = stock.DeepseekV4Config(
         hidden_size=48, q_lora_rank=24, index_n_heads=16, index_head_dim=128, index_topk=K
     )
-    indexer = stock.DeepseekV4Indexer(config, layer_idx=0)
+    # Later versions take the layer when built, and a running count of tokens as their mask.
+    masked = "layer_idx" in inspect.signature(stock.DeepseekV4Indexer).parameters
+    indexer = stock.DeepseekV4Indexer(config, *([0] if masked else []))
     assert indexer.compress_rate == RATIO
     seen = {}
 
@@ -33,8 +36,8 @@ def stock_run():
     with torch.no_grad():
         indexer.position_bias.normal_()
         positions = torch.arange(TOKENS).expand(2, -1)
-        counts = torch.arange(TOKENS + 1).expand(2, -1)  # its mask is a running count of tokens
-        indices = indexer(torch.randn(2, TOKENS, 48), torch.randn(2, TOKENS, 24), positions, counts)
+        rest = [torch.arange(TOKENS + 1).expand(2, -1)] if masked else [None, 0]
+        indices = indexer(torch.randn(2, TOKENS, 48), torch.randn(2, TOKENS, 24), positions, *rest)
     return seen["args"], seen["scores"], indices.numpy()
 
 

@@ -33,6 +33,8 @@ class _Indexer(Op):
         call.batch, call.queries, call.heads, call.dim = call.match("q", "B", "Q", "H", "D")
         if max(call.q.shape) > MAX_LENGTH:
             call.refuse("q", f"have axes of at most {MAX_LENGTH}", list(call.q.shape))
+        if call.heads * call.dim > _INT32_MAX:
+            call.refuse("q", f"have H * D of at most {_INT32_MAX}", list(call.q.shape))
         call.match("weights", "B", "Q", "H")
         if call.page_table is None:
             call.pool, call.page_size, _ = call.match("keys", "B", "N", "D")
@@ -52,6 +54,9 @@ class _Indexer(Op):
 
     def bind(self, planner: Planner, call: Call) -> None:
         call.q, call.keys = planner.dense_rows(call.q), planner.dense_rows(call.keys)
+        for name in ("q", "weights"):  # the shader steps through queries and heads in 32 bits
+            if max(getattr(call, name).strides[1:]) > _INT32_MAX:
+                setattr(call, name, planner.staged(getattr(call, name)))
         if not self._selecting:
             call.result = planner.dense_rows(call.result)
         call.selecting = self._selecting

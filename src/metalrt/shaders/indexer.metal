@@ -28,7 +28,7 @@ template <typename T, bool Direct>
 inline uint4 load_unit(const device uchar *base, int dtype, long position, int unit, int dim) {
     const int first = unit * PER_UNIT(T);
     uint4 bits = uint4(0u);
-    if (position < 0 || first >= dim)
+    if (first >= dim)
         return bits;
     // A lazy framework cannot promise alignment when it plans, though its rows mostly have it.
     const device uchar *from = base + (position + first) * long(sizeof(T));
@@ -68,8 +68,8 @@ inline void hold_keys(constant IndexerParams &p, const device uchar *keys, long 
     UNROLL for (int i = 0; i < KeyTiles * 4; ++i) {
         const long position = shuffled(own_position, 4 * i + row);
         UNROLL for (int slice = 0; slice < slices; ++slice) {
-            units[i][slice] = load_unit<T, Direct>(keys, p.keys.dtype, position,
-                                                   slice * SLICE_UNITS + unit, p.dim);
+            units[i][slice] = load_unit<T, Direct>(
+                keys, p.keys.dtype, position, slice * SLICE_UNITS + unit, position < 0 ? 0 : p.dim);
         }
     }
     threadgroup uint4 *mine = memory.stage + at.simd * (TILE * pitch);
@@ -95,24 +95,29 @@ struct HeadShare {
     uint weight; // as stored, since converting it would wait for the load
 };
 
+// The planner keeps these strides within 32 bits, which saves most of the address arithmetic.
+inline long along(constant Operand &array, int axis, int index) {
+    return long(ulong(uint(array.stride[axis])) * uint(index));
+}
+
 // Spare heads repeat the last with a weight of zero. Zeros would make NaN of an infinite key.
 template <typename T, int Steps, bool Direct>
 inline void fetch_heads(constant IndexerParams &p, const device uchar *q,
                         const device uchar *weights, int query, int first_head,
                         thread HeadShare<T, Steps> &share, Place at) {
     constexpr int width = HEAD_UNITS(T, Steps), total = STAGE_HEADS(T, Steps) * width;
-    const long start = at.group.z * p.q.stride[0] + query * p.q.stride[1];
+    const long start = at.group.z * p.q.stride[0] + along(p.q, 1, query);
     UNROLL for (int i = 0; i * THREADS < total; ++i) {
         const uint unit = uint(i * THREADS) + at.index;
         const int head = min(first_head + int(unit / uint(width)), p.heads - 1);
-        share.units[i] = load_unit<T, Direct>(q, p.q.dtype, start + head * p.q.stride[2],
+        share.units[i] = load_unit<T, Direct>(q, p.q.dtype, start + along(p.q, 2, head),
                                               int(unit % uint(width)), p.dim);
     }
     const int head = first_head + int(at.index);
     share.weight = 0u;
     if (at.index < uint(STAGE_HEADS(T, Steps)) && head < p.heads) {
-        const long index = at.group.z * p.weights.stride[0] + query * p.weights.stride[1] +
-                           head * p.weights.stride[2];
+        const long index = at.group.z * p.weights.stride[0] + along(p.weights, 1, query) +
+                           along(p.weights, 2, head);
         if (p.weights.dtype == FLOAT32)
             share.weight = ((const device uint *)weights)[index];
         else
@@ -161,7 +166,7 @@ inline void add_heads(thread const HeldKeys<T, Matrix, Steps, KeyTiles> &held, i
             const float weight = memory.weights[head + tiles.column(i)];
             UNROLL for (int tile = 0; tile < KeyTiles; ++tile) {
                 totals[tile].e[i % 4] =
-                    fma(weight, rectified(products[tile].e[i]), totals[tile].e[i % 4]);
+                    fma(weight, tile_rectified(products[tile].e[i]), totals[tile].e[i % 4]);
             }
         }
     }

@@ -25,11 +25,6 @@ inline long key_position(constant IndexerParams &p, const device int *page_table
     return page >= 0 && page < p.pool ? page * p.keys.stride[0] + row * p.keys.stride[1] : -1;
 }
 
-// A product that is NaN stays so, which max() would not ensure.
-inline float rectified(float product) {
-    return product < 0.0f ? 0.0f : product;
-}
-
 inline void store_score(constant IndexerParams &p, device float *result, int query, int key,
                         bool shown, float score, Place at) {
     const float dropped = p.selecting ? as_type<float>(NAN_BITS) : -INFINITY;

@@ -1,5 +1,6 @@
 // The indexer's scores for keys too long to keep in registers: a SIMD group takes one at a time.
 #include "indexer_keys.h"
+#include "tile.h"
 
 // The grid is [key groups, queries, batch].
 KERNEL void indexer_scores_plain(constant IndexerParams &p, const device uchar *q,
@@ -20,7 +21,7 @@ KERNEL void indexer_scores_plain(constant IndexerParams &p, const device uchar *
                 product = fma(load_any(q, p.q.dtype, heads + head * p.q.stride[2] + d),
                               load_any(keys, p.keys.dtype, position + d), product);
             score = fma(load_any(weights, p.weights.dtype, factors + head * p.weights.stride[2]),
-                        rectified(simd_sum(product)), score);
+                        tile_rectified(simd_sum(product)), score);
         }
         if (at.lane == 0u)
             store_score(p, result, query, int(key), position >= 0, score, at);

@@ -85,8 +85,8 @@ inline void note(threadgroup TopkMemory<Buckets> &memory, uint index) {
 // Notes every score that reaches the floor, and perhaps ties in the floor's own quad. It works
 // backwards, starting from the batch that is still loaded.
 template <int Buckets>
-inline void collect(Row row, uint rounds, thread KeyBatch &batch, Entry floor,
-                    threadgroup TopkMemory<Buckets> &memory) {
+inline void collect_quads(Row row, uint rounds, thread KeyBatch &batch, Entry floor,
+                          threadgroup TopkMemory<Buckets> &memory) {
     const uint key = entry_key(floor), last = entry_index(floor);
     const uint tied_quads = last < row.head ? 0u : (last - row.head) / 4u + 1u;
     for (uint end = (rounds + BATCH_ROUNDS - 1u) & ~(BATCH_ROUNDS - 1u); end > 0u;
@@ -107,9 +107,6 @@ inline void collect(Row row, uint rounds, thread KeyBatch &batch, Entry floor,
             note(memory, row.head + 4u * quad_of(row, first + hit / 4u) + hit % 4u);
         }
     }
-    const uint edge = row.index < row.head ? row.index : row.index + 4u * row.quads;
-    if (edge < row.length && make_entry(row_key(row, edge), edge) >= floor)
-        note(memory, edge);
 }
 
 // Leaves the row's k best in `memory.entries`, sorted. Returns how many it has, if fewer than k.
@@ -129,12 +126,12 @@ inline uint select_entries(Row row, uint k, threadgroup TopkMemory<Buckets> &mem
         floor = find_floor(best, k, slack, memory.search, at);
     else
         threadgroup_barrier(mem_flags::mem_threadgroup);
-    Entry mine = best.entries[0];
-#pragma unroll
-    for (int b = 1; b < Buckets; ++b)
-        mine = larger(mine, best.entries[b]);
     // With a small k, few threads have any reason to read their scores again.
-    collect(row, mine >= floor ? rounds : 0u, batch, floor, memory);
+    if (Buckets > 1 || best.entries[0] >= floor)
+        collect_quads(row, rounds, batch, floor, memory);
+    const uint edge = at.index < row.head ? at.index : at.index + 4u * row.quads;
+    if (edge < row.length && make_entry(row_key(row, edge), edge) >= floor)
+        note(memory, edge);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     uint count = atomic_load_explicit(&memory.count, memory_order_relaxed);
 
