@@ -1,5 +1,6 @@
 """Plans the block form of the gated delta rule, which shaders/delta_chunks.h describes."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,13 +23,21 @@ def _factor_type(fields: Mapping[str, Any]) -> str:
     return "float32" if fields["operands"] == "float32" else "bfloat16"
 
 
+def _scan_groups(fields: Mapping[str, Any]) -> tuple[int, int, int]:
+    slices = ceil_div(fields["value_dim"], _TILE * _THREADS // 32)
+    return fields["batch"]["sequences"], fields["value_heads"], slices
+
+
 def chunked_from(target: Target, fields: Mapping[str, Any]) -> int:
     """The length from which the block form is faster than stepping through a sequence."""
     if not target.has_matrix:
         return NEVER
     if target.kind == "metal":
         return _CHUNK  # not measured: from here on, it does less arithmetic
-    return 2 * _CHUNK if _factor_type(fields) == "float32" else _CHUNK // 2 + 1
+    if _factor_type(fields) != "float32":
+        return 20
+    # Each float32 product is six on the tensor cores, which pays only when most of them are busy.
+    return 2 * _CHUNK if 3 * math.prod(_scan_groups(fields)) >= 2 * target.cores else NEVER
 
 
 def _lay_out_records(fields: Mapping[str, Any]) -> tuple[int, int, int]:
@@ -106,6 +115,4 @@ def plan_chunked(planner: Planner, fields: Mapping[str, Any]) -> None:
 
     template.update(_scan_schedule(target, factor, width), T=fields["v"].dtype)
     template["Paired"] = _holds_pairs(fields["v"]) and _holds_pairs(fields["o"])
-    slices = ceil_div(fields["value_dim"], _TILE * _THREADS // 32)
-    groups = (fields["batch"]["sequences"], value_heads, slices)
-    planner.dispatch("delta_scan", fields, groups, _THREADS, **template)
+    planner.dispatch("delta_scan", fields, _scan_groups(fields), _THREADS, **template)
