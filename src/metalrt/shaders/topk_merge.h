@@ -22,7 +22,10 @@ inline Ranked topk_merge(const device float *values, const device int *indices, 
         uint window[MERGE_WINDOW];
 #pragma unroll
         for (uint i = 0u; i < MERGE_WINDOW; ++i)
-            window[i] = position + i < end ? order_key(values[position + i]) : 0u;
+            window[i] = as_type<uint>(values[min(position + i, parts * k - 1u)]);
+#pragma unroll
+        for (uint i = 0u; i < MERGE_WINDOW; ++i)
+            window[i] = position + i < end ? key_of_bits(window[i]) : 0u;
 #pragma unroll
         for (uint round = 0u; round < MERGE_WINDOW; ++round) {
             if (first + round >= k)
