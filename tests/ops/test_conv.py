@@ -91,3 +91,24 @@ def test_silu_holds_at_both_ends(put):
 def test_enough_tokens_for_the_longest_runs(put, rng, layout):
     x, weight, state = conv_inputs(rng, (1, 35000, 4), "bfloat16", slots=3)
     conv(layout(x), weight, state).check(put, batch=Batch(offsets=[5, 6, 34001, 34990]))
+
+
+@pytest.mark.parametrize("layout", [np.asarray, transposed])
+@pytest.mark.parametrize("history", [3, 4])
+def test_a_decode_step_with_every_batch_field(put, rng, layout, history):
+    x, weight, state = conv_inputs(rng, (1, 9, 136), "bfloat16", history=history, slots=6)
+    state[[0, 1]] = np.nan
+    batch = Batch(
+        offsets=[1, 2, 3, 5, 5, 6, 7],
+        lengths=[1, 1, 1, 0, 1, 1],
+        slots=[5, -1, 0, 1, 2, 4],
+        fresh=[0, 0, 1, 1, 0, 0],
+        keep=[1, 1, 1, 0, 0, 1],
+    )
+    problem = conv(x, weight, layout(state))
+    problem.check(put, batch=batch, bias=normal(rng, 136))
+    problem.check(put, batch=batch, outputs=False)
+
+    x, target = x.reshape(9, 1, -1)[:6], put(layout(np.ones_like(state)))
+    ops.causal_conv1d(*put((x, weight, layout(state))), state_out=target)
+    assert_same_bits(target, conv(x, weight, state).expected()[1][0])

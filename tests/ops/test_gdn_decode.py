@@ -16,8 +16,8 @@ pytestmark = [
 ]
 
 
-def problem_of(op, rng, layout, shape, slots, **conv):
-    problem = Problem.random(op, rng, shape, "bfloat16", HEADS, slots, **conv)
+def problem_of(op, rng, layout, shape, slots, heads=HEADS, **conv):
+    problem = Problem.random(op, rng, shape, "bfloat16", heads, slots, **conv)
     return problem.replace(states=tuple(map(layout, problem.states)))
 
 
@@ -61,10 +61,13 @@ def test_state_out(put, rng, op, layout, target_layout):
 
 
 def test_a_step_has_the_same_bits_in_a_large_batch_of_windows(put, rng, op, layout):
-    problem = problem_of(op, rng, layout, (40, 4), 40)
-    together, states = get(problem.run(put, batch=Batch(keep=[1] * 40)))
-    alone = problem.window(0, 1, slice(39, 40))
-    step, stepped = alone.replace(states=tuple(s[39:] for s in problem.states)).run(put)
-    assert_same_bits(together[39:, :1], step)
+    problem = problem_of(op, rng, layout, (90, 4), 90, Heads(2, 6, 64, 64))
+    together, states = get(problem.run(put, batch=Batch(keep=[1] * 90)))
+    alone = problem.window(0, 1, slice(89, 90))
+    step, stepped = alone.replace(states=tuple(s[89:] for s in problem.states)).run(put)
+    assert_same_bits(together[89:, :1], step)
     for state, after in zip(states, stepped, strict=True):
-        assert_same_bits(state[39:], after)
+        assert_same_bits(state[89:], after)
+    outputs, advanced = get(problem.window(0, 1).run(put))
+    assert_same_bits(outputs, together[:, :1])
+    assert_same_bits(advanced[-1], states[-1])

@@ -84,4 +84,11 @@ def cases() -> Iterator[Case]:
             yield from family(rng, dtype)
     prefill = layer_inputs(rng, (1, 260), Heads(1, 1, 128, 32), "bfloat16")
     yield Case("gdn_layer", "prefill, bfloat16", prefill, {}, 1e-2)
+    *inputs, conv_state, state = layer_inputs(rng, (9, 1), _TUNED, "bfloat16", history=3)
+    for label, view, batch in (
+        ("rows", transposed, None),
+        ("slots", np.asarray, Batch(slots=range(8, -1, -1))),
+    ):
+        arguments = (*inputs, view(conv_state), view(state))
+        yield Case("gdn_layer", f"step of 9 {label}, bfloat16", arguments, {"batch": batch}, 5e-3)
     yield from chunked.cases()

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from metalrt._plan.planner import Planner, ceil_div
-from metalrt._plan.tensor import Tensor
+from metalrt.ops._decode_plan import try_conv_decode
+from metalrt.ops._tuned import ANY_FLOAT, TAPS, holds_vectors, state_form, tuned_conv_type
 
-ANY_FLOAT = "ANY_FLOAT"
 _THREADS = 128
-_TAPS = 4
 _TILE_SIDE = 32
 _AHEAD = 8
-_MOST_STEPS = 4  # of _AHEAD tokens, or of a tile, in a run
+_LONGEST_RUN = {"conv_rows": 32, "conv_tiles": 256}
 
 
 def cut_into_runs(batch: Mapping[str, Any], tokens: int) -> tuple[dict[str, int], int]:
@@ -22,32 +21,6 @@ def cut_into_runs(batch: Mapping[str, Any], tokens: int) -> tuple[dict[str, int]
     if batch["offsets_step"] >= 0 and as_needed < each * batch["sequences"]:
         return {"shift": shift, "per_sequence": 0}, as_needed
     return {"shift": shift, "per_sequence": each}, each * batch["sequences"]
-
-
-def holds_vectors(tensor: Tensor | None, axis: int, count: int) -> bool:
-    """Whether an axis can be read `count` elements at a time, by aligned loads."""
-    if tensor is None:
-        return True
-    starts = tensor.narrow(axis, 0, 1).alignment
-    whole = tensor.shape[axis] % count == 0
-    return tensor.unit_stride(axis) and whole and starts >= count * tensor.itemsize
-
-
-def state_form(state: Tensor | None) -> int:
-    """The `enum StateForm` of a conv state."""
-    if state is None:
-        return 0
-    if state.shape[2] == _TAPS and state.strides[1] == _TAPS and holds_vectors(state, 2, _TAPS):
-        return 1
-    return 2 if holds_vectors(state, 1, 4) else 0
-
-
-def tuned_conv_type(conv: Mapping[str, Any]) -> str:
-    """The `Type` for a kernel that reads these ConvParams; conv_channel.h has the conditions."""
-    x, weight, state = conv["x"], conv["weight"], conv["state"]
-    alike = weight.dtype == x.dtype and (state is None or state.dtype == x.dtype)
-    taps = conv["width"] == _TAPS and weight.contiguous and holds_vectors(weight, 1, _TAPS)
-    return x.dtype.upper() if alike and taps and holds_vectors(x, 2, 4) else ANY_FLOAT
 
 
 def plan_conv(planner: Planner, conv: Mapping[str, Any], only_from: int = 0) -> None:
@@ -63,14 +36,24 @@ def plan_conv(planner: Planner, conv: Mapping[str, Any], only_from: int = 0) -> 
         fields["state_out"] = None
 
     kind = tuned_conv_type(conv) if holds_vectors(y, 2, 4) else ANY_FLOAT
-    if kind == ANY_FLOAT and batch["max_tokens"] > _TILE_SIDE // 2 and conv["width"] <= _TAPS:
+    if kind != ANY_FLOAT and try_conv_decode(planner, conv, kind):
+        return
+    if kind == ANY_FLOAT and batch["max_tokens"] > _TILE_SIDE // 2 and conv["width"] <= TAPS:
         kernel, channels, shortest, kind = "conv_tiles", _TILE_SIDE, _TILE_SIDE, x.dtype.upper()
     else:
         kernel, channels, shortest = "conv_rows", 4 * _THREADS, _AHEAD
     blocks = ceil_div(conv["channels"], channels)
     # Long runs load the taps less often, but there must be enough to fill the GPU.
     share = x.shape[0] * x.shape[1] * blocks // (8 * planner.target.cores)
-    tokens = max(min(share, _MOST_STEPS * shortest), shortest, conv["width"] - 1)
+    tokens = max(min(share, _LONGEST_RUN[kernel]), shortest, conv["width"] - 1)
     fields["runs"], runs = cut_into_runs(batch, tokens)
     out = ANY_FLOAT if kind == ANY_FLOAT else y.dtype.upper()
-    planner.dispatch(kernel, fields, (runs, blocks), _THREADS, Type=kind, Out=out)
+    planner.dispatch(
+        kernel,
+        fields,
+        (runs, blocks),
+        _THREADS,
+        Type=kind,
+        Out=out,
+        Silu=bool(conv["silu"]),
+    )

@@ -1,41 +1,44 @@
-"""Plans a decode step of the gated delta rule, in the tuned layout, on a GPU."""
+"""Plans the kernels that shaders/decode.h describes. Each function says whether it could."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from metalrt._batch import FIELDS
 from metalrt._dtypes import CODES
 from metalrt._plan.planner import Planner, ceil_div
 from metalrt._plan.tensor import Tensor
-from metalrt.ops._conv_plan import state_form
+from metalrt.ops._tuned import TAPS, holds_vectors, state_form
 
 _THREADS = 128
-_COLUMNS = 2
-_EARLY = True
+_SLICE = 32  # columns of the state, for a threadgroup
+_TEAM = 8
 _GRID_ROWS = 32768
 _MOST_HEADS = 2**15  # for which `head_inverse` is exact
 _MOST_KEYS = 128
 
 
-def _narrow_strides(tensor: Tensor | None, first_axis: int = 0) -> bool:
-    return tensor is None or all(abs(step) < 2**31 for step in tensor.strides[first_axis:])
-
-
-def can_decode(rule: Mapping[str, Any], conv: Mapping[str, Any] | None) -> bool:
-    """Whether a call that has the tuned layout also fits DeltaDecodeParams."""
-    batch = rule["batch"]
-    arrays = [rule[name] for name in ("q", "k", "v", "g", "beta", "o")]
-    states = [rule["state"]]
-    if conv is not None:
-        arrays += conv["x"], rule["a_log"], rule["dt_bias"]
-        states.append(conv["state"])
+def _fits(fields: Mapping[str, Any], *arrays: Tensor | None) -> bool:
+    """Whether this is a decode step, whose states are alike and whose strides fit 32 bits."""
+    batch, state = fields["batch"], fields["state"]
+    steps = [step for array in arrays if array is not None for step in array.strides]
     return (
-        batch["max_tokens"] == 1 < rule["chunked_from"]
+        batch["max_tokens"] == 1
         and (batch["tokens"] == 1 or batch["offsets_step"] >= 0)
-        and rule["key_dim"] <= _MOST_KEYS
-        and rule["value_heads"] <= _MOST_HEADS
-        and rule["state"].strides == rule["state_out"].strides
-        and all(map(_narrow_strides, arrays))
-        and all(_narrow_strides(state, 1) for state in states)
+        and state is not None
+        and state.strides == fields["state_out"].strides
+        and all(abs(step) < 2**31 for step in (*steps, *state.strides[1:]))
+    )
+
+
+def _grid(batch: Mapping[str, Any], groups: int) -> tuple[int, int, int]:
+    return groups, min(batch["sequences"], _GRID_ROWS), ceil_div(batch["sequences"], _GRID_ROWS)
+
+
+def _is_whole(fields: Mapping[str, Any]) -> bool:
+    batch = fields["batch"]
+    plain = all(fields[name] is None for name in FIELDS) and not batch["all_fresh"]
+    return (
+        plain and bool(fields["outputs"]) and batch["sequences"] <= min(batch["pool"], _GRID_ROWS)
     )
 
 
@@ -45,26 +48,44 @@ def _token_steps(tensor: Tensor | None) -> dict[str, int]:
     return {"token": rows + tokens, "head": head}
 
 
+def _vector_fields(name: str, tensor: Tensor | None) -> dict[str, int]:
+    step, dtype = (0, 0) if tensor is None else (tensor.strides[0], CODES[tensor.dtype])
+    return {f"{name}_step": step, f"{name}_dtype": dtype}
+
+
 def _fused_fields(rule: Mapping[str, Any], conv: Mapping[str, Any] | None) -> dict[str, Any]:
-    steps = (0, 0, 0) if conv is None else conv["state"].strides
-    fields = dict(zip(("conv_slot_step", "conv_channel_step", "conv_past_step"), steps, strict=True))
-    fields["history"] = 0 if conv is None else conv["history"]
-    fields["state_form"] = 0 if conv is None else state_form(conv["state"])
-    for name in ("a_log", "dt_bias"):
-        fields[f"{name}_step"] = 0 if conv is None else rule[name].strides[0]
-        fields[f"{name}_dtype"] = 0 if conv is None else CODES[rule[name].dtype]
-    return fields
+    state = None if conv is None else conv["state"]
+    names = ("conv_slot_step", "conv_channel_step", "conv_past_step")
+    return {
+        **dict(zip(names, (0, 0, 0) if state is None else state.strides, strict=True)),
+        **_vector_fields("a_log", rule["a_log"]),
+        **_vector_fields("dt_bias", rule["dt_bias"]),
+        "history": 0 if state is None else state.shape[2],
+        "state_form": state_form(state),
+    }
 
 
-def plan_decode(
+def try_delta_decode(
     planner: Planner, rule: Mapping[str, Any], conv: Mapping[str, Any] | None, kind: str
-) -> None:
-    """`rule` holds DeltaRuleParams and all the kernel's arrays, and `kind` is its `Type`."""
-    state, sequences = rule["state"], rule["batch"]["sequences"]
+) -> bool:
+    """`rule` holds DeltaRuleParams and all the kernel's arrays, in the tuned layout of `kind`."""
+    arrays = [rule[name] for name in ("q", "k", "v", "g", "beta", "o", "a_log", "dt_bias")]
+    if conv is not None:
+        arrays.append(conv["state"].narrow(0, 0, 1))
+    small = rule["key_dim"] <= _MOST_KEYS and rule["value_heads"] <= _MOST_HEADS
+    if not (small and rule["chunked_from"] > 1 and _fits(rule, *arrays)):
+        return False
+
+    state = rule["state"]
     along_k = not state.unit_stride(3)
-    slice_shift = (rule["value_dim"] // (_THREADS // 8 * _COLUMNS) - 1).bit_length()
+    slices = rule["value_dim"] // _SLICE
+    slice_shift = (slices - 1).bit_length()
+    # While the GPU has room for them, more threads with less to do shorten the step.
+    groups = rule["batch"]["sequences"] * rule["value_heads"] * slices
+    columns = 1 if groups <= 2 * planner.target.cores else 2
+    threads = _SLICE // columns * _TEAM
     divisor = rule["key_heads"] if rule["tiled"] else rule["value_heads"] // rule["key_heads"]
-    params = {
+    fields = {
         **rule,
         **_fused_fields(rule, conv),
         **{f"{name}_steps": _token_steps(rule[name]) for name in ("g", "beta", "o")},
@@ -76,18 +97,55 @@ def plan_decode(
         "g_dtype": CODES[rule["g"].dtype],
         "beta_dtype": CODES[rule["beta"].dtype],
     }
-    rows = min(sequences, _GRID_ROWS)
     planner.dispatch(
         "delta_decode",
-        params,
-        (rule["value_heads"] << slice_shift, rows, ceil_div(sequences, _GRID_ROWS)),
-        _THREADS,
+        fields,
+        _grid(rule["batch"], rule["value_heads"] << slice_shift),
+        threads,
         Type=kind,
         Keys=rule["key_dim"],
         Line=state.strides[3 if along_k else 2],
-        Early=_EARLY,
-        Columns=_COLUMNS,
-        Threads=_THREADS,
+        Columns=columns,
+        Threads=threads,
         AlongK=along_k,
         Fused=conv is not None,
+        Whole=_is_whole(rule) and slices == 1 << slice_shift,
     )
+    return True
+
+
+def _conv_fields(conv: Mapping[str, Any]) -> dict[str, Any] | None:
+    """ConvDecodeParams and its arrays, if the call fits them."""
+    if conv["history"] > TAPS or not _fits(conv, conv["x"], conv["y"], conv["bias"]):
+        return None
+    return {
+        **conv,
+        **dict(zip(("slot_step", "channel_step", "past_step"), conv["state"].strides, strict=True)),
+        **{f"{name}_step": _token_steps(conv[name])["token"] for name in "xy"},
+        **_vector_fields("bias", conv["bias"]),
+        "has_bias": conv["bias"] is not None,
+        "state_form": state_form(conv["state_out"]),
+    }
+
+
+def try_conv_decode(planner: Planner, conv: Mapping[str, Any], kind: str) -> bool:
+    """`conv` holds ConvParams and its arrays, in the tuned layout of `kind`."""
+    fields = _conv_fields(conv)
+    if fields is None:
+        return False
+    grid = _grid(conv["batch"], ceil_div(conv["channels"], _THREADS))
+    planner.dispatch("conv_decode", fields, grid, _THREADS, Type=kind, Whole=_is_whole(conv))
+    return True
+
+
+def try_finish_decode(planner: Planner, finish: Mapping[str, Any], kind: str) -> bool:
+    """`finish` holds LayerFinishParams and its arrays, in the tuned layout of `kind`."""
+    conv, norm = _conv_fields(finish["conv"]), finish["norm"]
+    tuned_norm = norm.dtype == finish["z"].dtype and holds_vectors(norm, 0, 4)
+    if conv is None or not tuned_norm or not _fits(finish, finish["z"], finish["y"]):
+        return False
+    steps = {f"{name}_steps": _token_steps(finish[name]) for name in "zy"}
+    fields = {**finish, **steps, "conv": conv, "o": finish["stepped"]}
+    grid = _grid(conv["batch"], finish["norm_groups"] + ceil_div(conv["channels"], _THREADS))
+    planner.dispatch("finish_decode", fields, grid, _THREADS, Type=kind, Whole=_is_whole(conv))
+    return True

@@ -11,17 +11,12 @@ from typing import Any
 from metalrt._plan.planner import Planner, ceil_div
 from metalrt._plan.tensor import Tensor
 from metalrt.ops._chunked import chunked_from, plan_chunked
-from metalrt.ops._conv_plan import (
-    ANY_FLOAT,
-    cut_into_runs,
-    holds_vectors,
-    plan_conv,
-    state_form,
-    tuned_conv_type,
-)
+from metalrt.ops._conv_plan import cut_into_runs, plan_conv
+from metalrt.ops._decode_plan import try_finish_decode
 from metalrt.ops._gating import plan_gating
 from metalrt.ops._sequences import is_uniform
 from metalrt.ops._steps_plan import plan_steps
+from metalrt.ops._tuned import ANY_FLOAT, holds_vectors, state_form, tuned_conv_type
 
 _THREADS = 128
 _NORM_RUN = 8
@@ -91,6 +86,8 @@ def _plan_finish(planner: Planner, layer: Mapping[str, Any], conv: Mapping[str, 
         "spread_shift": spread_shift,
         "inverse_dim": 1 / layer["value_dim"],
     }
+    if kind != ANY_FLOAT and try_finish_decode(planner, fields, kind):
+        return
     groups = (count, norm_groups + ceil_div(layer["channels"], _THREADS << spread_shift))
     planner.dispatch("gdn_finish", fields, groups, _THREADS, Type=kind, Tokens=tokens)
 

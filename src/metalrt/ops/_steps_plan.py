@@ -5,14 +5,15 @@ from typing import Any
 
 from metalrt._plan.planner import Planner, ceil_div
 from metalrt._plan.tensor import Tensor
-from metalrt.ops._conv_plan import ANY_FLOAT, holds_vectors, state_form, tuned_conv_type
-from metalrt.ops._decode_plan import can_decode, plan_decode
+from metalrt.ops._decode_plan import try_delta_decode
+from metalrt.ops._tuned import ANY_FLOAT, holds_vectors, state_form, tuned_conv_type
 
 _THREADS = 128
 _TEAMS = _THREADS // 8
 _WIDTHS = (64, 128, 256)  # keys are padded with zeros to one of these
 _WINDOW = 8
 _COLUMNS = 2
+_WIDE = 4
 _NO_CONV = {
     **dict.fromkeys(("channels", "width", "history", "silu", "in_place", "outputs"), 0),
     **dict.fromkeys(("x", "y", "weight", "bias", "state", "state_out")),
@@ -40,23 +41,32 @@ def plan_steps(
     """
     batch, state = rule["batch"], rule["state"]
     keys = next(width for width in _WIDTHS if width >= rule["key_dim"])
+    states = state, rule["state_out"]
     along_k = not state.unit_stride(3)
     columns = _COLUMNS
-    loads, stores = (_moves_vectors(x, along_k, columns) for x in (state, rule["state_out"]))
+    loads, stores = (_moves_vectors(x, along_k, columns) for x in states)
     whole = rule["key_dim"] == keys and rule["value_dim"] % (_TEAMS * columns) == 0
     kind = ANY_FLOAT
     line = rule["key_dim" if along_k else "value_dim"]
-    dense = all(x.strides[3 if along_k else 2] == line for x in (state, rule["state_out"]))
+    dense = all(x.strides[3 if along_k else 2] == line for x in states)
     if whole and dense and loads and stores:
         kind = _tuned_inputs_type(rule) if conv is None else tuned_conv_type(conv)
     if conv is None:
         arrays = dict.fromkeys(("weight", "conv_state", "a_log", "dt_bias"))
     else:
         arrays = {**dict.fromkeys("qkv", conv["x"]), "weight": conv["weight"]}
-    if kind != ANY_FLOAT and can_decode(rule, conv):
-        plan_decode(planner, {**rule, **arrays}, conv, kind)
+    if kind != ANY_FLOAT and try_delta_decode(planner, {**rule, **arrays}, conv, kind):
         return
 
+    # With threadgroups to spare, wider slices share the work on q and k, and read longer rows.
+    groups = batch["sequences"] * rule["value_heads"] * rule["value_dim"] // (_TEAMS * columns)
+    can_widen = kind != ANY_FLOAT and keys <= 128 and rule["value_dim"] % (_TEAMS * _WIDE) == 0
+    if (
+        can_widen
+        and groups > 8 * planner.target.cores
+        and all(_moves_vectors(x, along_k, _WIDE) for x in states)
+    ):
+        columns = _WIDE
     tokens = _WINDOW // 2 if kind == ANY_FLOAT else _WINDOW
     slice_shift = (ceil_div(rule["value_dim"], _TEAMS * columns) - 1).bit_length()
     group_size = rule["value_heads"] // rule["key_heads"]

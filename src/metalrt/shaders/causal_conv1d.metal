@@ -2,24 +2,19 @@
 // its state, and the same threadgroup can then advance it.
 #include "common.h"
 #include "conv_channel.h"
+#include "conv_output.h"
 #include "gates.h"
 #include "token_runs.h"
 
 #define AHEAD 8 // tokens that a thread loads at a time
 
-// The outputs of `count` neighbouring channels, from element `at` of y.
-template <int Out>
-inline void store_outputs(constant ConvParams &p, device uchar *y, long at, float4 sums,
-                          int count) {
-    store_quad<Out>(y, p.y.dtype, at, p.y.stride[2], sums, count);
-}
-
-inline float4 activated(constant ConvParams &p, float4 sums) {
-    return p.silu ? silu(sums) : sums;
+template <bool Silu>
+inline float4 activated(float4 sums) {
+    return Silu ? silu(sums) : sums;
 }
 
 // A run's outputs with the filters in registers, while the next tokens are on their way.
-template <int Type, int Out>
+template <int Type, int Out, bool Silu>
 inline void filter_run(constant ConvParams &p, ConvChannel source, uint4 bias_bits, Run run,
                        int count, device uchar *y, long to) {
     const FilterBits filter_bits = fetch_filter<Type>(source, run.first, count);
@@ -29,32 +24,37 @@ inline void filter_run(constant ConvParams &p, ConvChannel source, uint4 bias_bi
         ahead[t] = quad_bits<Type>(source.tokens, min(run.first + t, run.last - 1), count);
     Filter filter = start_filter<Type>(source, filter_bits, run.first);
     const float4 bias = from_bits(bias_bits, p.bias.dtype);
+
+    // Running positions spare a 64-bit multiplication for each access.
+    Strand next = source.tokens;
+    next.start += (run.first + AHEAD) * next.step;
+    to += run.first * p.y.stride[1];
 #pragma unroll(1)
-    for (int first = run.first; first < run.last; first += AHEAD) {
+    for (int left = run.last - run.first; left > 0; left -= AHEAD) {
         uint4 bits[AHEAD];
 #pragma unroll
         for (int t = 0; t < AHEAD; ++t)
             bits[t] = ahead[t];
-        if (first + AHEAD < run.last) {
 #pragma unroll
-            for (int t = 0; t < AHEAD; ++t)
-                ahead[t] =
-                    quad_bits<Type>(source.tokens, min(first + AHEAD + t, run.last - 1), count);
+        for (int t = 0; t < AHEAD; ++t) {
+            if (t + AHEAD < left)
+                ahead[t] = quad_bits<Type>(next, 0, count);
+            next.start += next.step;
         }
 #pragma unroll
         for (int t = 0; t < AHEAD; ++t) {
-            if (first + t >= run.last)
+            if (t >= left)
                 break;
-            const float4 inputs = from_quad<Type>(bits[t], source.tokens.dtype);
-            store_outputs<Out>(p, y, to + (first + t) * p.y.stride[1],
-                               activated(p, advance_filter(filter, inputs, bias)), count);
+            const float4 sums = advance_filter(filter, from_quad<Type>(bits[t], next.dtype), bias);
+            store_outputs<Out>(p, y, to, activated<Silu>(sums), count);
+            to += p.y.stride[1];
         }
     }
 }
 
 // For the tuned layout, short sequences and wide filters. A thread takes four channels through
 // the run.
-template <int Type, int Out>
+template <int Type, int Out, bool Silu>
 KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const device uchar *weight,
                       const device uchar *bias, const device uchar *state, device uchar *state_out,
                       const device int *offsets, const device int *lengths, const device int *slots,
@@ -76,11 +76,11 @@ KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const de
         const Strand biases = strand(bias, conv.bias, 0, 0);
         const uint4 bias_bits = conv.bias.present ? gather_bits(biases, channel, count) : uint4(0u);
         if (source.width <= TAPS) {
-            filter_run<Type, Out>(conv, source, bias_bits, run, count, y, to);
+            filter_run<Type, Out, Silu>(conv, source, bias_bits, run, count, y, to);
         } else {
             for (int t = run.first; t < run.last; ++t)
                 store_outputs<Out>(conv, y, to + t * conv.y.stride[1],
-                                   activated(conv, convolve(source, t, count,
+                                   activated<Silu>(convolve(source, t, count,
                                                             from_bits(bias_bits, conv.bias.dtype))),
                                    count);
         }
@@ -129,7 +129,7 @@ inline Cells cells_of(constant Operand &array, int channels, int tokens, Place a
 
 // For long sequences in other layouts, such as channel-major, and W <= TAPS. Tiles turn through
 // threadgroup memory. Only the dtypes of x and y are fixed.
-template <int Type, int Out>
+template <int Type, int Out, bool Silu>
 KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const device uchar *weight,
                        const device uchar *bias, const device uchar *state, device uchar *state_out,
                        const device int *offsets, const device int *lengths,
@@ -193,7 +193,7 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
             for (int tap = 0; tap < TAPS; ++tap)
                 if (tap >= padding)
                     sum = fma(taps[tap], window[i + tap], sum);
-            tile.outputs[at.lane][part * CELLS_EACH + i] = conv.silu ? silu(sum) : sum;
+            tile.outputs[at.lane][part * CELLS_EACH + i] = Silu ? silu(sum) : sum;
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
@@ -202,16 +202,16 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
 #pragma unroll
         for (int i = 0; i < CELLS_EACH; ++i)
             if (i < out.count)
-                store_any(y, Out, target + i * out.step,
-                          tile.outputs[out.channel + (out.by_channel ? i : 0)]
-                                      [out.token + (out.by_channel ? 0 : i)]);
+                store_output<Out>(y, target + i * out.step,
+                                  tile.outputs[out.channel + (out.by_channel ? i : 0)]
+                                              [out.token + (out.by_channel ? 0 : i)]);
     }
     if (p.only_from || int(at.lane) >= channels)
         return;
 #pragma unroll(1)
     for (int i = part; i < zero_count(run); i += SIDE / CELLS_EACH)
-        store_any(y, Out, to + zero_position(run, i) * conv.y.stride[1] + own * conv.y.stride[2],
-                  0.0f);
+        store_output<Out>(y, to + zero_position(run, i) * conv.y.stride[1] + own * conv.y.stride[2],
+                          0.0f);
     if (run.leads && part == 0)
         advance_states<ANY_FLOAT, 1>(conv, SCATTERED, x, state, state_out, sequence, base + own, 1);
 }

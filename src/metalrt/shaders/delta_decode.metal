@@ -1,12 +1,9 @@
-// delta_steps for the decode loop: at most one token a sequence, in the tuned layout. It gives the
-// same bits. Its time is mostly latency, so it asks for the state first, and runs straight through.
+// delta_steps for a decode step. See decode.h.
 #include "common.h"
 #include "conv_channel.h"
+#include "decode.h"
 #include "delta_state.h"
 #include "gates.h"
-#include "params/delta_decode.h"
-
-#define GRID_ROWS 32768 // sequences along the grid's y axis, before they go on along z
 
 template <int Keys, int Columns, int Threads>
 struct DecodeMemory {
@@ -14,7 +11,8 @@ struct DecodeMemory {
     TeamSums<Threads / TEAM * Columns> sums;
 };
 
-// Loads that a lane has started for its part of the token: four elements of q, k or v, or the gates.
+// Loads that a lane has started for its part of the token: four elements of q, k or v, or the
+// gates.
 struct Fetched {
     uint4 bits;         // for the gates, the low halves of g, beta, a_log and dt_bias
     uint4 high;         // and their high halves
@@ -22,12 +20,9 @@ struct Fetched {
     FilterBits filter;
 };
 
-inline long place_of(constant TokenSteps &steps, int token, int head) {
-    return long(token) * steps.token + long(head) * steps.head;
-}
-
 // Loads gate i by halves, so that no load depends on its dtype, and none waits for another.
-inline void fetch_gate(thread Fetched &fetched, int i, const device uchar *array, int dtype, long index) {
+inline void fetch_gate(thread Fetched &fetched, int i, const device uchar *array, int dtype,
+                       long index) {
     const int halves = dtype == FLOAT32 ? 2 : 1;
     const device ushort *at = (const device ushort *)array + index * halves;
     fetched.bits[i] = at[0];
@@ -68,34 +63,36 @@ inline void publish(constant DeltaDecodeParams &p, thread Fetched &fetched,
         if (inside)
             token.inputs[feeder * (Keys / 4) + lane] = values * factor;
     } else if (feeder == GATES && lane == 0) {
-        token.gates = decay_and_beta<Fused>(
-            gate_value(fetched, 0, p.g_dtype), gate_value(fetched, 1, p.beta_dtype),
-            Fused ? gate_value(fetched, 2, p.a_log_dtype) : 0.0f,
-            Fused ? gate_value(fetched, 3, p.dt_bias_dtype) : 0.0f);
+        token.gates = decay_and_beta<Fused>(gate_value(fetched, 0, p.g_dtype),
+                                            gate_value(fetched, 1, p.beta_dtype),
+                                            Fused ? gate_value(fetched, 2, p.a_log_dtype) : 0.0f,
+                                            Fused ? gate_value(fetched, 3, p.dt_bias_dtype) : 0.0f);
     }
 }
 
-template <int Type, int Keys, int Line, int Columns, int Threads, bool AlongK, bool Fused, bool Early>
-KERNEL void delta_decode(constant DeltaDecodeParams &p, const device float *state,
-                         device float *state_out, const device uchar *q, const device uchar *k,
-                         const device uchar *v, const device uchar *g, const device uchar *beta,
-                         device uchar *o, const device uchar *weight, const device uchar *conv_state,
-                         const device uchar *a_log, const device uchar *dt_bias,
-                         const device int *offsets, const device int *lengths,
-                         const device int *slots, const device int *fresh, const device int *keep,
-                         threadgroup DecodeMemory<Keys, Columns, Threads> &memory, Place at) {
+template <int Type, int Keys, int Line, int Columns, int Threads, bool AlongK, bool Fused,
+          bool Whole>
+KERNEL void
+delta_decode(constant DeltaDecodeParams &p, const device float *state, device float *state_out,
+             const device uchar *q, const device uchar *k, const device uchar *v,
+             const device uchar *g, const device uchar *beta, device uchar *o,
+             const device uchar *weight, const device uchar *conv_state, const device uchar *a_log,
+             const device uchar *dt_bias, const device int *offsets, const device int *lengths,
+             const device int *slots, const device int *fresh, const device int *keep,
+             threadgroup DecodeMemory<Keys, Columns, Threads> &memory, Place at) {
     const int slice_width = Threads / TEAM * Columns;
     const int out_type = Fused ? FLOAT32 : Type;
-    const int index = int(at.group.z * GRID_ROWS + at.group.y);
     const int head = int(at.group.x >> p.slice_shift);
     const int slice = int(at.group.x - (uint(head) << p.slice_shift)) * slice_width;
-    if (index >= p.batch.sequences || slice >= p.value_dim)
+    if (!Whole && slice >= p.value_dim)
         return;
     const int lane = int(at.lane);
     const int feeder = int(at.simd);
-    const Sequence sequence = sequence_at(p.batch, offsets, lengths, slots, fresh, keep, index, lane);
+    const Sequence sequence =
+        decode_sequence<Whole>(p.batch, offsets, lengths, slots, fresh, keep, at);
     const int token = sequence.row + sequence.start;
-    const bool steps = (p.outputs ? sequence.length : sequence.kept) > 0;
+    const bool outputs = Whole || p.outputs;
+    const bool steps = (outputs ? sequence.length : sequence.kept) > 0;
     const bool stores = writes_state(sequence, p.in_place != 0);
 
     // With columns adjacent in memory, a team spreads over the threadgroup, so that each SIMD group
@@ -110,7 +107,8 @@ KERNEL void delta_decode(constant DeltaDecodeParams &p, const device float *stat
     const SharePlace place = {first, row_step, column_step, Keys, Columns, true};
     StateShare<Keys, Columns> share;
     clear_share(share);
-    if (Early && (steps || stores) && !sequence.fresh)
+    // The state comes from furthest away, so it is asked for first.
+    if ((steps || stores) && !sequence.fresh)
         load_share<AlongK>(share, p.in_place ? (const device float *)state_out : state, place);
 
     Fetched fetched;
@@ -138,13 +136,11 @@ KERNEL void delta_decode(constant DeltaDecodeParams &p, const device float *stat
             fetch_gate(fetched, 3, dt_bias, p.dt_bias_dtype, long(head) * p.dt_bias_step);
         }
     }
-    if (!Early && (steps || stores) && !sequence.fresh)
-        load_share<AlongK>(share, p.in_place ? (const device float *)state_out : state, place);
 
     if (steps) {
         publish<Type, Fused>(p, fetched, memory.token, feeder, lane);
         const long out = place_of(p.o_steps, token, head) + column;
-        const bool answers = p.outputs && me.member == 0;
+        const bool answers = outputs && me.member == 0;
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
         StepSums<Keys, Columns> sums = member_sums(share, memory.token, me);
@@ -152,18 +148,17 @@ KERNEL void delta_decode(constant DeltaDecodeParams &p, const device float *stat
             add_by_shuffles(sums, me);
         else
             add_through_memory(sums, memory.sums, me, answers);
-        finish_step(share, sums, memory.token, me, sequence.kept > 0, answers ? Columns : 0, o, out_type, out);
+        finish_step(share, sums, memory.token, me, sequence.kept > 0, answers ? Columns : 0, o,
+                    out_type, out);
     }
     if (stores)
         store_share<AlongK>(share, state_out, place);
 
-    if (Fused || !p.outputs || sequence.end - sequence.begin == sequence.length)
-        return;
 #pragma unroll(1)
-    for (int t = sequence.begin + me.member; t < sequence.end - sequence.length; t += TEAM) {
-        const int gap = sequence.row + (t < sequence.start ? t : t + sequence.length);
+    for (int i = me.member; !Whole && !Fused && outputs && i < gap_count(sequence); i += TEAM) {
+        const long out = place_of(p.o_steps, gap_token(sequence, i), head) + column;
 #pragma unroll
         for (int c = 0; c < Columns; ++c)
-            store_any(o, out_type, place_of(p.o_steps, gap, head) + column + c, 0.0f);
+            store_any(o, out_type, out + c, 0.0f);
     }
 }

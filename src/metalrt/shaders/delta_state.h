@@ -7,6 +7,7 @@
 #pragma once
 
 #include "common.h"
+#include "gates.h"
 
 #define TEAM 8
 #define BAND 32 // rows that a team covers with one float4 each
@@ -32,10 +33,6 @@ inline float team_sum(float x, Teammate me) {
     for (int distance = 1; distance < TEAM; distance *= 2)
         x += simd_shuffle_xor(x, ushort(distance * me.stride));
     return x;
-}
-
-inline float dot_onto(float sum, float4 a, float4 b) {
-    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }
 
 // K is padded with zeros to Keys.
@@ -152,11 +149,6 @@ struct Token {
     float4 inputs[(2 * Keys + Width) / 4]; // q, k and v
     float2 gates;                          // exp(g) and beta
 };
-
-// What scales q or k to unit length, given this lane's part of its squares.
-inline float l2norm_factor(float squares) {
-    return rsqrt(simd_sum(squares) + 1e-6f);
-}
 
 // A step has three parts: member_sums, then adding them up over the team, then finish_step. The
 // output is read from the old state, as o = decay * S^T q + (k . q) * delta, so that all the sums

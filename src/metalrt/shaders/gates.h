@@ -1,4 +1,4 @@
-// The activations of Gated DeltaNet. Each goes through exp(-|x|), which cannot overflow.
+// The activations and norms of Gated DeltaNet.
 #pragma once
 
 #include "common.h"
@@ -22,8 +22,7 @@ inline float sigmoid(float x) {
 
 // A long convolution would be bound by the precise exp and division, rather than by memory.
 inline float silu(float x) {
-    const float e = fast::exp(-fabs(x));
-    return fast::divide(x < 0.0f ? x * e : x, 1.0f + e);
+    return fast::divide(x, 1.0f + fast::exp(-x));
 }
 
 inline float4 silu(float4 x) {
@@ -36,4 +35,17 @@ inline float2 decay_and_beta(float g, float beta, float a_log, float dt_bias) {
     if (!Logits)
         return float2(exp(g), beta);
     return float2(exp(-exp(a_log) * softplus(g + dt_bias)), sigmoid(beta));
+}
+
+inline float dot_onto(float sum, float4 a, float4 b) {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
+// What each norm multiplies a vector by, given this lane's part of its squares.
+inline float l2norm_factor(float squares) {
+    return rsqrt(simd_sum(squares) + 1e-6f);
+}
+
+inline float rms_factor(float squares, float inverse_count, float eps) {
+    return rsqrt(fma(simd_sum(squares), inverse_count, eps));
 }

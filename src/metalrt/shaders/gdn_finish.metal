@@ -22,10 +22,6 @@ inline float4 head_columns(const device float *o, int column, int count) {
     return values;
 }
 
-inline float add_squares(float sum, float4 x) {
-    return fma(x.w, x.w, fma(x.z, x.z, fma(x.y, x.y, fma(x.x, x.x, sum))));
-}
-
 // One head of a run's tokens, by a SIMD group. `o` is that head of the sequence's first token.
 template <int Type, int Tokens>
 inline void gated_norm(constant LayerFinishParams &p, const device float *o, const device uchar *z,
@@ -60,11 +56,12 @@ inline void gated_norm(constant LayerFinishParams &p, const device float *o, con
             for (int t = 0; t < Tokens; ++t) {
                 if (first == 0) {
                     const device float *row = o + min(run.first + t, run.last - 1) * token_step;
-                    float squares = add_squares(0.0f, values[t]);
-                    for (int more = SPAN + 4 * lane; !tuned && more < p.value_dim; more += SPAN)
-                        squares =
-                            add_squares(squares, head_columns<Type>(row, more, p.value_dim - more));
-                    factors[t] = rsqrt(fma(simd_sum(squares), p.inverse_dim, p.eps));
+                    float squares = dot_onto(0.0f, values[t], values[t]);
+                    for (int more = SPAN + 4 * lane; !tuned && more < p.value_dim; more += SPAN) {
+                        const float4 rest = head_columns<Type>(row, more, p.value_dim - more);
+                        squares = dot_onto(squares, rest, rest);
+                    }
+                    factors[t] = rms_factor(squares, p.inverse_dim, p.eps);
                 }
                 const float4 gate = silu(from_quad<Type>(gate_bits[t], gates.dtype));
                 if (left > 0 && run.first + t < run.last)

@@ -36,6 +36,13 @@ inline uint load_bits(const device uchar *at, int dtype) {
     return dtype == FLOAT32 ? *(const device uint *)at : uint(*(const device ushort *)at);
 }
 
+inline void store_bits(device uchar *at, int dtype, uint bits) {
+    if (dtype == FLOAT32)
+        *(device uint *)at = bits;
+    else
+        *(device ushort *)at = ushort(bits);
+}
+
 inline uint bits_at(Strand run, long index) {
     return load_bits(run.base + (run.start + index * run.step), run.dtype);
 }

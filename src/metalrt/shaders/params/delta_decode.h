@@ -13,7 +13,7 @@ struct TokenSteps {
 struct DeltaDecodeParams {
     int64_t slot_step; // of both states, in elements
     int32_t head_step;
-    int32_t slice_shift;          // the grid's x axis has 1 << slice_shift slices of V for each head
+    int32_t slice_shift; // the grid's x axis has 1 << slice_shift slices of V for each head
     int32_t in_place;
     BatchParams batch;
     // With d = (head * head_inverse) >> 31, the key head is d, or if `tiled`, head - d * key_heads.
@@ -29,4 +29,23 @@ struct DeltaDecodeParams {
     int64_t conv_slot_step;
     int32_t conv_channel_step, conv_past_step, history;
     int32_t a_log_step, a_log_dtype, dt_bias_step, dt_bias_dtype;
+};
+
+struct ConvDecodeParams {
+    int64_t slot_step; // of both states, in elements
+    int32_t channel_step, past_step;
+    int32_t history, state_form, in_place;
+    int32_t channels;
+    int32_t x_step, y_step; // from token to token
+    int32_t silu, outputs;
+    int32_t has_bias, bias_step, bias_dtype;
+    BatchParams batch;
+};
+
+struct FinishDecodeParams {
+    int32_t norm_groups; // along the grid's x axis; the rest advance the conv state
+    int32_t value_heads, value_dim;
+    float eps, inverse_dim;
+    TokenSteps z_steps, y_steps;
+    ConvDecodeParams conv;
 };
