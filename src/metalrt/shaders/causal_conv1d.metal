@@ -127,6 +127,43 @@ inline Cells cells_of(constant Operand &array, int channels, int tokens, Place a
     return cells;
 }
 
+// Both of these spare a whole tile the test of each cell. `at` is the first cell's element.
+template <int Type>
+inline void load_cells(threadgroup ConvTile &tile, const device uchar *x, long at, Cells cells) {
+    const int size = Type == FLOAT32 ? 4 : 2;
+    const Strand source = {x, at * size, cells.step * size, 0, Type};
+    uint bits[CELLS_EACH];
+    if (cells.count >= CELLS_EACH) {
+#pragma unroll
+        for (int i = 0; i < CELLS_EACH; ++i)
+            bits[i] = bits_at(source, i);
+    } else {
+#pragma unroll
+        for (int i = 0; i < CELLS_EACH; ++i)
+            bits[i] = i < cells.count ? bits_at(source, i) : 0u;
+    }
+    threadgroup float *target = tile.inputs[cells.channel] + TAPS - 1 + cells.token;
+    const int step = cells.by_channel ? TAPS - 1 + SIDE : 1;
+#pragma unroll
+    for (int i = 0; i < CELLS_EACH; ++i)
+        target[i * step] = from_bits(bits[i], Type);
+}
+
+template <int Out>
+inline void store_cells(threadgroup ConvTile &tile, device uchar *y, long at, Cells cells) {
+    const threadgroup float *source = tile.outputs[cells.channel] + cells.token;
+    const int step = cells.by_channel ? SIDE + 1 : 1;
+    if (cells.count >= CELLS_EACH) {
+#pragma unroll
+        for (int i = 0; i < CELLS_EACH; ++i)
+            store_output<Out>(y, at + i * cells.step, source[i * step]);
+        return;
+    }
+#pragma unroll(1)
+    for (int i = 0; i < cells.count; ++i)
+        store_output<Out>(y, at + i * cells.step, source[i * step]);
+}
+
 // For long sequences in other layouts, such as channel-major, and W <= TAPS. Tiles turn through
 // threadgroup memory. Only the dtypes of x and y are fixed.
 template <int Type, int Out, bool Silu>
@@ -140,7 +177,6 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
     const Sequence sequence = run.sequence;
     if (sequence.length < p.only_from)
         return;
-    const int size = Type == FLOAT32 ? 4 : 2;
     const int base = int(at.group.y) * SIDE;
     const int channels = min(SIDE, conv.channels - base);
     const long from = sequence.row * conv.x.stride[0] + sequence.start * conv.x.stride[1] +
@@ -161,25 +197,17 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
     const float offset =
         conv.bias.present ? value_at(strand(bias, conv.bias, 0, 0), base + own) : 0.0f;
 
+    if (part < TAPS - 1 && run.first < run.last) {
+        const int position = run.first + part - (TAPS - 1);
+        const uint before = part >= padding ? input_bits(mine, position) : 0u;
+        tile.inputs[at.lane][part] = from_bits(before, input_dtype(mine, position));
+    }
+
 #pragma unroll(1)
     for (int first = run.first; first < run.last; first += SIDE) {
         const int tokens = min(SIDE, run.last - first);
         const Cells in = cells_of(conv.x, channels, tokens, at);
-        const long corner = from + first * conv.x.stride[1] + in.first;
-        const Strand source = {x, corner * size, in.step * size, 0, Type};
-        uint bits[CELLS_EACH];
-#pragma unroll
-        for (int i = 0; i < CELLS_EACH; ++i)
-            bits[i] = i < in.count ? bits_at(source, i) : 0u;
-        if (part < TAPS - 1) {
-            const int position = first + part - (TAPS - 1);
-            const uint before = part >= padding ? input_bits(mine, position) : 0u;
-            tile.inputs[at.lane][part] = from_bits(before, input_dtype(mine, position));
-        }
-#pragma unroll
-        for (int i = 0; i < CELLS_EACH; ++i)
-            tile.inputs[in.channel + (in.by_channel ? i : 0)]
-                       [TAPS - 1 + in.token + (in.by_channel ? 0 : i)] = from_bits(bits[i], Type);
+        load_cells<Type>(tile, x, from + first * conv.x.stride[1] + in.first, in);
         threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);
 
         float window[TAPS - 1 + CELLS_EACH];
@@ -197,14 +225,13 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
-        const Cells out = cells_of(conv.y, channels, tokens, at);
-        const long target = to + first * conv.y.stride[1] + out.first;
+        // The last SIMD group holds the inputs before the next tile.
 #pragma unroll
-        for (int i = 0; i < CELLS_EACH; ++i)
-            if (i < out.count)
-                store_output<Out>(y, target + i * out.step,
-                                  tile.outputs[out.channel + (out.by_channel ? i : 0)]
-                                              [out.token + (out.by_channel ? 0 : i)]);
+        for (int i = 0; i < TAPS - 1; ++i)
+            if (part == SIDE / CELLS_EACH - 1)
+                tile.inputs[at.lane][i] = window[CELLS_EACH + i];
+        const Cells out = cells_of(conv.y, channels, tokens, at);
+        store_cells<Out>(tile, y, to + first * conv.y.stride[1] + out.first, out);
     }
     if (p.only_from || int(at.lane) >= channels)
         return;
