@@ -5,7 +5,8 @@ import functools
 
 import pytest
 
-from benchmarks.harness import Case, Row, Timed, assert_close, compare, to_numpy
+from benchmarks.harness import Case, Row, Timed, compare, to_numpy
+from metalrt._doctor.case import relative_error
 
 _SHAPE = {
     "vocab_size": 248320,
@@ -23,7 +24,9 @@ _SHAPE = {
 }
 _PROMPT = {"cpu": 128, "cuda": 2048, "mps": 2048}
 _CONTEXT = 4  # tokens before the first decode step
-_LIMITS = {"float32": 2e-3, "bfloat16": 5e-2}  # the stock model may use TF32
+_STEPS = 4  # decode steps in one timed call
+# Of the logits against a float32 run. The stock model may use TF32.
+_LIMITS = {"float32": 2e-3, "bfloat16": 0.15}
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +61,7 @@ class Model(Case):
         self.tokens = self.rng.integers(0, 4096, (1, _CONTEXT if decode else _PROMPT[self.place]))
 
     def _call(self, model):
-        """A function that runs the prompt, or one more decode step, and returns the logits."""
+        """A function that runs the prompt, or a few decode steps, and returns the logits."""
         import torch
         from transformers import DynamicCache
 
@@ -71,19 +74,37 @@ class Model(Case):
             return lambda: run(prompt, DynamicCache(config=model.config))
         cache, token = DynamicCache(config=model.config), prompt[:, :1]
         run(prompt, cache)
-        return lambda: run(token, cache)
+        history = [(x, x.keys, x.values) for x in cache.layers if hasattr(x, "keys")]
+
+        def decode():
+            for _ in range(_STEPS):
+                logits = run(token, cache)
+                # Attention keeps one length, or whoever met a new one first would pay to plan it.
+                for layer, keys, values in history:
+                    layer.keys, layer.values = keys, values
+            return logits
+
+        return decode
 
     @functools.cached_property
     def _expected(self):
-        return to_numpy(self._call(_models(self.dtype, self.place)[0])())
+        """The logits of the same weights in float32, and the stock model's own error."""
+        stock = _models(self.dtype, self.place)[0]
+        logits = to_numpy(self._call(stock)())
+        if self.dtype == "float32":
+            return logits, _LIMITS[self.dtype]
+        exact = to_numpy(self._call(copy.deepcopy(stock).float())())
+        return exact, relative_error(logits, exact)
 
     def _timed(self, model):
         call = self._call(model)
 
         def verify():
-            assert_close(call(), self._expected, _LIMITS[self.dtype])
+            exact, stock_error = self._expected
+            error = relative_error(to_numpy(call()), exact)
+            assert error <= min(_LIMITS[self.dtype], 1.5 * stock_error), (error, stock_error)
 
-        tokens = 1 if self.decode else self.tokens.size
+        tokens = _STEPS if self.decode else self.tokens.size
         return Timed(call, verify, "torch", tokens, capturable=False)
 
     def metalrt(self):
