@@ -50,7 +50,9 @@ def test_every_instantiation_compiles(name):
     assert kernels or older, "no case of the doctor reaches this kernel"
     compile_all(kernels, compile_for_hopper)
     # The oldest card has kernels of its own, and other branches of the prelude.
-    compile_all([kernel for kernel in older if kernel not in kernels] or older[:1], compile_for_turing)
+    compile_all(
+        [kernel for kernel in older if kernel not in kernels] or older[:1], compile_for_turing
+    )
 
 
 def test_the_documented_subset_compiles_to_single_precision():

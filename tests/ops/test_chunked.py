@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import metalrt
-from metalrt import Batch
+from metalrt import Batch, ops, reference
 from metalrt._doctor.gdn_inputs import Heads, rule_inputs
 from metalrt._plan.op import make_plan
 from metalrt._plan.plan import Target
 from metalrt._plan.tensor import Tensor
 from metalrt.ops._delta_rule import _DeltaRule
 from tests import standin
-from tests.support.arrays import Guarded, assert_same_bits, cast
+from tests.support.arrays import Guarded, assert_close, assert_same_bits, cast
 from tests.support.gdn import Problem
 
 NARROW = Heads(1, 2, 40, 18)
@@ -83,6 +83,13 @@ def test_long_keys_under_strong_decay(put, rng):
     q, k, v, g, beta, state = rule_inputs(rng, (1, 64), NARROW)
     g[...] = -20
     rule(q, k * 100, v, g, beta, state).check(put, method="chunked")
+
+
+def test_float16_inputs_keep_their_precision(put, rng):
+    """bfloat16 operands would give 3e-3."""
+    inputs = rule_inputs(rng, (1, 40), NARROW, "float16")
+    o = ops.gated_delta_rule(*put(inputs), method="chunked")
+    assert_close(o, reference.gated_delta_rule(*inputs), 5e-4)
 
 
 @pytest.mark.parametrize(("state_size", "key_size"), [(1e6, 1), (1, 2e4), (1e-7, 1)])

@@ -134,27 +134,18 @@ def test_other_ways_to_generate(pair, prompt, options):
     assert patched == stock
 
 
-@pytest.mark.parametrize(
-    ("dtype", "parts", "yardstick"),
-    [
-        ("bfloat16", [37, 1, 2], "bfloat16"),
-        ("float16", [16, 16, 5, 1, 2], "float16"),
-        # A GPU's chunked prefill rounds its matrix operands to bfloat16, whatever the inputs are.
-        ("float16", [37, 1, 2], "bfloat16"),
-    ],
-)
-def test_sixteen_bits_are_as_near_to_float32_as_the_stock_model(
-    torch, pair, prompt, dtype, parts, yardstick
-):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bits_are_as_near_to_float32_as_the_stock_model(torch, pair, prompt, dtype):
     tokens = prompt(2, 40)
 
-    def run(model, dtype):
-        model, cache = model.to(getattr(torch, dtype)), new_cache(model)
-        return torch.cat([step(model, part, cache) for part in tokens.split(parts, 1)], 1)
+    def run(model):
+        cache = new_cache(model)
+        return torch.cat([step(model, part, cache) for part in tokens.split([37, 1, 2], 1)], 1)
 
     stock, patched = pair()
-    exact = run(stock, "float32")
-    assert (run(patched, dtype) - exact).norm() < 1.5 * (run(stock, yardstick) - exact).norm()
+    exact = run(stock)
+    errors = [(run(model.to(getattr(torch, dtype))) - exact).norm() for model in (stock, patched)]
+    assert errors[1] < 1.5 * errors[0]
 
 
 def test_the_indexer_takes_padding_anywhere_and_works_in_tiles(pair, prompt, monkeypatch):

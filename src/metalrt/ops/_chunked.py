@@ -19,8 +19,8 @@ _THREADS = 128
 
 
 def _factor_type(fields: Mapping[str, Any]) -> str:
-    """float16 inputs get bfloat16 operands too: the state and the deltas can leave their range."""
-    return "float32" if fields["operands"] == "float32" else "bfloat16"
+    """The state and the deltas can leave float16's range, and bfloat16 lacks its precision."""
+    return "bfloat16" if fields["operands"] == "bfloat16" else "float32"
 
 
 def _scan_groups(fields: Mapping[str, Any]) -> tuple[int, int, int]:
