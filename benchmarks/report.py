@@ -30,7 +30,7 @@ def _seconds(value):
     if value is None:
         return ""
     unit, scale = ("s", 1) if value >= 1 else ("ms", 1e3) if value >= 1e-3 else ("µs", 1e6)
-    return f"{value * scale:.3g} {unit}"
+    return f"{value * scale:.3g} {unit}".replace("1e+03", "1000")
 
 
 def lines(records):
@@ -90,16 +90,32 @@ def chart(runs, path):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
+def _score(records):
+    line = next(lines(records))
+    return line.ratio or -(line.ours or 0)
+
+
+def merged(runs):
+    """The records of each device. A row that several runs have comes from the median one."""
+    versions = defaultdict(list)
+    for run in runs:
+        rows = defaultdict(list)
+        for record in (benchmark["extra_info"] for benchmark in run):
+            rows[record["device"], record["row"]].append(record)
+        for key, records in rows.items():
+            versions[key].append(records)
+    devices = defaultdict(list)
+    for (device, _), candidates in versions.items():
+        devices[device] += sorted(candidates, key=_score)[(len(candidates) - 1) // 2]
+    return devices
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, help="from --benchmark-json")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
-    runs = defaultdict(list)
-    for path in options.results:
-        for benchmark in json.loads(path.read_text())["benchmarks"]:
-            if "row" in benchmark["extra_info"]:
-                runs[benchmark["extra_info"]["device"]].append(benchmark["extra_info"])
+    runs = merged(json.loads(path.read_text())["benchmarks"] for path in options.results)
     for device, records in runs.items():
         print(f"\n### {device}\n", *table(records), sep="\n")
     if options.chart:

@@ -90,6 +90,10 @@ test_gating = compare(
 class Import(Case):
     """A whole process, so the difference between the two is what metalrt adds."""
 
+    def __init__(self, dev, module):
+        super().__init__(dev)
+        self.module = module
+
     def _process(self, modules):
         folder = tempfile.TemporaryDirectory()
         command = [sys.executable, "-c", f"import {modules}"]
@@ -101,10 +105,16 @@ class Import(Case):
         return Timed(call, verify=call, framework="host")
 
     def metalrt(self):
-        return self._process("numpy, metalrt")
+        return self._process(f"numpy, {self.module}")
 
     def numpy_alone(self):
         return self._process("numpy")
 
 
-test_import = compare(Import, Row("Start Python and import", cpu={"numpy_alone": None}))
+test_import = compare(
+    Import,
+    *(
+        Row(f"Start Python and import {module}", {"module": module}, cpu={"numpy_alone": None})
+        for module in ("metalrt", "metalrt.ops")
+    ),
+)

@@ -48,3 +48,13 @@ def test_the_table_names_missed_targets_and_missing_peers(peer, cells):
     line = report.table([ours, _record("peer", **peer)])[-1]
     assert cells in line
     assert line.endswith("| 50% of memory |")
+
+
+def test_a_repeated_row_comes_whole_from_the_run_with_the_median_ratio():
+    def run(ours, theirs):
+        times = {"metalrt": ours, "peer": theirs}
+        fields = {"device": "D", "device_seconds": None}
+        return [{"extra_info": _record(name, seconds=t, **fields)} for name, t in times.items()]
+
+    (line,) = report.lines(report.merged([run(1.0, 9.0), run(4.0, 8.0), run(2.0, 2.0)])["D"])
+    assert (line.ours, line.theirs) == (4.0, 8.0)

@@ -1,8 +1,8 @@
 """A kernel runtime for LLM decode loops on Apple silicon."""
 
 import importlib as _importlib
+import typing as _typing
 
-from metalrt import ops
 from metalrt._batch import Batch
 from metalrt._core.buffer import Buffer
 from metalrt._core.graph import Graph
@@ -15,6 +15,9 @@ from metalrt._errors import (
     MetalRTError,
     NoDeviceError,
 )
+
+if _typing.TYPE_CHECKING:
+    from metalrt import ops
 
 __version__ = "0.1.0"
 
@@ -36,6 +39,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "reference":  # loaded on first use, to keep `import metalrt` quick
-        return _importlib.import_module("metalrt.reference")
+    if name in ("ops", "reference"):  # loaded on first use, to keep `import metalrt` quick
+        return _importlib.import_module(f"metalrt.{name}")
     raise AttributeError(f"module 'metalrt' has no attribute {name!r}")
