@@ -42,6 +42,7 @@ MRT_INLINE F32 load_logits(const T *at, int64_t count) {
 }
 
 constexpr int CHAINS = 4, STEP = CHAINS * LANES;
+constexpr size_t FETCH_AHEAD = 2048; // bytes
 
 template <typename T>
 MRT_INLINE void load_step(const T *at, F32 (&x)[CHAINS]) {
@@ -69,6 +70,8 @@ float best_of(const T *logits, int64_t length) {
     F32 best[CHAINS] = {splat(-INF), splat(-INF), splat(-INF), splat(-INF)}, x[CHAINS];
     int64_t at = 0;
     for (; at + STEP <= length; at += STEP) {
+        for (size_t line = 0; line < sizeof(T[STEP]); line += 64)
+            prefetch(uintptr_t(logits + at) + FETCH_AHEAD + line);
         load_unordered(logits + at, x);
         MRT_UNROLL
         for (int chain = 0; chain < CHAINS; ++chain)
