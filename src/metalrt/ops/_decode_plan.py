@@ -7,11 +7,10 @@ from metalrt._batch import FIELDS
 from metalrt._dtypes import CODES
 from metalrt._plan.planner import Planner, ceil_div
 from metalrt._plan.tensor import Tensor
-from metalrt.ops._tuned import TAPS, holds_vectors, state_form
+from metalrt.ops._tuned import ANY_FLOAT, TAPS, holds_vectors, state_form
 
 _THREADS = 128
-_SLICE = 32  # columns of the state, for a threadgroup
-_TEAM = 8
+_TEAMS = _THREADS // 8
 _GRID_ROWS = 32768
 _MOST_HEADS = 2**15  # for which `head_inverse` is exact
 _MOST_KEYS = 128
@@ -54,42 +53,62 @@ def _vector_fields(name: str, tensor: Tensor | None) -> dict[str, int]:
 
 
 def _fused_fields(rule: Mapping[str, Any], conv: Mapping[str, Any] | None) -> dict[str, Any]:
-    state = None if conv is None else conv["state"]
-    names = ("conv_slot_step", "conv_channel_step", "conv_past_step")
-    return {
-        **dict(zip(names, (0, 0, 0) if state is None else state.strides, strict=True)),
+    fields = {
         **_vector_fields("a_log", rule["a_log"]),
         **_vector_fields("dt_bias", rule["dt_bias"]),
-        "history": 0 if state is None else state.shape[2],
+    }
+    steps = (
+        "conv_slot_step",
+        "conv_channel_step",
+        "conv_past_step",
+        "weight_channel_step",
+        "tap_step",
+    )
+    if conv is None:
+        others = "history", "state_form", "width", "conv_dtype", "weight_dtype"
+        return fields | dict.fromkeys((*steps, *others), 0)
+    state, weight = conv["state"], conv["weight"]
+    return fields | {
+        **dict(zip(steps, (*state.strides, *weight.strides), strict=True)),
+        "history": state.shape[2],
         "state_form": state_form(state),
+        "width": conv["width"],
+        "conv_dtype": CODES[state.dtype],
+        "weight_dtype": CODES[weight.dtype],
     }
 
 
 def try_delta_decode(
-    planner: Planner, rule: Mapping[str, Any], conv: Mapping[str, Any] | None, kind: str
+    planner: Planner, rule: Mapping[str, Any], conv: Mapping[str, Any] | None, kind: str, keys: int
 ) -> bool:
-    """`rule` holds DeltaRuleParams and all the kernel's arrays, in the tuned layout of `kind`."""
+    """`rule` holds DeltaRuleParams, `vectors` and all the kernel's arrays. K is padded to `keys`."""
     arrays = [rule[name] for name in ("q", "k", "v", "g", "beta", "o", "a_log", "dt_bias")]
     if conv is not None:
-        arrays.append(conv["state"].narrow(0, 0, 1))
+        if conv["width"] > TAPS:
+            return False
+        arrays += [conv["state"].narrow(0, 0, 1), conv["weight"]]
     small = rule["key_dim"] <= _MOST_KEYS and rule["value_heads"] <= _MOST_HEADS
     if not (small and rule["chunked_from"] > 1 and _fits(rule, *arrays)):
         return False
 
     state = rule["state"]
     along_k = not state.unit_stride(3)
-    slices = rule["value_dim"] // _SLICE
-    slice_shift = (slices - 1).bit_length()
+    line = state.strides[3 if along_k else 2]
+    if abs(line) * (max(state.shape[2:]) + _THREADS) >= 2**30:
+        return False
     # While the GPU has room for them, more threads with less to do shorten the step.
-    groups = rule["batch"]["sequences"] * rule["value_heads"] * slices
-    columns = 1 if groups <= 2 * planner.target.cores else 2
-    threads = _SLICE // columns * _TEAM
+    groups = rule["batch"]["sequences"] * rule["value_heads"] * rule["value_dim"] // _TEAMS
+    columns = 1 if groups <= 8 * planner.target.cores else 2
+    slices = ceil_div(rule["value_dim"], _TEAMS * columns)
+    slice_shift = (slices - 1).bit_length()
     divisor = rule["key_heads"] if rule["tiled"] else rule["value_heads"] // rule["key_heads"]
     fields = {
         **rule,
         **_fused_fields(rule, conv),
         **{f"{name}_steps": _token_steps(rule[name]) for name in ("g", "beta", "o")},
         "inputs": [_token_steps(rule[name]) for name in "qkv"],
+        "dtypes": [CODES[rule[name].dtype] for name in "qkv"],
+        "line": line,
         "slot_step": state.strides[0],
         "head_step": state.strides[1],
         "slice_shift": slice_shift,
@@ -101,12 +120,11 @@ def try_delta_decode(
         "delta_decode",
         fields,
         _grid(rule["batch"], rule["value_heads"] << slice_shift),
-        threads,
+        _THREADS,
         Type=kind,
-        Keys=rule["key_dim"],
-        Line=state.strides[3 if along_k else 2],
+        Keys=keys,
+        Line=0 if kind == ANY_FLOAT else line,
         Columns=columns,
-        Threads=threads,
         AlongK=along_k,
         Fused=conv is not None,
         Whole=_is_whole(rule) and slices == 1 << slice_shift,

@@ -1,4 +1,4 @@
-// What the decode kernels share. They take at most one token a sequence, in the tuned layouts, and
+// What the decode kernels share. They take at most one token a sequence, in the common layouts, and
 // give the bits of the general kernels. Their time is mostly latency, which grows with every
 // instruction and parameter on the way.
 #pragma once

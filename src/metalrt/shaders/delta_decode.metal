@@ -1,14 +1,17 @@
-// delta_steps for a decode step. See decode.h.
+// delta_steps for a decode step. See decode.h. Its ANY_FLOAT form takes any V, any K up to `Keys`
+// and any alignment, which is what MLX's lazy arrays need.
 #include "common.h"
 #include "conv_channel.h"
 #include "decode.h"
 #include "delta_state.h"
 #include "gates.h"
 
-template <int Keys, int Columns, int Threads>
+#define TEAMS 16 // in a threadgroup, whose four SIMD groups are the four feeders
+
+template <int Keys, int Columns>
 struct DecodeMemory {
-    Token<Keys, Threads / TEAM * Columns> token;
-    TeamSums<Threads / TEAM * Columns> sums;
+    Token<Keys, TEAMS * Columns> token;
+    TeamSums<TEAMS * Columns> sums;
 };
 
 // Loads that a lane has started for its part of the token: four elements of q, k or v, or the
@@ -16,6 +19,7 @@ struct DecodeMemory {
 struct Fetched {
     uint4 bits;         // for the gates, the low halves of g, beta, a_log and dt_bias
     uint4 high;         // and their high halves
+    int dtype, count;   // of the elements; those past `count` lie outside the head
     ConvChannel source; // if fused
     FilterBits filter;
 };
@@ -36,13 +40,18 @@ inline float gate_value(thread Fetched &fetched, int i, int dtype) {
 template <int Type>
 inline ConvChannel conv_source(constant DeltaDecodeParams &p, const device uchar *weight,
                                const device uchar *conv_state, Sequence sequence, int channel) {
-    const int size = Type == FLOAT32 ? 4 : 2;
+    const bool tuned = Type != ANY_FLOAT;
+    const int past_dtype = tuned ? Type : p.conv_dtype, tap_dtype = tuned ? Type : p.weight_dtype;
+    const int size = past_dtype == FLOAT32 ? 4 : 2, tap_size = tap_dtype == FLOAT32 ? 4 : 2;
     const long end = sequence.slot * p.conv_slot_step + long(channel) * p.conv_channel_step +
                      long(p.history) * p.conv_past_step;
     const Strand past = {conv_state, end * size, long(p.conv_past_step) * size,
-                         long(p.conv_channel_step) * size, Type};
-    const Strand taps = {weight, long(channel) * TAPS * size, 0, 0, Type};
-    const ConvChannel source = {past, past, taps, TAPS, p.state_form, sequence.fresh};
+                         long(p.conv_channel_step) * size, past_dtype};
+    const long gap = long(tuned ? TAPS : p.weight_channel_step) * tap_size;
+    const Strand taps = {weight, channel * gap, long(p.tap_step) * tap_size, gap, tap_dtype};
+    const ConvChannel source = {
+        past,          past, taps, tuned ? TAPS : p.width, tuned ? p.state_form : int(SCATTERED),
+        sequence.fresh};
     return source;
 }
 
@@ -51,11 +60,14 @@ template <int Type, bool Fused, int Keys, int Width>
 inline void publish(constant DeltaDecodeParams &p, thread Fetched &fetched,
                     threadgroup Token<Keys, Width> &token, int feeder, int lane) {
     if (feeder < GATES) {
-        float4 values = from_quad<Type>(fetched.bits, Type);
+        float4 values = from_quad<Type>(fetched.bits, fetched.dtype);
         if (Fused) {
             Filter filter = start_filter<Type>(fetched.source, fetched.filter, 0);
             values = silu(advance_filter(filter, values, float4(0.0f)));
         }
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            values[i] = i < fetched.count ? values[i] : 0.0f;
         const bool inside = 4 * lane < (feeder == VALUES ? Width : Keys);
         float factor = feeder == QUERIES ? p.scale : 1.0f;
         if (p.qk_l2norm && feeder != VALUES)
@@ -70,8 +82,7 @@ inline void publish(constant DeltaDecodeParams &p, thread Fetched &fetched,
     }
 }
 
-template <int Type, int Keys, int Line, int Columns, int Threads, bool AlongK, bool Fused,
-          bool Whole>
+template <int Type, int Keys, int Line, int Columns, bool AlongK, bool Fused, bool Whole>
 KERNEL void
 delta_decode(constant DeltaDecodeParams &p, const device float *state, device float *state_out,
              const device uchar *q, const device uchar *k, const device uchar *v,
@@ -79,9 +90,10 @@ delta_decode(constant DeltaDecodeParams &p, const device float *state, device fl
              const device uchar *weight, const device uchar *conv_state, const device uchar *a_log,
              const device uchar *dt_bias, const device int *offsets, const device int *lengths,
              const device int *slots, const device int *fresh, const device int *keep,
-             threadgroup DecodeMemory<Keys, Columns, Threads> &memory, Place at) {
-    const int slice_width = Threads / TEAM * Columns;
-    const int out_type = Fused ? FLOAT32 : Type;
+             threadgroup DecodeMemory<Keys, Columns> &memory, Place at) {
+    const bool tuned = Type != ANY_FLOAT;
+    const int slice_width = TEAMS * Columns;
+    const int out_type = Fused ? FLOAT32 : tuned ? Type : p.dtypes[VALUES];
     const int head = int(at.group.x >> p.slice_shift);
     const int slice = int(at.group.x - (uint(head) << p.slice_shift)) * slice_width;
     if (!Whole && slice >= p.value_dim)
@@ -95,16 +107,18 @@ delta_decode(constant DeltaDecodeParams &p, const device float *state, device fl
     const bool steps = (outputs ? sequence.length : sequence.kept) > 0;
     const bool stores = writes_state(sequence, p.in_place != 0);
 
-    // With columns adjacent in memory, a team spreads over the threadgroup, so that each SIMD group
-    // reads whole cache lines.
-    const Teammate spread = {int(at.index / (Threads / TEAM)), int(at.index % (Threads / TEAM)), 0};
-    const Teammate me = AlongK ? teammate(true, at) : spread;
+    // A team spreads over SIMD groups, so that adjacent lanes read runs of 64 bytes or more.
+    const Teammate me = {AlongK ? lane % 4 + feeder % 2 * 4 : int(at.index / TEAMS),
+                         AlongK ? lane / 4 + feeder / 2 * 8 : int(at.index % TEAMS), 0};
     const int column = slice + me.team * Columns;
-    const int row_step = AlongK ? 1 : Line;
-    const int column_step = AlongK ? Line : 1;
+    const int line = tuned ? Line : p.line;
+    const int row_step = AlongK ? 1 : line;
+    const int column_step = AlongK ? line : 1;
+    const int rows = tuned ? Keys : p.key_dim - 4 * me.member;
+    const int columns = tuned ? Columns : min(Columns, p.value_dim - column);
     const long first = sequence.slot * p.slot_step + long(head) * p.head_step +
                        (4 * me.member * row_step + column * column_step);
-    const SharePlace place = {first, row_step, column_step, Keys, Columns, true};
+    const SharePlace place = {first, row_step, column_step, rows, columns, tuned || p.vectors};
     StateShare<Keys, Columns> share;
     clear_share(share);
     // The state comes from furthest away, so it is asked for first.
@@ -116,17 +130,23 @@ delta_decode(constant DeltaDecodeParams &p, const device float *state, device fl
         const int quotient = int((ulong(uint(head)) * p.head_inverse) >> 31);
         const int key_head = p.tiled ? head - quotient * p.key_heads : quotient;
         const int own = feeder == VALUES ? head : key_head;
-        const int element = feeder == VALUES ? slice + 4 * lane % slice_width : 4 * lane % Keys;
-        const int channel =
-            feeder * p.key_heads * Keys + own * (feeder == VALUES ? p.value_dim : Keys) + element;
+        const int key_dim = tuned ? Keys : p.key_dim;
+        const int dim = feeder == VALUES ? p.value_dim : key_dim;
+        const int wanted = feeder == VALUES ? slice + 4 * lane % slice_width : 4 * lane % Keys;
+        const int element = tuned ? wanted : min(wanted, dim - 1);
+        const int readable = tuned ? 4 : dim - element;
+        const int channel = feeder * p.key_heads * key_dim + own * dim + element;
         const long from = Fused ? long(token) * p.inputs[0].token + channel
                                 : place_of(p.inputs[feeder], token, own) + element;
         const device uchar *array = Fused || feeder == QUERIES ? q : feeder == KEYS ? k : v;
-        const Strand inputs = {array, from * (Type == FLOAT32 ? 4 : 2), 0, 0, Type};
-        fetched.bits = quad_bits<Type>(inputs, 0, 4);
+        fetched.dtype = tuned ? Type : p.dtypes[feeder];
+        fetched.count = tuned ? 4 : dim - wanted;
+        const int size = fetched.dtype == FLOAT32 ? 4 : 2;
+        const Strand inputs = {array, from * size, 0, size, fetched.dtype};
+        fetched.bits = quad_bits<Type>(inputs, 0, readable);
         if (Fused) {
             fetched.source = conv_source<Type>(p, weight, conv_state, sequence, channel);
-            fetched.filter = fetch_filter<Type>(fetched.source, 0, 4);
+            fetched.filter = fetch_filter<Type>(fetched.source, 0, readable);
         }
     } else if (steps && feeder == GATES) {
         fetch_gate(fetched, 0, g, p.g_dtype, place_of(p.g_steps, token, head));
@@ -144,11 +164,8 @@ delta_decode(constant DeltaDecodeParams &p, const device float *state, device fl
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
         StepSums<Keys, Columns> sums = member_sums(share, memory.token, me);
-        if (AlongK)
-            add_by_shuffles(sums, me);
-        else
-            add_through_memory(sums, memory.sums, me, answers);
-        finish_step(share, sums, memory.token, me, sequence.kept > 0, answers ? Columns : 0, o,
+        add_through_memory(sums, memory.sums, me, answers);
+        finish_step(share, sums, memory.token, me, sequence.kept > 0, answers ? columns : 0, o,
                     out_type, out);
     }
     if (stores)
@@ -159,6 +176,7 @@ delta_decode(constant DeltaDecodeParams &p, const device float *state, device fl
         const long out = place_of(p.o_steps, gap_token(sequence, i), head) + column;
 #pragma unroll
         for (int c = 0; c < Columns; ++c)
-            store_any(o, out_type, out + c, 0.0f);
+            if (c < columns)
+                store_any(o, out_type, out + c, 0.0f);
     }
 }

@@ -29,6 +29,12 @@ struct DeltaDecodeParams {
     int64_t conv_slot_step;
     int32_t conv_channel_step, conv_past_step, history;
     int32_t a_log_step, a_log_dtype, dt_bias_step, dt_bias_dtype;
+    // Only for ANY_FLOAT.
+    int32_t key_dim;
+    int32_t line;      // the states' stride along whichever of K and V is not dense
+    int32_t dtypes[3]; // of q, k and v; o has v's
+    int32_t vectors;   // both states allow wide accesses
+    int32_t width, weight_channel_step, tap_step, weight_dtype, conv_dtype;
 };
 
 struct ConvDecodeParams {
