@@ -81,6 +81,16 @@ def test_the_causal_rule(put, rng, ratio, start_pos):
     np.testing.assert_array_equal(np.isfinite(scores).sum(-1), expected)
 
 
+@pytest.mark.parametrize(("heads", "dim"), [(33, 128), (18, 21), (34, 160)])
+def test_simd_groups_that_hold_more_keys(put, rng, monkeypatch, heads, dim):
+    """Tensor cores take these shapes of the kernel, which no Apple GPU does."""
+    monkeypatch.setattr(planning, "_packs_factors", lambda target, dtype: True)
+    q, keys, weights = whole(rng, 2, 3, 301, heads, dim)
+    check(put, (q, keys, weights))
+    table = np.array([[6, 0, 99, 3, 1, 2, 13], [5, 4, 7, -1, 8, 9, 10]], np.int32)
+    check(put, (q, keys.reshape(14, 43, dim), weights), page_table=table, start_pos=[40, 255])
+
+
 def test_a_long_cache_is_scored_and_selected_in_parts(put, rng):
     check(put, whole(rng, 1, 1, 70_000, 2, 8), k=100, start_pos=41_000)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from metalrt._plan.call import Call
+from metalrt._plan.plan import Target
 from metalrt._plan.planner import Planner, ceil_div
 from metalrt._plan.tensor import Tensor
 from metalrt._plan.topk import Limits, add_topk
@@ -15,6 +16,11 @@ _TILE = 16
 _MAX_HELD_DIM = 256
 _MAX_GRID = 65535
 _SCORE_BYTES = 64 << 20  # of a tile of queries
+
+
+def _packs_factors(target: Target, dtype: str) -> bool:
+    """Only tensor cores keep 16-bit factors packed, which leaves registers for more keys."""
+    return target.kind == "cuda" and target.has_matrix and dtype != "float32"
 
 
 def _add_scores(planner: Planner, fields: dict[str, Any]) -> None:
@@ -31,10 +37,12 @@ def _add_scores(planner: Planner, fields: dict[str, Any]) -> None:
 
     dtype = q.dtype if q.dtype == keys.dtype else "float32"
     steps = 2 * ceil_div(dim, 2 * _TILE)
-    # Only tensor cores keep 16-bit factors packed, which leaves registers for a second tile.
-    packed = planner.target.kind == "cuda" and planner.target.has_matrix and dtype != "float32"
-    key_tiles = 2 if packed and steps <= 10 else 1
-    key_groups = min(ceil_div(length, _SIMDS * key_tiles * _TILE), most_key_groups)
+    key_tiles = 2 if _packs_factors(planner.target, dtype) and steps <= 10 else 1
+    threads = _THREADS
+    if key_tiles == 2 and steps <= 8 and heads > _TILE:
+        # The same keys in half the SIMD groups, so the staged heads are read half as often.
+        key_tiles, threads = 4, _THREADS // 2
+    key_groups = min(ceil_div(length, threads // 32 * key_tiles * _TILE), most_key_groups)
     # Each query of a group spreads the cost of loading the keys, but every core must have work.
     # With start positions, many of the groups may have none.
     most_queries = 32 if fields["start_pos"] is None else 16
@@ -45,12 +53,13 @@ def _add_scores(planner: Planner, fields: dict[str, Any]) -> None:
         "indexer_scores",
         fields,
         (key_groups, ceil_div(queries, group_queries), batch),
-        _THREADS,
+        threads,
         T=dtype,
         Matrix=planner.target.has_matrix,
         Steps=steps,
         KeyTiles=key_tiles,
         Direct=all(t.dtype == dtype and t.aligned for t in (q, keys)) and not dim * q.itemsize % 16,
+        Threads=threads,
     )
 
 
