@@ -10,7 +10,7 @@ from metalrt.ops._tuned import ANY_FLOAT, TAPS, holds_vectors, state_form, tuned
 _THREADS = 128
 _TILE_SIDE = 32
 _AHEAD = 8
-_LONGEST_RUN = {"conv_rows": 32, "conv_tiles": 256}
+_LONGEST_RUN = {"conv_rows": 64, "conv_tiles": 256}
 
 
 def cut_into_runs(batch: Mapping[str, Any], tokens: int) -> tuple[dict[str, int], int]:
@@ -44,7 +44,7 @@ def plan_conv(planner: Planner, conv: Mapping[str, Any], only_from: int = 0) -> 
         kernel, channels, shortest = "conv_rows", 4 * _THREADS, _AHEAD
     blocks = ceil_div(conv["channels"], channels)
     # Long runs load the taps less often, but there must be enough to fill the GPU.
-    share = x.shape[0] * x.shape[1] * blocks // (8 * planner.target.cores)
+    share = x.shape[0] * x.shape[1] * blocks // (4 * planner.target.cores)
     tokens = max(min(share, _LONGEST_RUN[kernel]), shortest, conv["width"] - 1)
     fields["runs"], runs = cut_into_runs(batch, tokens)
     out = ANY_FLOAT if kind == ANY_FLOAT else y.dtype.upper()
