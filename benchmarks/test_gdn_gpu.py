@@ -17,6 +17,7 @@ _KEY_HEADS = 16
 _PAST_THE_CACHE = 192 << 20  # bytes
 _MOST_TURNS = 128
 _CHECKED_TOKENS = 48  # the reference is slow, and the ops are causal
+_SEVERAL = (tuple, list)
 _PEER_TOLERANCE = 2e-2  # the peers round their intermediates to 16 bits
 
 
@@ -48,12 +49,11 @@ class _Rotating(Case):
         """
 
         def in_turn():
-            results = (step(*turn) for turn in turns)
-            return [result for result in results if isinstance(result, tuple | list)]
+            return [x for x in itertools.starmap(step, turns) if type(x) in _SEVERAL]
 
         def verify():
             result = step(*turns[0])
-            output = result[0] if isinstance(result, tuple | list) else result
+            output = result[0] if type(result) in _SEVERAL else result
             assert_close(self.sample(output), self.expected, limit)
 
         return Timed(in_turn, verify, framework, len(turns))
@@ -261,7 +261,7 @@ test_recurrence = compare(
     _row("Recurrence, T = 2048", 0.5, tokens=2048),
     *(_alone(f"Recurrence, T = 2048, Hv {heads}", tokens=2048, heads=heads) for heads in (16, 64)),
     _alone("Recurrence, T = 2049, [V, K] state", tokens=2049, swapped=True),
-    _alone("Recurrence, T = 2048, float32", tokens=2048, dtype="float32"),
+    *(_alone(f"Recurrence, T = 2048, {x}", tokens=2048, dtype=x) for x in ("float16", "float32")),
 )
 
 test_layer = compare(
