@@ -53,7 +53,7 @@ def _stepping_shapes(dtype: str) -> Iterator[tuple[Heads, int, bool]]:
     """
     if dtype == "bfloat16":
         yield from itertools.product((_TUNED,), (1, 3), (False, True))
-        yield from ((_ODD, 5, True), (_WIDE, 2, False))
+        yield from ((_ODD, 1, False), (_ODD, 1, True), (_ODD, 5, True), (_WIDE, 2, False))
     else:
         yield from ((_TUNED, 1, dtype == "float16"), (_ODD, 2, False))
 

@@ -81,7 +81,7 @@ def _fused_fields(rule: Mapping[str, Any], conv: Mapping[str, Any] | None) -> di
 def try_delta_decode(
     planner: Planner, rule: Mapping[str, Any], conv: Mapping[str, Any] | None, kind: str, keys: int
 ) -> bool:
-    """`rule` holds DeltaRuleParams, `vectors` and all the kernel's arrays. K is padded to `keys`."""
+    """`rule` holds DeltaRuleParams and all the kernel's arrays. K is padded to `keys`."""
     arrays = [rule[name] for name in ("q", "k", "v", "g", "beta", "o", "a_log", "dt_bias")]
     if conv is not None:
         if conv["width"] > TAPS:
@@ -101,6 +101,8 @@ def try_delta_decode(
     columns = 1 if groups <= 8 * planner.target.cores else 2
     slices = ceil_div(rule["value_dim"], _TEAMS * columns)
     slice_shift = (slices - 1).bit_length()
+    key_dim, value_dim = state.shape[2:]
+    width = 4 if along_k else columns
     divisor = rule["key_heads"] if rule["tiled"] else rule["value_heads"] // rule["key_heads"]
     fields = {
         **rule,
@@ -109,6 +111,7 @@ def try_delta_decode(
         "inputs": [_token_steps(rule[name]) for name in "qkv"],
         "dtypes": [CODES[rule[name].dtype] for name in "qkv"],
         "line": line,
+        "whole_vectors": not (key_dim % 4 or value_dim % columns or line % width),
         "slot_step": state.strides[0],
         "head_step": state.strides[1],
         "slice_shift": slice_shift,

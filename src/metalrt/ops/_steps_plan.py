@@ -55,7 +55,7 @@ def plan_steps(
         arrays = dict.fromkeys(("weight", "conv_state", "a_log", "dt_bias"))
     else:
         arrays = {**dict.fromkeys("qkv", conv["x"]), "weight": conv["weight"]}
-    if try_delta_decode(planner, {**rule, **arrays, "vectors": loads and stores}, conv, kind, keys):
+    if try_delta_decode(planner, {**rule, **arrays}, conv, kind, keys):
         return
 
     # With threadgroups to spare, wider slices share the work on q and k, and read longer rows.

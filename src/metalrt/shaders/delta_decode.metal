@@ -107,9 +107,12 @@ delta_decode(constant DeltaDecodeParams &p, const device float *state, device fl
     const bool steps = (outputs ? sequence.length : sequence.kept) > 0;
     const bool stores = writes_state(sequence, p.in_place != 0);
 
-    // A team spreads over SIMD groups, so that adjacent lanes read runs of 64 bytes or more.
-    const Teammate me = {AlongK ? lane % 4 + feeder % 2 * 4 : int(at.index / TEAMS),
-                         AlongK ? lane / 4 + feeder / 2 * 8 : int(at.index % TEAMS), 0};
+    // A team spreads over SIMD groups, so that adjacent lanes read runs of 64 bytes or more. Along
+    // K that only pays in a small step with wide loads; otherwise shuffles are cheaper.
+    const bool spreads = !AlongK || (tuned && Columns == 1);
+    const Teammate spread = {AlongK ? lane % 4 + feeder % 2 * 4 : int(at.index / TEAMS),
+                             AlongK ? lane / 4 + feeder / 2 * 8 : int(at.index % TEAMS), 0};
+    const Teammate me = spreads ? spread : teammate(true, at);
     const int column = slice + me.team * Columns;
     const int line = tuned ? Line : p.line;
     const int row_step = AlongK ? 1 : line;
@@ -118,12 +121,16 @@ delta_decode(constant DeltaDecodeParams &p, const device float *state, device fl
     const int columns = tuned ? Columns : min(Columns, p.value_dim - column);
     const long first = sequence.slot * p.slot_step + long(head) * p.head_step +
                        (4 * me.member * row_step + column * column_step);
-    const SharePlace place = {first, row_step, column_step, rows, columns, tuned || p.vectors};
+    const device float *source = p.in_place ? (const device float *)state_out : state;
+    const ulong addresses =
+        reinterpret_cast<ulong>(source + first) | reinterpret_cast<ulong>(state_out + first);
+    const bool vectors = p.whole_vectors && addresses % (AlongK ? 16u : 4u * Columns) == 0u;
+    const SharePlace place = {first, row_step, column_step, rows, columns, tuned || vectors};
     StateShare<Keys, Columns> share;
     clear_share(share);
     // The state comes from furthest away, so it is asked for first.
     if ((steps || stores) && !sequence.fresh)
-        load_share<AlongK>(share, p.in_place ? (const device float *)state_out : state, place);
+        load_share<AlongK>(share, source, place);
 
     Fetched fetched;
     if (steps && feeder < GATES) {
@@ -164,7 +171,10 @@ delta_decode(constant DeltaDecodeParams &p, const device float *state, device fl
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
         StepSums<Keys, Columns> sums = member_sums(share, memory.token, me);
-        add_through_memory(sums, memory.sums, me, answers);
+        if (spreads)
+            add_through_memory(sums, memory.sums, me, answers);
+        else
+            add_by_shuffles(sums, me);
         finish_step(share, sums, memory.token, me, sequence.kept > 0, answers ? columns : 0, o,
                     out_type, out);
     }

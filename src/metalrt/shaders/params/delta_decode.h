@@ -31,9 +31,9 @@ struct DeltaDecodeParams {
     int32_t a_log_step, a_log_dtype, dt_bias_step, dt_bias_dtype;
     // Only for ANY_FLOAT.
     int32_t key_dim;
-    int32_t line;      // the states' stride along whichever of K and V is not dense
-    int32_t dtypes[3]; // of q, k and v; o has v's
-    int32_t vectors;   // both states allow wide accesses
+    int32_t line;          // the states' stride along whichever of K and V is not dense
+    int32_t dtypes[3];     // of q, k and v; o has v's
+    int32_t whole_vectors; // K, V and `line` allow wide accesses; the kernel checks the addresses
     int32_t width, weight_channel_step, tap_step, weight_dtype, conv_dtype;
 };
 
