@@ -56,7 +56,7 @@ typedef struct mrt_graph mrt_graph;
 typedef struct mrt_device_info {
     mrt_kind kind;
     char name[128];
-    char architecture[32]; /* "avx2", "neon", "baseline"; "apple7"; "sm_90" */
+    char architecture[32]; /* "avx512", "avx2", "neon", "baseline"; "apple7"; "sm_90" */
     uint64_t memory_bytes;
     uint64_t max_buffer_bytes;
     uint32_t cores;      /* CPU threads in use, or multiprocessors; 0 if unknown */

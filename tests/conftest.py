@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from tests import standin
+from tests.support.instruction_sets import CPU_LABELS
 
-LABELS = ("cpu", "cpu-baseline", "metal", "cuda")
+LABELS = (*CPU_LABELS, "metal", "cuda")
 _DEVICE_FIXTURES = ("dev", "gpu", "cuda", "place")
 
 
@@ -16,13 +17,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device",
         action="append",
-        choices=LABELS,
-        help="run only the tests that take this device (may be repeated)",
+        choices=(*LABELS, "cpus"),
+        help="run only the tests that take this device (may be repeated); cpus is every cpu",
     )
 
 
 def _labels(config):
-    return config.getoption("device") or LABELS
+    chosen = config.getoption("device") or LABELS
+    return [x for x in LABELS if x in chosen or (x in CPU_LABELS and "cpus" in chosen)]
 
 
 def pytest_configure(config):

@@ -9,7 +9,7 @@ from metalrt._cli import main
 from metalrt._doctor import command
 from metalrt._doctor.case import all_cases
 from tests import standin
-from tests.support import devices
+from tests.support.instruction_sets import SIMD
 from tests.support.processes import environment, run_python
 
 SMALL = ("--layers", "2", "--prefill", "3", "--decode", "2")
@@ -17,7 +17,7 @@ SMALL = ("--layers", "2", "--prefill", "3", "--decode", "2")
 
 def test_the_demo_checks_itself_and_reports(dev):
     """At full size wherever the device is not simulated."""
-    full = dev.kind == "cuda" or dev.architecture == devices.SIMD
+    full = dev.kind == "cuda" or dev.architecture == SIMD
     output = run_python("-m", "metalrt", "demo", *(() if full else SMALL), env=environment(dev))
     assert f"device: {dev.kind} ({dev.name})" in output
     assert f": {dev.architecture}\n" in output

@@ -10,42 +10,56 @@
 
 #define HUGE_PAGE ((size_t)2 << 20)
 
-/* The build defines MRT_KERNELS from the files in kernels/, and builds each for both sets. */
+/* The build defines MRT_KERNELS from the files in kernels/, and builds each for every set. A
+ * processor that has one of the sets has all those before it. */
 #if defined(__x86_64__)
-#define SIMD_NAME "avx2"
-#define SIMD_KERNEL(name) mrt_kernel_##name##_avx2
-#define HAS_SIMD mrt_cpu_has_avx2()
+#define SETS(Y, name) Y(name, baseline) Y(name, avx2) Y(name, avx512)
+#define USABLE_SETS (1 + mrt_cpu_avx_level())
 #elif defined(__aarch64__)
-#define SIMD_NAME "neon"
-#define SIMD_KERNEL(name) mrt_kernel_##name##_neon
-#define HAS_SIMD true
+#define SETS(Y, name) Y(name, baseline) Y(name, neon)
+#define USABLE_SETS 2
 #else
-#define SIMD_NAME "baseline"
-#define SIMD_KERNEL(name) mrt_kernel_##name##_baseline
-#define HAS_SIMD false
+#define SETS(Y, name) Y(name, baseline)
+#define USABLE_SETS 1
 #endif
 
-#define DECLARE(name) extern const mrt_cpu_kernel mrt_kernel_##name##_baseline, SIMD_KERNEL(name);
-#define LIST(name) {#name, &mrt_kernel_##name##_baseline, &SIMD_KERNEL(name)},
+#define SET_NAME(name, set) #set,
+#define DECLARE_BUILD(name, set) extern const mrt_cpu_kernel mrt_kernel_##name##_##set;
+#define LIST_BUILD(name, set) &mrt_kernel_##name##_##set,
+#define DECLARE(name) SETS(DECLARE_BUILD, name)
+#define LIST(name) {#name, {SETS(LIST_BUILD, name)}},
 
 MRT_KERNELS(DECLARE)
 
+static const char *const sets[] = {SETS(SET_NAME, )};
+
 static const struct {
     const char *name;
-    const mrt_cpu_kernel *baseline, *simd;
+    const mrt_cpu_kernel *builds[sizeof sets / sizeof *sets];
 } kernels[] = {MRT_KERNELS(LIST)};
+
+/* The index of a set among the first `count`, or -1. */
+static int find_set(const char *name, int count) {
+    while (--count >= 0 && strcmp(sets[count], name) != 0) {
+    }
+    return count;
+}
 
 static mrt_status device_open(mrt_device *device, uint32_t index) {
     if (index != 0)
         return mrt_backend_fail(MRT_ERROR_NO_DEVICE, "the CPU is one device, so there is no cpu:%u",
                                 index);
-    const char *best = HAS_SIMD ? SIMD_NAME : "baseline";
+    const int usable = USABLE_SETS;
     const char *wanted = getenv("METALRT_ISA");
-    wanted = wanted && *wanted ? wanted : best;
-    if (strcmp(wanted, best) != 0 && strcmp(wanted, "baseline") != 0)
+    wanted = wanted && *wanted ? wanted : sets[usable - 1];
+    if (find_set(wanted, usable) < 0) {
+        char choices[64] = "";
+        for (int i = usable - 1; i >= 0; i--)
+            strcat(strcat(choices, sets[i]), i ? " or " : "");
         return mrt_backend_fail(MRT_ERROR_ARGUMENT,
-                                "METALRT_ISA must be %sbaseline on this processor, got '%s'",
-                                HAS_SIMD ? SIMD_NAME " or " : "", wanted);
+                                "METALRT_ISA must be %s on this processor, got '%s'", choices,
+                                wanted);
+    }
     snprintf(device->info.architecture, sizeof device->info.architecture, "%s", wanted);
     return mrt_cpu_describe(&device->info);
 }
@@ -97,10 +111,10 @@ static void buffer_release(mrt_buffer *buffer) {
 
 static mrt_status pipeline_create(mrt_pipeline *pipeline, const void *code, size_t size) {
     (void)code, (void)size;
-    const bool baseline = strcmp(pipeline->device->info.architecture, "baseline") == 0;
+    const int set = find_set(pipeline->device->info.architecture, sizeof sets / sizeof *sets);
     for (size_t i = 0; i < sizeof kernels / sizeof *kernels; i++) {
         if (strcmp(kernels[i].name, pipeline->name) == 0) {
-            pipeline->state = (void *)(baseline ? kernels[i].baseline : kernels[i].simd);
+            pipeline->state = (void *)kernels[i].builds[set];
             pipeline->max_threads = 1;
             return MRT_OK;
         }

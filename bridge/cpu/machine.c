@@ -16,19 +16,20 @@
 #include <cpuid.h>
 #endif
 
-bool mrt_cpu_has_avx2(void) {
+int mrt_cpu_avx_level(void) {
 #ifdef __x86_64__
     const unsigned basic = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C | bit_POPCNT;
-    const unsigned extended = bit_AVX2 | bit_BMI | bit_BMI2;
-    unsigned a, b, c, d;
+    const unsigned avx2 = bit_AVX2 | bit_BMI | bit_BMI2;
+    const unsigned avx512 = bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL;
+    unsigned a, b, c, d, saved; /* the registers that the system saves */
     if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basic) != basic)
-        return false;
-    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || (b & extended) != extended)
-        return false;
-    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
-    return (a & 6) == 6; /* the system saves the wide registers */
+        return 0;
+    __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || (b & avx2) != avx2 || (saved & 6) != 6)
+        return 0;
+    return (b & avx512) == avx512 && (saved & 0xe0) == 0xe0 ? 2 : 1;
 #else
-    return false;
+    return 0;
 #endif
 }
 

@@ -51,7 +51,8 @@ uint64_t mrt_cpu_workspace_bytes(void);
 
 /* Fills in the name, the memory and the thread count. */
 mrt_status mrt_cpu_describe(mrt_device_info *info);
-bool mrt_cpu_has_avx2(void);
+/* 2 if AVX-512 can be used, 1 if only AVX2, and otherwise 0. */
+int mrt_cpu_avx_level(void);
 
 /* This thread's rounding, trapping and flushing. MRT_FP_IEEE is how a process starts. */
 #if defined(__x86_64__)

@@ -22,13 +22,13 @@ MRT_INLINE float just_above(float x) {
 }
 
 // The searches below read whole steps, and need room to pad an array to one.
-constexpr int SEARCH_STEP = 4 * LANES;
+constexpr int SEARCH_STEP = min(4 * LANES, 32);
 
 inline int count_reaching(const float *values, int count, float bar) {
     I32 found[2] = {};
     for (int i = 0; i < count; i += SEARCH_STEP) {
         MRT_UNROLL
-        for (int v = 0; v < 4; ++v)
+        for (int v = 0; v < SEARCH_STEP / LANES; ++v)
             found[v % 2] -= load(values + i + v * LANES) >= bar;
     }
     return reduce_sum(found[0] + found[1]);
@@ -58,6 +58,7 @@ inline float find_floor(float *values, int count, int k, int slack) {
     return key_score(low);
 }
 
+#ifndef MRT_ISA_AVX512
 // For each mask of lanes, the numbers of those that are set, first.
 struct SetLanes {
     alignas(I32) int32_t numbers[1 << LANES][LANES] = {};
@@ -71,6 +72,20 @@ struct SetLanes {
     }
 };
 constexpr SetLanes SET_LANES;
+#endif
+
+// Stores `first` plus the number of each lane that is set in the mask, and returns their end. It
+// writes a whole vector.
+MRT_INLINE int32_t *append_lanes(int32_t *next, I32 first, I32 mask) {
+    const uint32_t bits = mask_bits(mask);
+#ifdef MRT_ISA_AVX512
+    store(next, I32(_mm512_maskz_compress_epi32(__mmask16(bits), __m512i(first + lane_index()))));
+    return next + __builtin_popcount(bits);
+#else
+    store(next, first + load(SET_LANES.numbers[bits]));
+    return next + SET_LANES.counts[bits];
+#endif
+}
 
 // Does second(word, first(word)) for each word, each step for several words at a time, so that the
 // loads for one word need not wait to learn where the word before it is stored.
@@ -122,9 +137,7 @@ class Shortlist {
         int32_t *next = indices + count;
         I32 first = splat(begin);
         const auto keep = [&](I32 mask) {
-            const uint32_t bits = mask_bits(mask);
-            store(next, first + load(SET_LANES.numbers[bits]));
-            next += SET_LANES.counts[bits];
+            next = append_lanes(next, first, mask);
             first += LANES;
         };
         int64_t i = begin;

@@ -8,8 +8,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#if defined(MRT_ISA_AVX2)
+#if defined(MRT_ISA_AVX2) || defined(MRT_ISA_AVX512)
+// gcc 12 warns about the undefined operands inside its own AVX-512 functions.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(MRT_ISA_NEON)
 #include <arm_neon.h>
 #endif
@@ -28,12 +35,14 @@
 
 namespace {
 
-#ifdef MRT_ISA_AVX2
+#if defined(MRT_ISA_AVX512)
+constexpr int LANES = 16;
+#elif defined(MRT_ISA_AVX2)
 constexpr int LANES = 8;
 #else
 constexpr int LANES = 4;
 #endif
-#ifdef __aarch64__
+#if defined(__aarch64__) || defined(MRT_ISA_AVX512)
 constexpr int REGISTERS = 32;
 #else
 constexpr int REGISTERS = 16;
@@ -65,14 +74,16 @@ MRT_INLINE U32 splat(uint32_t x) {
 // Keeps the compiler from loading `x` afresh for each use, as x86 allows, where loads are scarce.
 MRT_INLINE F32 in_register(F32 x) {
 #ifdef __x86_64__
-    __asm__("" : "+x"(x));
+    __asm__("" : "+v"(x));
 #endif
     return x;
 }
 
 // 0, 1, 2, ...
 MRT_INLINE I32 lane_index() {
-#ifdef MRT_ISA_AVX2
+#if defined(MRT_ISA_AVX512)
+    return I32{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#elif defined(MRT_ISA_AVX2)
     return I32{0, 1, 2, 3, 4, 5, 6, 7};
 #else
     return I32{0, 1, 2, 3};
@@ -90,7 +101,9 @@ MRT_INLINE F32 to_float(I32 x) {
 
 template <typename Vector>
 MRT_INLINE Vector select(I32 mask, Vector yes, Vector no) {
-#if defined(MRT_ISA_AVX2)
+#if defined(MRT_ISA_AVX512)
+    return mask != 0 ? yes : no;
+#elif defined(MRT_ISA_AVX2)
     return Vector(_mm256_blendv_ps(__m256(no), __m256(yes), __m256(mask)));
 #else
     return Vector((I32(yes) & mask) | (I32(no) & ~mask));
@@ -106,7 +119,14 @@ template <typename T>
 MRT_INLINE constexpr T min(T a, T b) {
     return a < b ? a : b;
 }
-#ifdef MRT_ISA_AVX2
+#if defined(MRT_ISA_AVX512)
+MRT_INLINE F32 max(F32 a, F32 b) {
+    return _mm512_max_ps(a, b);
+}
+MRT_INLINE F32 min(F32 a, F32 b) {
+    return _mm512_min_ps(a, b);
+}
+#elif defined(MRT_ISA_AVX2)
 MRT_INLINE F32 max(F32 a, F32 b) {
     return _mm256_max_ps(a, b);
 }
@@ -121,7 +141,9 @@ MRT_INLINE F32 abs(F32 x) {
 
 // a * b + c. It rounds twice on the baseline, where fusing would be a slow library call.
 MRT_INLINE F32 mul_add(F32 a, F32 b, F32 c) {
-#if defined(MRT_ISA_AVX2)
+#if defined(MRT_ISA_AVX512)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(MRT_ISA_AVX2)
     return _mm256_fmadd_ps(a, b, c);
 #elif defined(MRT_ISA_NEON)
     return F32(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
@@ -143,7 +165,9 @@ MRT_INLINE float mul_add(float a, float b, float c) {
 
 // Bit i is set if lane i of the mask is.
 MRT_INLINE uint32_t mask_bits(I32 mask) {
-#if defined(MRT_ISA_AVX2)
+#if defined(MRT_ISA_AVX512)
+    return _mm512_movepi32_mask(__m512i(mask));
+#elif defined(MRT_ISA_AVX2)
     return uint32_t(_mm256_movemask_ps(__m256(mask)));
 #elif defined(MRT_ISA_NEON)
     return vaddvq_u32(uint32x4_t(mask & I32{1, 2, 4, 8}));
@@ -164,10 +188,31 @@ MRT_INLINE Vector shuffle(Vector a, Vector b) {
 #endif
 }
 
+#ifdef MRT_ISA_AVX512
+// Lane i takes the lane of a or b that from[i] names, numbered as for `shuffle`.
+template <typename Vector>
+MRT_INLINE Vector permute(Vector a, Vector b, I32 from) {
+    return Vector(_mm512_permutex2var_ps(__m512(a), __m512i(from), __m512(b)));
+}
+
+// Transposes four vectors, taken as 4 x 4 blocks of four lanes each.
+MRT_INLINE void transpose_blocks(F32 &w, F32 &x, F32 &y, F32 &z) {
+    const F32 a = _mm512_shuffle_f32x4(w, x, 0x44), b = _mm512_shuffle_f32x4(y, z, 0x44);
+    const F32 c = _mm512_shuffle_f32x4(w, x, 0xee), d = _mm512_shuffle_f32x4(y, z, 0xee);
+    w = _mm512_shuffle_f32x4(a, b, 0x88), x = _mm512_shuffle_f32x4(a, b, 0xdd);
+    y = _mm512_shuffle_f32x4(c, d, 0x88), z = _mm512_shuffle_f32x4(c, d, 0xdd);
+}
+#endif
+
 // Combines all lanes by halving, in a fixed order.
 template <typename Vector, typename Combine>
 MRT_INLINE auto reduce(Vector x, Combine combine) {
-#ifdef MRT_ISA_AVX2
+#if defined(MRT_ISA_AVX512)
+    MRT_UNROLL
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        x = combine(x, permute(x, x, lane_index() ^ distance));
+    return x[0];
+#elif defined(MRT_ISA_AVX2)
     x = combine(x, shuffle<4, 5, 6, 7, 0, 1, 2, 3>(x, x));
     x = combine(x, shuffle<2, 3, 0, 1, 6, 7, 4, 5>(x, x));
     return combine(x, shuffle<1, 0, 3, 2, 5, 4, 7, 6>(x, x))[0];
@@ -192,7 +237,10 @@ MRT_INLINE auto reduce_min(Vector x) {
 
 // Transposes each 4 x 4 block of four rows.
 MRT_INLINE void transpose_quads(F32 *rows) {
-#ifdef MRT_ISA_AVX2
+#if defined(MRT_ISA_AVX512)
+    const auto low = [](F32 a, F32 b) { return F32(_mm512_unpacklo_ps(a, b)); };
+    const auto high = [](F32 a, F32 b) { return F32(_mm512_unpackhi_ps(a, b)); };
+#elif defined(MRT_ISA_AVX2)
     const auto low = [](F32 a, F32 b) { return shuffle<0, 8, 1, 9, 4, 12, 5, 13>(a, b); };
     const auto high = [](F32 a, F32 b) { return shuffle<2, 10, 3, 11, 6, 14, 7, 15>(a, b); };
 #else
@@ -206,7 +254,12 @@ MRT_INLINE void transpose_quads(F32 *rows) {
 
 MRT_INLINE void transpose(F32 (&rows)[LANES]) {
     transpose_quads(rows);
-#ifdef MRT_ISA_AVX2
+#if defined(MRT_ISA_AVX512)
+    transpose_quads(rows + 4), transpose_quads(rows + 8), transpose_quads(rows + 12);
+    MRT_UNROLL
+    for (int i = 0; i < 4; ++i)
+        transpose_blocks(rows[i], rows[i + 4], rows[i + 8], rows[i + 12]);
+#elif defined(MRT_ISA_AVX2)
     transpose_quads(rows + 4);
     MRT_UNROLL
     for (int i = 0; i < 4; ++i) {

@@ -35,7 +35,9 @@ MRT_INLINE void prefetch(uintptr_t address) {
 }
 
 MRT_INLINE U32 load_widened(const void *at) {
-#if defined(MRT_ISA_AVX2)
+#if defined(MRT_ISA_AVX512)
+    return U32(_mm512_cvtepu16_epi32(load_bits<__m256i>(at)));
+#elif defined(MRT_ISA_AVX2)
     return U32(_mm256_cvtepu16_epi32(load_bits<__m128i>(at)));
 #elif defined(MRT_ISA_NEON)
     return U32(vmovl_u16(load_bits<uint16x4_t>(at)));
@@ -46,7 +48,9 @@ MRT_INLINE U32 load_widened(const void *at) {
 
 // Every lane must be below 65536.
 MRT_INLINE void store_narrowed(void *at, U32 x) {
-#ifdef MRT_ISA_AVX2
+#if defined(MRT_ISA_AVX512)
+    store_bits(at, _mm512_cvtepi32_epi16(__m512i(x)));
+#elif defined(MRT_ISA_AVX2)
     const __m256i bits = __m256i(x);
     store_bits(at,
                _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
@@ -68,7 +72,9 @@ MRT_INLINE F32 load(const Bfloat *at) {
     return F32(load_widened(at) << 16);
 }
 MRT_INLINE F32 load(const Half *at) {
-#if defined(MRT_ISA_AVX2)
+#if defined(MRT_ISA_AVX512)
+    return _mm512_cvtph_ps(load_bits<__m256i>(at));
+#elif defined(MRT_ISA_AVX2)
     return _mm256_cvtph_ps(load_bits<__m128i>(at));
 #elif defined(MRT_ISA_NEON)
     return F32(vcvt_f32_f16(load_bits<float16x4_t>(at)));
@@ -96,7 +102,9 @@ MRT_INLINE void store(Bfloat *at, F32 x) {
     store_narrowed(at, select(x == x, rounded, splat(0x7fc0u)));
 }
 MRT_INLINE void store(Half *at, F32 x) {
-#if defined(MRT_ISA_AVX2)
+#if defined(MRT_ISA_AVX512)
+    store_bits(at, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(MRT_ISA_AVX2)
     store_bits(at, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(MRT_ISA_NEON)
     store_bits(at, vcvt_f16_f32(float32x4_t(x)));
@@ -140,14 +148,18 @@ MRT_NOINLINE void scatter(T *at, int64_t stride, Vector x, int64_t count) {
 
 // Fewer than LANES floats, perhaps none, without a call that would spill a loop's registers.
 MRT_INLINE F32 load_few(const float *at, int64_t count) {
-#ifdef MRT_ISA_AVX2
+#if defined(MRT_ISA_AVX512)
+    return _mm512_maskz_loadu_ps(__mmask16(mask_bits(lane_index() < int32_t(count))), at);
+#elif defined(MRT_ISA_AVX2)
     return _mm256_maskload_ps(at, __m256i(lane_index() < int32_t(count)));
 #else
     return F32{count > 0 ? at[0] : 0, count > 1 ? at[1] : 0, count > 2 ? at[2] : 0, 0};
 #endif
 }
 MRT_INLINE void store_few(float *at, F32 x, int64_t count) {
-#ifdef MRT_ISA_AVX2
+#if defined(MRT_ISA_AVX512)
+    _mm512_mask_storeu_ps(at, __mmask16(mask_bits(lane_index() < int32_t(count))), x);
+#elif defined(MRT_ISA_AVX2)
     if (count > 0)
         _mm256_maskstore_ps(at, __m256i(lane_index() < int32_t(count)), x);
 #else

@@ -13,6 +13,7 @@ from metalrt import ops
 from metalrt._doctor.case import Case, measure
 from metalrt._doctor.gdn_inputs import Heads, conv_inputs, layer_inputs, rule_inputs, transposed
 from tests.support.arrays import FLOATS, assert_same_bits, normal
+from tests.support.instruction_sets import SETS
 
 # A prefill, a window that is partly kept, padding, and steps, one of them from a fresh slot.
 _MIXED = {
@@ -65,7 +66,7 @@ _CALLS = {
 }
 
 
-@pytest.fixture(params=["", "baseline"], ids=["simd", "baseline"])
+@pytest.fixture(params=SETS)
 def isa(request):
     return request.param
 

@@ -10,7 +10,7 @@ import pytest
 
 import native_build
 from metalrt import _dtypes
-from tests.support.devices import SIMD
+from tests.support.instruction_sets import SETS
 
 _SMALLEST = 2.0**-126
 _SPECIAL = np.array([0, -0.0, 1, -1, 88.72, 88.73, -87.3, -87.4, np.inf, -np.inf, np.nan], "f")
@@ -24,7 +24,7 @@ _FUNCTIONS = {
 }
 
 
-@pytest.fixture(scope="module", params=[SIMD, "baseline"])
+@pytest.fixture(scope="module", params=SETS)
 def probe(request, tmp_path_factory):
     """Calls a function of vector_probe.cpp, built with the flags that the kernels get."""
     units = native_build.library_units(sys.platform, platform.machine())

@@ -4,6 +4,7 @@ import pytest
 
 import metalrt
 from tests.support import devices
+from tests.support.instruction_sets import SETS
 from tests.support.processes import run_code
 
 
@@ -22,9 +23,10 @@ def test_the_default_is_the_best_unless_the_environment_says(monkeypatch):
         metalrt.device()
 
 
-def test_the_cpu_takes_the_simd_path():
-    assert metalrt.device("cpu").architecture == devices.SIMD
-    assert devices.open_device("cpu-baseline").architecture == "baseline"
+def test_the_cpu_takes_its_best_instruction_set_unless_told():
+    assert metalrt.device("cpu").architecture == SETS[0]
+    for name in SETS:
+        assert devices.open_device(f"cpu-{name}").architecture == name
 
 
 @pytest.mark.linux

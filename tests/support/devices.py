@@ -9,19 +9,17 @@ import pytest
 
 import metalrt
 
-SIMD = "neon" if platform.machine() in ("arm64", "aarch64") else "avx2"
-
 
 @functools.cache
-def _baseline_cpu():
-    with mock.patch.dict(os.environ, METALRT_ISA="baseline"):
+def _cpu(isa):
+    with mock.patch.dict(os.environ, METALRT_ISA=isa):
         return metalrt.Device("cpu")
 
 
 def open_device(label):
     """Only the lack of a real GPU skips a test: a missing stand-in Metal is a failure."""
-    if label == "cpu-baseline":
-        return _baseline_cpu()
+    if label.startswith("cpu-"):
+        return _cpu(label.removeprefix("cpu-"))
     try:
         return metalrt.device(label)
     except metalrt.NoDeviceError as error:

@@ -10,7 +10,7 @@ import venv
 import pytest
 
 import native_build
-from tests.support.devices import SIMD
+from tests.support.instruction_sets import SIMD
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ constexpr int MAX_KEY_DIM = 256;
 constexpr int KEY_PITCH = MAX_KEY_DIM + 16;
 
 // Rows of V are padded to a multiple of this.
-constexpr int VALUE_GRAIN = REGISTERS / 4 * LANES;
+constexpr int VALUE_GRAIN = min(REGISTERS / 4 * LANES, 64);
 
 // One head's inputs and outputs. Rows are tokens.
 struct Block {

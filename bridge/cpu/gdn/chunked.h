@@ -42,27 +42,27 @@ struct Panels {
 
 // out = a b, plus `keep` times itself if ACCUMULATE. a[r][i] is at r * A_ROW + i * A_INNER.
 // `inner` is a multiple of 4.
-template <int ROWS, int A_ROW, int A_INNER, bool ACCUMULATE>
+template <int ROWS, int VECTORS, int A_ROW, int A_INNER, bool ACCUMULATE>
 MRT_INLINE void multiply_tile(const float *a, const float *b, int64_t b_pitch, int inner,
                               float *out, int64_t out_pitch, float keep) {
-    F32 sum[ROWS][TILE_VECTORS];
+    F32 sum[ROWS][VECTORS];
     MRT_UNROLL
     for (int r = 0; r < ROWS; ++r) {
         MRT_UNROLL
-        for (int j = 0; j < TILE_VECTORS; ++j)
+        for (int j = 0; j < VECTORS; ++j)
             sum[r][j] = ACCUMULATE ? load(out + r * out_pitch + j * LANES) * keep : F32{};
     }
     for (int quads = inner / 4; quads > 0; --quads) {
         MRT_UNROLL
         for (int i = 0; i < 4; ++i, a += A_INNER, b += b_pitch) {
-            F32 x[TILE_VECTORS];
+            F32 x[VECTORS];
             MRT_UNROLL
-            for (int j = 0; j < TILE_VECTORS; ++j)
+            for (int j = 0; j < VECTORS; ++j)
                 x[j] = load(b + j * LANES);
             MRT_UNROLL
             for (int r = 0; r < ROWS; ++r) {
                 MRT_UNROLL
-                for (int j = 0; j < TILE_VECTORS; ++j)
+                for (int j = 0; j < VECTORS; ++j)
                     sum[r][j] = mul_add(x[j], a[r * A_ROW], sum[r][j]);
             }
         }
@@ -70,54 +70,60 @@ MRT_INLINE void multiply_tile(const float *a, const float *b, int64_t b_pitch, i
     MRT_UNROLL
     for (int r = 0; r < ROWS; ++r) {
         MRT_UNROLL
-        for (int j = 0; j < TILE_VECTORS; ++j)
+        for (int j = 0; j < VECTORS; ++j)
             store(out + r * out_pitch + j * LANES, sum[r][j]);
     }
 }
 
 // The same for a column of tiles, with between() before each. `rows` is a multiple of 4.
-template <int A_ROW, int A_INNER, bool ACCUMULATE, typename Between>
+template <int VECTORS, int A_ROW, int A_INNER, bool ACCUMULATE, typename Between>
 MRT_INLINE void multiply(int rows, const float *a, const float *b, int64_t b_pitch, int inner,
                          float *out, int64_t out_pitch, float keep, const Between &between) {
     int r = 0;
     for (; r < rows / (2 * TILE_ROWS) * (2 * TILE_ROWS); r += TILE_ROWS) {
         between();
-        multiply_tile<TILE_ROWS, A_ROW, A_INNER, ACCUMULATE>(a + r * A_ROW, b, b_pitch, inner,
-                                                             out + r * out_pitch, out_pitch, keep);
+        multiply_tile<TILE_ROWS, VECTORS, A_ROW, A_INNER, ACCUMULATE>(
+            a + r * A_ROW, b, b_pitch, inner, out + r * out_pitch, out_pitch, keep);
     }
     for (; r < rows; r += 4) {
         between();
-        multiply_tile<4, A_ROW, A_INNER, ACCUMULATE>(a + r * A_ROW, b, b_pitch, inner,
-                                                     out + r * out_pitch, out_pitch, keep);
+        multiply_tile<4, VECTORS, A_ROW, A_INNER, ACCUMULATE>(a + r * A_ROW, b, b_pitch, inner,
+                                                              out + r * out_pitch, out_pitch, keep);
     }
 }
 
-MRT_NOINLINE inline void project_rows(int rows, const float *a, const float *panel, int key_dim,
-                                      float *out, int64_t out_pitch, Lookahead &ahead) {
-    multiply<KEY_PITCH, 1, false>(rows, a, panel, TILE, int(round_up(key_dim, 4)), out, out_pitch,
-                                  0, [&] { ahead.fetch_row(), ahead.fetch_row(); });
+template <int WIDTH>
+MRT_NOINLINE void project_rows(int rows, const float *a, const float *panel, int key_dim,
+                               float *out, int64_t out_pitch, Lookahead &ahead) {
+    multiply<WIDTH / LANES, KEY_PITCH, 1, false>(rows, a, panel, WIDTH, int(round_up(key_dim, 4)),
+                                                 out, out_pitch, 0,
+                                                 [&] { ahead.fetch_row(), ahead.fetch_row(); });
 }
 
-// The rows of k, then those of q, times a panel. Row BLOCK of `out` is q's first.
+// The rows of k, then those of q, times a panel of WIDTH columns. Row BLOCK of `out` is q's first.
+template <int WIDTH>
 inline void project_block(const Block &b, const float *panel, float *out, int64_t out_pitch,
                           Lookahead &ahead) {
     const int rows = int(round_up(b.tokens, 4));
     if (b.outputs && rows == BLOCK)
-        return project_rows(2 * BLOCK, b.k, panel, b.key_dim, out, out_pitch, ahead);
-    project_rows(rows, b.k, panel, b.key_dim, out, out_pitch, ahead);
+        return project_rows<WIDTH>(2 * BLOCK, b.k, panel, b.key_dim, out, out_pitch, ahead);
+    project_rows<WIDTH>(rows, b.k, panel, b.key_dim, out, out_pitch, ahead);
     if (b.outputs)
-        project_rows(rows, b.q, panel, b.key_dim, out + BLOCK * out_pitch, out_pitch, ahead);
+        project_rows<WIDTH>(rows, b.q, panel, b.key_dim, out + BLOCK * out_pitch, out_pitch, ahead);
 }
 
 // panel = decay panel + k^T u.
 MRT_NOINLINE inline void update_panel(const Block &b, const float *u, float *panel, float decay) {
-    multiply<1, KEY_PITCH, true>(int(round_up(b.key_dim, 4)), b.k, u, b.value_pitch,
-                                 int(round_up(b.tokens, 4)), panel, TILE, decay, [] {});
+    multiply<TILE_VECTORS, 1, KEY_PITCH, true>(int(round_up(b.key_dim, 4)), b.k, u, b.value_pitch,
+                                               int(round_up(b.tokens, 4)), panel, TILE, decay,
+                                               [] {});
 }
 
 // The products of a block's keys and queries with its keys, which its value heads share.
 struct Overlaps {
-    float keys[MAX_KEY_DIM * TILE]; // a panel of k^T
+    static constexpr int WIDTH = min(TILE, BLOCK);
+
+    float keys[MAX_KEY_DIM * WIDTH]; // a panel of k^T
     float products[2 * BLOCK][BLOCK];
 
     // Also pads the keys with rows of zeros, to a multiple of 4.
@@ -126,9 +132,9 @@ struct Overlaps {
         for (int t = b.tokens; t % 4; ++t)
             __builtin_memset(b.k + t * KEY_PITCH, 0, length * sizeof(float));
         Lookahead none;
-        for (int j = 0; j < b.tokens; j += TILE) {
-            transpose_lines(b.k + j * KEY_PITCH, KEY_PITCH, TILE, length, keys, TILE);
-            project_block(b, keys, products[0] + j, BLOCK, none);
+        for (int j = 0; j < b.tokens; j += WIDTH) {
+            transpose_lines(b.k + j * KEY_PITCH, KEY_PITCH, WIDTH, length, keys, WIDTH);
+            project_block<WIDTH>(b, keys, products[0] + j, BLOCK, none);
         }
     }
 };
@@ -208,7 +214,7 @@ MRT_NOINLINE inline void chunk_block(const Block &b, const Overlaps &overlaps, c
     for (int first = 0; first < b.value_dim; first += 2 * VALUE_GRAIN) {
         const int end = min(first + 2 * VALUE_GRAIN, b.value_dim);
         for (int c = first; c < end; c += TILE)
-            project_block(b, state.panel(c), projected + c, b.value_pitch, ahead);
+            project_block<TILE>(b, state.panel(c), projected + c, b.value_pitch, ahead);
         if (end - first > VALUE_GRAIN)
             solve_columns<2 * VALUE_GRAIN / LANES>(b, with, projected, first);
         else

@@ -38,14 +38,24 @@ template <int N>
 MRT_INLINE void deinterleave(F32 (&x)[N]) {
     static_assert(N == 3 || N == 4);
     if constexpr (N == 4) {
-#ifdef MRT_ISA_AVX2
+#if defined(MRT_ISA_AVX512)
+        transpose_blocks(x[0], x[1], x[2], x[3]);
+#elif defined(MRT_ISA_AVX2)
         const F32 a = x[0], b = x[1], c = x[2], d = x[3];
         x[0] = _mm256_permute2f128_ps(a, c, 0x20), x[1] = _mm256_permute2f128_ps(a, c, 0x31);
         x[2] = _mm256_permute2f128_ps(b, d, 0x20), x[3] = _mm256_permute2f128_ps(b, d, 0x31);
 #endif
         transpose_quads(x);
     } else {
-#ifdef MRT_ISA_AVX2
+#if defined(MRT_ISA_AVX512)
+        const F32 a = x[0], b = x[1], c = x[2];
+        MRT_UNROLL
+        for (int i = 0; i < 3; ++i) {
+            const I32 from = 3 * lane_index() + i;
+            x[i] = permute(permute(a, b, from), c,
+                           select(from < 2 * LANES, lane_index(), from - LANES));
+        }
+#elif defined(MRT_ISA_AVX2)
         const F32 a = _mm256_blend_ps(x[0], x[1], 0xf0), c = _mm256_blend_ps(x[1], x[2], 0xf0);
         const F32 b = _mm256_permute2f128_ps(x[0], x[2], 0x21);
         const F32 late = _mm256_shuffle_ps(b, c, _MM_SHUFFLE(2, 1, 3, 2));
@@ -62,16 +72,20 @@ MRT_INLINE void deinterleave(F32 (&x)[N]) {
     }
 }
 
-// Transposing the quads of four adjacent vectors leaves AVX2's columns in this order.
+// Transposing the quads of four adjacent vectors leaves the columns in this order.
 MRT_INLINE F32 to_quad_order(F32 x) {
-#ifdef MRT_ISA_AVX2
+#if defined(MRT_ISA_AVX512)
+    return permute(x, x, lane_index() % 4 * 4 + lane_index() / 4);
+#elif defined(MRT_ISA_AVX2)
     return shuffle<0, 2, 4, 6, 1, 3, 5, 7>(x, x);
 #else
     return x;
 #endif
 }
 MRT_INLINE F32 from_quad_order(F32 x) {
-#ifdef MRT_ISA_AVX2
+#if defined(MRT_ISA_AVX512)
+    return to_quad_order(x);
+#elif defined(MRT_ISA_AVX2)
     return shuffle<0, 4, 1, 5, 2, 6, 3, 7>(x, x);
 #else
     return x;

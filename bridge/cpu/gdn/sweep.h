@@ -145,7 +145,12 @@ MRT_INLINE void store_sums(float *at, int64_t stride, const F32 (&vectors)[N]) {
     MRT_UNROLL
     for (int r = 0; r < N; ++r)
         x[r] = vectors[r];
-#if defined(MRT_ISA_AVX2)
+#if defined(MRT_ISA_AVX512)
+    transpose_quads(x);
+    F32 sums = (x[0] + x[1]) + (x[2] + x[3]);
+    sums += permute(sums, sums, lane_index() ^ 8);
+    sums += permute(sums, sums, lane_index() ^ 4);
+#elif defined(MRT_ISA_AVX2)
     const F32 halves = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
     const __m128 sums = _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
 #elif defined(MRT_ISA_NEON)

@@ -11,11 +11,11 @@ namespace {
 
 #include "visible.h"
 
-constexpr int PANEL_VECTORS = REGISTERS / 8;
-constexpr int PANEL = PANEL_VECTORS * LANES; // heads
-constexpr int STRIP = 6;                     // keys, whose sums with one panel fill the registers
-constexpr int BLOCK = 4 * STRIP;             // keys that stay in the first cache beside a panel
-constexpr int GROUP = 8;                     // queries that stay in the second
+constexpr int PANEL = min(REGISTERS / 8 * LANES, 32); // heads
+constexpr int PANEL_VECTORS = PANEL / LANES;
+constexpr int STRIP = REGISTERS * 3 / 4 / PANEL_VECTORS; // keys, whose sums fill the registers
+constexpr int BLOCK = 24; // keys that stay in the first cache beside a panel
+constexpr int GROUP = 8;  // queries that stay in the second
 constexpr int64_t TILE_BYTES = 16 << 20;
 
 // Adds a panel's weighted, rectified products to each key's partial sums. The panel holds `dim`
