@@ -277,6 +277,7 @@ test_layer = compare(
 test_conv = compare(
     Conv,
     _row("Conv step"),
+    _alone("Conv step, 8191 channels", channels=8191),
     _row("Conv, T = 2048", 1.8, tokens=2048),
     _alone("Conv, T = 2048, channel-major", tokens=2048, swapped=True),
     _alone("Conv, T = 2047, 8191 channels", tokens=2047, channels=8191),

@@ -7,7 +7,7 @@
 //
 // The pointers are the op's arguments and then its results, null where absent or empty. A kernel
 // that fails has written nothing. Everything that it defines or includes must be in the unnamed
-// namespace: the linker keeps one copy of any other inline function, perhaps the AVX2 one.
+// namespace: the linker keeps one copy of any other inline function, perhaps the AVX-512 one.
 #pragma once
 
 #include "runtime.h"

@@ -70,7 +70,7 @@ class Device:
 
     @property
     def architecture(self) -> str:
-        """The CPU's instruction set in use ("neon", "avx2" or "baseline"), or the GPU's family."""
+        """The CPU's instruction set in use, such as "neon" or "avx2", or the GPU's family."""
         return self._context.facts()["architecture"]
 
     @property

@@ -12,7 +12,10 @@ def conv(*args):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("shape", [(1, 1, 520), (3, 2, 37), (2, 16, 64), (2, 131, 72), (1, 70, 3)])
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1, 520), (3, 2, 37), (2, 16, 64), (2, 131, 72), (1, 70, 3), (3, 1, 131), (2, 43, 301)],
+)
 def test_matches_the_reference(put, rng, dtype, shape):
     problem = conv(*conv_inputs(rng, shape, dtype))
     problem.check(put)

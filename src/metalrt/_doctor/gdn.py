@@ -40,6 +40,7 @@ def _conv_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
     options = {"batch": _mixed_batch(), "bias": weight[:, 0].copy()}
     yield Case("causal_conv1d", f"mixed, {dtype}", (x, weight, transposed(state)), options, limit)
     x, weight, state = conv_inputs(rng, (1, 37, 5), dtype, width=3)
+    yield Case("causal_conv1d", f"odd, {dtype}", (x, weight, state.copy()), {}, limit)
     yield Case("causal_conv1d", f"by channel, {dtype}", (transposed(x), weight, state), {}, limit)
     yield Case(
         "causal_conv1d", f"wide, {dtype}", conv_inputs(rng, (1, 9, 5), dtype, width=6), {}, limit

@@ -5,12 +5,25 @@ from typing import Any
 
 from metalrt._plan.planner import Planner, ceil_div
 from metalrt.ops._decode_plan import try_conv_decode
-from metalrt.ops._tuned import ANY_FLOAT, TAPS, holds_vectors, state_form, tuned_conv_type
+from metalrt.ops._tuned import (
+    ANY_FLOAT,
+    TAPS,
+    has_usual_filters,
+    holds_vectors,
+    state_form,
+    tuned_conv_type,
+)
 
 _THREADS = 128
 _TILE_SIDE = 32
 _AHEAD = 8
-_LONGEST_RUN = {"conv_rows": 64, "conv_tiles": 256}
+# For each kernel: a threadgroup's channels, its shortest and longest run, and the threadgroups that
+# a core takes at once.
+_KERNELS = {
+    "conv_rows": (4 * _THREADS, _AHEAD, 64, 4),
+    "conv_lanes": (2 * _THREADS, _AHEAD, 128, 4),
+    "conv_tiles": (_TILE_SIDE, _TILE_SIDE, 256, 8),
+}
 
 
 def cut_into_runs(batch: Mapping[str, Any], tokens: int) -> tuple[dict[str, int], int]:
@@ -35,17 +48,19 @@ def plan_conv(planner: Planner, conv: Mapping[str, Any], only_from: int = 0) -> 
     if only_from:
         fields["state_out"] = None
 
-    kind = tuned_conv_type(conv) if holds_vectors(y, 2, 4) else ANY_FLOAT
-    if kind != ANY_FLOAT and try_conv_decode(planner, conv, kind):
+    token_major = x.unit_stride(2) and y.unit_stride(2)
+    if token_major and has_usual_filters(conv) and try_conv_decode(planner, conv):
         return
+    kind = tuned_conv_type(conv) if holds_vectors(y, 2, 4) else ANY_FLOAT
+    kernel = "conv_rows"
     if kind == ANY_FLOAT and batch["max_tokens"] > _TILE_SIDE // 2 and conv["width"] <= TAPS:
-        kernel, channels, shortest, kind = "conv_tiles", _TILE_SIDE, _TILE_SIDE, x.dtype.upper()
-    else:
-        kernel, channels, shortest = "conv_rows", 4 * _THREADS, _AHEAD
+        kernel = "conv_lanes" if token_major else "conv_tiles"
+        kind = x.dtype.upper()
+    channels, shortest, longest, resident = _KERNELS[kernel]
     blocks = ceil_div(conv["channels"], channels)
     # Long runs load the taps less often, but there must be enough to fill the GPU.
-    share = x.shape[0] * x.shape[1] * blocks // (4 * planner.target.cores)
-    tokens = max(min(share, _LONGEST_RUN[kernel]), shortest, conv["width"] - 1)
+    share = x.shape[0] * x.shape[1] * blocks // (resident * planner.target.cores)
+    tokens = max(min(share, longest), shortest, conv["width"] - 1)
     fields["runs"], runs = cut_into_runs(batch, tokens)
     out = ANY_FLOAT if kind == ANY_FLOAT else y.dtype.upper()
     planner.dispatch(

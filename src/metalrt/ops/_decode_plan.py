@@ -149,12 +149,13 @@ def _conv_fields(conv: Mapping[str, Any]) -> dict[str, Any] | None:
     }
 
 
-def try_conv_decode(planner: Planner, conv: Mapping[str, Any], kind: str) -> bool:
-    """`conv` holds ConvParams and its arrays, in the tuned layout of `kind`."""
+def try_conv_decode(planner: Planner, conv: Mapping[str, Any]) -> bool:
+    """`conv` holds ConvParams and its arrays, which are token-major with the usual filters."""
     fields = _conv_fields(conv)
     if fields is None:
         return False
     grid = _grid(conv["batch"], ceil_div(conv["channels"], _THREADS))
+    kind = conv["x"].dtype.upper()
     planner.dispatch("conv_decode", fields, grid, _THREADS, Type=kind, Whole=_is_whole(conv))
     return True
 

@@ -27,9 +27,14 @@ def state_form(state: Tensor | None) -> int:
     return 2 if holds_vectors(state, 1, 4) else 0
 
 
-def tuned_conv_type(conv: Mapping[str, Any]) -> str:
-    """The `Type` for a kernel that reads these ConvParams; conv_channel.h has the conditions."""
+def has_usual_filters(conv: Mapping[str, Any]) -> bool:
+    """Whether the weight is a contiguous [C, TAPS], and it and the state have x's dtype."""
     x, weight, state = conv["x"], conv["weight"], conv["state"]
     alike = weight.dtype == x.dtype and (state is None or state.dtype == x.dtype)
-    taps = conv["width"] == TAPS and weight.contiguous and holds_vectors(weight, 1, TAPS)
-    return x.dtype.upper() if alike and taps and holds_vectors(x, 2, 4) else ANY_FLOAT
+    return bool(alike and conv["width"] == TAPS and weight.contiguous)
+
+
+def tuned_conv_type(conv: Mapping[str, Any]) -> str:
+    """The `Type` for a kernel that reads these ConvParams; conv_channel.h has the conditions."""
+    aligned = holds_vectors(conv["weight"], 1, TAPS) and holds_vectors(conv["x"], 2, 4)
+    return conv["x"].dtype.upper() if has_usual_filters(conv) and aligned else ANY_FLOAT

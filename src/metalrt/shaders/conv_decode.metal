@@ -41,6 +41,7 @@ inline uint4 shift_channel(constant ConvDecodeParams &p, const device uchar *x,
     return inputs;
 }
 
+// Of the tuned layout's conditions, this needs neither alignment nor whole vectors of channels.
 template <int Type, bool Whole>
 KERNEL void
 conv_decode(constant ConvDecodeParams &p, const device uchar *x, const device uchar *state,
@@ -52,15 +53,16 @@ conv_decode(constant ConvDecodeParams &p, const device uchar *x, const device uc
     const int channel = int(at.group.x * at.threads + at.index);
     if (channel >= p.channels)
         return;
-    const Strand filters = {weight, 0, TAPS * (Type == FLOAT32 ? 4 : 2), 0, Type};
-    const uint4 tap_bits = quad_bits<Type>(filters, channel, 4);
+    const int size = Type == FLOAT32 ? 4 : 2;
+    const Strand filters = {weight, 0, TAPS * size, size, Type};
+    const uint4 tap_bits = gather_bits(filters, channel, TAPS);
     const float offset =
         p.has_bias ? load_any(bias, p.bias_dtype, long(channel) * p.bias_step) : 0.0f;
     const float4 inputs =
         from_bits(shift_channel<Type>(p, x, state, state_out, sequence, channel), Type);
     if (!Whole && !p.outputs)
         return;
-    const float sum = dot_onto(offset, from_quad<Type>(tap_bits, Type), inputs);
+    const float sum = dot_onto(offset, from_bits(tap_bits, Type), inputs);
     if (sequence.length > 0)
         store_output<Type>(y, long(sequence.row + sequence.start) * p.y_step + channel,
                            p.silu ? silu(sum) : sum);
