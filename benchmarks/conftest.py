@@ -1,7 +1,6 @@
 """Runs the benchmarks on `metalrt.device()`, and ends with the table of ratios."""
 
 import os
-import time
 
 import pytest
 
@@ -14,6 +13,7 @@ _RECORDS = pytest.StashKey[list]()
 
 def pytest_addoption(parser):
     parser.addoption("--seconds", type=float, default=0.4, help="time to spend on each contender")
+    parser.addoption("--turns", type=int, default=0, help="take ratios from so many alternations")
     parser.addoption("--no-peers", action="store_true", help="time metalrt alone")
 
 
@@ -80,8 +80,7 @@ def measure(benchmark, case_of, pytestconfig):
             benchmark(call)
             finish()
             return
-        if dev.kind == "cpu":
-            time.sleep(0.1)  # for the last contender's threads to stop spinning
+        timing.settle(dev)
         rounds, iterations = timing.schedule(call, finish, pytestconfig.getoption("seconds"))
         _CLOCK.finish, _CLOCK.calls = finish, timed.calls
         benchmark.pedantic(call, rounds=rounds, iterations=iterations)
@@ -89,6 +88,9 @@ def measure(benchmark, case_of, pytestconfig):
         record["device_seconds"] = timing.device_seconds(timed, dev)
         if entry.contender == "metalrt" and (floor := limits.floor(case)):
             record["floor"], record["limit"], record["limit_rate"] = floor
+        turns = pytestconfig.getoption("turns")
+        if turns > 0 and entry.contender != "metalrt":
+            record["in_turns"] = timing.in_turns(case.metalrt(), timed, dev, turns)
         records.append(record)
 
     return run

@@ -40,17 +40,18 @@ def lines(records):
         rows[record["row"]][record["contender"]] = record
     for row, contenders in rows.items():
         ours = contenders.pop("metalrt", {})
-        limit = ""
-        if "floor" in ours:
-            share = ours["floor"] / (ours["device_seconds"] or ours["seconds"])
-            limit = f"{share:.0%} of {ours['limit']}"
         for name, peer in contenders.items() or [("", {})]:
             timed = [record for record in (ours, peer) if "seconds" in record]
-            on_device = all(x["device_seconds"] and not x["whole_call"] for x in timed)
-            key = "device_seconds" if on_device else "seconds"
+            whole = peer.get("in_turns") or (ours.get("seconds"), peer.get("seconds"))
+            times = whole
+            if all(x["device_seconds"] and not x["whole_call"] for x in timed):
+                times = ours.get("device_seconds"), peer.get("device_seconds")
+            limit = ""
+            if "floor" in ours:
+                share = ours["floor"] / (ours["device_seconds"] or whole[0])
+                limit = f"{share:.0%} of {ours['limit']}"
             label = f"{name} (missing: {peer['missing']})" if "missing" in peer else name
-            times = (ours.get(key), ours.get("seconds"))
-            yield Line(row, *times, label, peer.get(key), peer.get("target"), limit)
+            yield Line(row, times[0], whole[0], label, times[1], peer.get("target"), limit)
 
 
 def table(records):

@@ -5,6 +5,7 @@ import time
 
 _ROUND_SECONDS = 2e-3  # long enough to hide the clock, and a GPU's one wait
 _GRAPH_SECONDS = 2e-3
+_TURN_SECONDS = 0.05
 
 
 class Clock:
@@ -55,6 +56,35 @@ def schedule(call, finish, seconds):
     each = (time.perf_counter() - start) / count
     iterations = max(1, int(_ROUND_SECONDS / each))
     return max(3, int(seconds / (each * iterations))), iterations
+
+
+def settle(dev):
+    """Lets the last contender's threads stop spinning."""
+    if dev.kind == "cpu":
+        time.sleep(0.1)
+
+
+def _turn_seconds(timed, dev):
+    call, finish = eager(timed), finisher(timed.framework, dev)
+    settle(dev)
+    times, count, end = [], 1, time.perf_counter() + _TURN_SECONDS
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        finish()
+        times.append((time.perf_counter() - start) / count)
+        count = max(1, min(8 * count, int(_ROUND_SECONDS / times[-1])))
+    return statistics.median_low(times) / timed.calls
+
+
+def in_turns(ours, theirs, dev, turns):
+    """Both whole-call times, from the turn with the median ratio.
+
+    A machine whose speed drifts is much the same for the two halves of one turn.
+    """
+    pairs = [(_turn_seconds(ours, dev), _turn_seconds(theirs, dev)) for _ in range(turns)]
+    return sorted(pairs, key=lambda pair: pair[1] / pair[0])[(turns - 1) // 2]
 
 
 def _metalrt_graph(dev, call, repeats):

@@ -31,6 +31,16 @@ def test_a_slowdown_against_the_baseline_fails(tmp_path, pytestconfig, monkeypat
     assert "Performance has regressed" in run_python(*comparison, env=env, status=1)
 
 
+def test_a_ratio_can_come_from_alternating_turns(tmp_path, pytestconfig, monkeypatch):
+    monkeypatch.chdir(pytestconfig.rootpath)
+    env = {name: value for name, value in os.environ.items() if "XDIST" not in name}
+    path = tmp_path / "run.json"
+    run_python("-m", "pytest", *ROW, "--turns", "3", f"--benchmark-json={path}", env=env)
+    (records,) = report.merged([json.loads(path.read_text())["benchmarks"]]).values()
+    (line,) = report.lines(records)
+    assert [line.ours, line.theirs] == records[1]["in_turns"]
+
+
 def _record(contender, **fields):
     return {"row": "R", "contender": contender, "whole_call": False, "target": None} | fields
 
