@@ -96,6 +96,11 @@ def measure(benchmark, case_of, pytestconfig):
     return run
 
 
+def pytest_benchmark_update_json(config, output_json):
+    """A skipped test leaves no benchmark, so the missing peers are saved beside those."""
+    output_json["missing_peers"] = [x for x in config.stash.get(_RECORDS, []) if "missing" in x]
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     if records := config.stash.get(_RECORDS, []):

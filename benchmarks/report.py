@@ -111,12 +111,17 @@ def merged(runs):
     return devices
 
 
+def _read(path):
+    results = json.loads(path.read_text())
+    return results["benchmarks"] + [{"extra_info": x} for x in results.get("missing_peers", ())]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, help="from --benchmark-json")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
-    runs = merged(json.loads(path.read_text())["benchmarks"] for path in options.results)
+    runs = merged(map(_read, options.results))
     for device, records in runs.items():
         print(f"\n### {device}\n", *table(records), sep="\n")
     if options.chart:

@@ -41,6 +41,17 @@ def test_a_ratio_can_come_from_alternating_turns(tmp_path, pytestconfig, monkeyp
     assert [line.ours, line.theirs] == records[1]["in_turns"]
 
 
+def test_a_saved_run_names_its_missing_peer(tmp_path, pytestconfig, monkeypatch):
+    monkeypatch.chdir(pytestconfig.rootpath)
+    (tmp_path / "onnxruntime.py").write_text("raise ModuleNotFoundError(name='onnxruntime')")
+    env = {name: value for name, value in os.environ.items() if "XDIST" not in name}
+    env |= {"CI": "", "PYTHONPATH": os.pathsep.join([str(tmp_path), env.get("PYTHONPATH", "")])}
+    path = tmp_path / "run.json"
+    row = ("benchmarks/test_indexer.py", "-k", "visible", "--seconds", "0.01")
+    run_python("-m", "pytest", *row, f"--benchmark-json={path}", env=env)
+    assert "(missing: onnxruntime)" in run_python("-m", "benchmarks.report", str(path), env=env)
+
+
 def _record(contender, **fields):
     return {"row": "R", "contender": contender, "whole_call": False, "target": None} | fields
 
