@@ -17,6 +17,7 @@ constexpr int STRIP = REGISTERS * 3 / 4 / PANEL_VECTORS; // keys, whose sums fil
 constexpr int BLOCK = 24; // keys that stay in the first cache beside a panel
 constexpr int GROUP = 8;  // queries that stay in the second
 constexpr int64_t TILE_BYTES = 16 << 20;
+static_assert(BLOCK % STRIP == 0);
 
 // Adds a panel's weighted, rectified products to each key's partial sums. The panel holds `dim`
 // rows of PANEL heads, and then their weights.
