@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from metalrt._doctor.case import relative_error
+from metalrt._cases import relative_error
 
 
 @dataclasses.dataclass

@@ -8,7 +8,7 @@ import numpy as np
 import metalrt
 from benchmarks.harness import Case, Row, Timed, assert_close, compare
 from metalrt import ops, reference
-from metalrt._doctor.gdn_inputs import Heads, rule_inputs
+from metalrt.ops._gdn.inputs import Heads, rule_inputs
 
 
 class Alternating(Case):

@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks.harness import Case, Row, Timed, assert_close, compare
 from benchmarks.onnx_graph import bound, session_of
 from metalrt import ops, reference
-from metalrt._doctor.gdn_inputs import Heads, conv_inputs, layer_inputs, rule_inputs
+from metalrt.ops._gdn.inputs import Heads, conv_inputs, layer_inputs, rule_inputs
 
 _DIM = 128
 _KEY_HEADS = 16

@@ -10,8 +10,8 @@ import numpy as np
 
 from benchmarks.harness import Case, Row, Timed, assert_close, compare
 from metalrt import Batch, ops, reference
-from metalrt._doctor.case import map_arrays
-from metalrt._doctor.gdn_inputs import Heads, conv_inputs, layer_inputs, rule_inputs
+from metalrt._cases import map_arrays
+from metalrt.ops._gdn.inputs import Heads, conv_inputs, layer_inputs, rule_inputs
 
 _KEY_HEADS = 16
 _PAST_THE_CACHE = 192 << 20  # bytes

@@ -7,9 +7,9 @@ import numpy as np
 
 from benchmarks.harness import Case, Row, Timed, assert_close, compare
 from metalrt import ops, reference
-from metalrt._doctor.case import map_arrays
-from metalrt._doctor.gdn_inputs import Heads, layer_inputs
+from metalrt._cases import map_arrays
 from metalrt._dtypes import to_numpy
+from metalrt.ops._gdn.inputs import Heads, layer_inputs
 
 _TIMES = 10
 _CHECKED_TOKENS = 32

@@ -6,7 +6,7 @@ import functools
 import pytest
 
 from benchmarks.harness import Case, Row, Timed, compare, to_numpy
-from metalrt._doctor.case import relative_error
+from metalrt._cases import relative_error
 
 _SHAPE = {
     "vocab_size": 248320,

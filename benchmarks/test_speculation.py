@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.harness import Case, Row, Timed, assert_close, compare, to_numpy
 from metalrt import _dtypes, ops, reference
-from metalrt._doctor.case import map_arrays
+from metalrt._cases import map_arrays
 
 VOCABULARY, RANK, CANDIDATES = 248_320, 256, 16
 _DISTINCT = 970  # rows of a codebook, which repeats them; drawing them all would take seconds

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 
-from tests import standin
+from tests.metal import standin
 from tests.support.instruction_sets import CPU_LABELS
 
 LABELS = (*CPU_LABELS, "metal", "cuda")

@@ -11,7 +11,7 @@
 #pragma once
 
 #include "runtime.h"
-#include "vector_math.h"
+#include "simd/vector_math.h"
 
 namespace {
 

@@ -10,8 +10,8 @@ import pytest
 
 import metalrt
 from metalrt import ops
-from metalrt._doctor.case import Case, measure
-from metalrt._doctor.gdn_inputs import Heads, conv_inputs, layer_inputs, rule_inputs, transposed
+from metalrt._cases import Case, measure
+from metalrt.ops._gdn.inputs import Heads, conv_inputs, layer_inputs, rule_inputs, transposed
 from tests.support.arrays import FLOATS, assert_same_bits, normal
 from tests.support.instruction_sets import SETS
 

@@ -9,9 +9,9 @@ import time
 import pytest
 
 import metalrt
-import native_build
+from bridge.build import ROOT
 from metalrt import ops
-from metalrt._doctor.gdn_inputs import Heads, rule_inputs
+from metalrt.ops._gdn.inputs import Heads, rule_inputs
 from tests.support.processes import run_code
 
 pytestmark = pytest.mark.linux
@@ -165,7 +165,7 @@ def test_the_pool_is_clean_under_thread_sanitizer(tmp_path):
     flags = ["-O1", "-g", "-Wall", "-Werror", "-fsanitize=thread", "-pthread", "-Ibridge"]
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     build = ["gcc", *flags, *sources, "-o", program]
-    subprocess.run(build, cwd=native_build.ROOT, env=environment, check=True)
+    subprocess.run(build, cwd=ROOT, env=environment, check=True)
     options = {"env": environment, "capture_output": True, "text": True, "timeout": 300}
     done = subprocess.run([program], **options)
     # gcc's sanitizer cannot start in an address space that is as random as some kernels make it.

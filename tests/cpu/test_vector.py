@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-import native_build
+from bridge.build import ROOT, library_units
 from metalrt import _dtypes
 from tests.support.instruction_sets import SETS
 
@@ -27,11 +27,11 @@ _FUNCTIONS = {
 @pytest.fixture(scope="module", params=SETS)
 def probe(request, tmp_path_factory):
     """Calls a function of vector_probe.cpp, built with the flags that the kernels get."""
-    units = native_build.library_units(sys.platform, platform.machine())
+    units = library_units(sys.platform, platform.machine())
     flags = next(unit.flags for unit in units if f"-DMRT_ISA={request.param}" in unit.flags)
     path = tmp_path_factory.mktemp("probe") / "probe.so"
     command = ["cc", *flags, "-shared", "tests/cpu/vector_probe.cpp", "-o", path]
-    subprocess.run(command, cwd=native_build.ROOT, check=True)
+    subprocess.run(command, cwd=ROOT, check=True)
     library = ctypes.CDLL(str(path))
 
     def call(name, x, dtype=np.float32):

@@ -1,5 +1,5 @@
 // Applies the vector headers' functions to arrays, for test_vector.py.
-#include "cpu/vector_math.h"
+#include "cpu/simd/vector_math.h"
 
 #define PROBE(name, From, To, result)                                                              \
     extern "C" __attribute__((visibility("default"))) void probe_##name(const void *from,          \

@@ -6,7 +6,7 @@ import re
 import subprocess
 
 from scripts import fetch
-from tests.standin import toolchain
+from tests.metal.standin import toolchain
 
 _SPELLINGS = {
     "BOOL": "bool",

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import metalrt
-from tests import standin
+from tests.metal import standin
 from tests.metal.kernel import SOURCE, increment
-from tests.standin import toolchain
+from tests.metal.standin import toolchain
 
 pytestmark = pytest.mark.standin
 

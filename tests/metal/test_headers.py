@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-import native_build
+from bridge.build import ROOT
 from tests.metal import descriptions
-from tests.standin import toolchain
+from tests.metal.standin import toolchain
 
 pytestmark = pytest.mark.standin
 INCLUDE = toolchain.FOLDER / "include"
@@ -51,5 +51,5 @@ def test_the_bridge_compiles_without_what_macos_15_added():
     units = toolchain.bridge_units()
     command = [toolchain.CLANG, *units[0].flags, "-D__MAC_OS_X_VERSION_MAX_ALLOWED=140000"]
     command += ["-fsyntax-only", *(unit.source for unit in units)]
-    done = subprocess.run(command, cwd=native_build.ROOT, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import metalrt
-from metalrt._doctor.case import all_cases, measure
-from tests import standin
+from metalrt._cases import all_cases, measure
+from tests.metal import standin
 from tests.metal.kernel import SOURCE, increment
 
 pytestmark = pytest.mark.standin

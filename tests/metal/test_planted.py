@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-import native_build
-from tests import c_api, standin
-from tests.standin import toolchain
+from bridge.build import ROOT, compile_units
+from tests.metal import standin
+from tests.metal.standin import toolchain
+from tests.runtime import c_api
 
 pytestmark = pytest.mark.standin
 
@@ -18,12 +19,12 @@ BARRIER = "[pass memoryBarrierWithScope:MTLBarrierScopeBuffers];"
 def planted(folder, name, right, wrong):
     """The stand-in's library, with the first `right` in one file of the bridge replaced."""
     (unit,) = (u for u in toolchain.bridge_units() if Path(u.source).name == name)
-    text = (native_build.ROOT / unit.source).read_text()
+    text = (ROOT / unit.source).read_text()
     assert right in text
     (folder / name).write_text(text.replace(right, wrong, 1))
     unit = unit._replace(source=str(folder / name), flags=(*unit.flags, "-Ibridge/metal", "-w"))
     others = [path for path in toolchain.objects() if Path(path).name != unit.object]
-    changed = native_build.compile_units([toolchain.CLANG], [unit], folder)
+    changed = compile_units([toolchain.CLANG], [unit], folder)
     return toolchain.link(changed + others, folder / "planted.so")
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import metalrt
 from metalrt import _dtypes, ops
-from tests import standin
+from tests.metal import standin
 from tests.support.arrays import assert_same_bits, cast
 
 VERSIONS = pytest.mark.parametrize("version", [None, (1, 0)], ids=["legacy", "versioned"])

@@ -6,7 +6,7 @@ import pytest
 
 import metalrt
 from metalrt import ops
-from tests import standin
+from tests.metal import standin
 from tests.support.runtime import assert_gates, counted, gating_inputs
 
 

@@ -7,9 +7,9 @@ import pytest
 
 import metalrt
 from metalrt import ops, reference
-from metalrt._doctor.case import map_arrays
-from metalrt._doctor.gdn_inputs import Heads, layer_inputs
-from tests import standin
+from metalrt._cases import map_arrays
+from metalrt.ops._gdn.inputs import Heads, layer_inputs
+from tests.metal import standin
 from tests.support.arrays import UNDER_ASAN, assert_close
 from tests.support.runtime import gating_inputs
 

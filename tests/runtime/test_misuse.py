@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from metalrt import ops
-from tests import standin
+from tests.metal import standin
 from tests.support.processes import environment, run_code
 from tests.support.runtime import assert_gates, gating_inputs
 
@@ -74,7 +74,7 @@ def test_after_fork_the_cpu_works_and_a_gpu_raises(dev):
 def test_ctrl_c_ends_a_wait_and_leaves_the_device_usable(wait):
     code = f"""
         import os, signal, threading
-        from tests import standin
+        from tests.metal import standin
         signal.signal(signal.SIGINT, signal.default_int_handler)
         dev = metalrt.device()
         x = dev.zeros(4)

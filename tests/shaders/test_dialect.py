@@ -7,8 +7,8 @@ import pytest
 
 from metalrt import CompileError
 from metalrt._shading import files, kernels, params
-from tests.simulator import Fault, Library, dialect
-from tests.simulator.instantiations import METAL_TARGETS, instantiations
+from tests.shaders.simulator import Fault, Library, dialect
+from tests.shaders.simulator.instantiations import METAL_TARGETS, instantiations
 
 pytestmark = pytest.mark.linux
 
@@ -24,7 +24,7 @@ def test_the_doctors_cases_reach_every_kernel():
     assert {kernel.name for kernel in planned()} == set(kernels.signatures())
 
 
-@pytest.mark.parametrize("file", files.names(".metal"))
+@pytest.mark.parametrize("file", files.names("*/*.metal"))
 def test_every_instantiation_passes_even_without_bfloat(file):
     dialect.check(dialect.libraries(planned())[file], bfloat=False)
 
@@ -102,7 +102,7 @@ def test_an_out_of_bounds_store_in_a_shipped_shader_is_found():
 def test_deleted_barriers_in_a_shipped_shader_are_found(monkeypatch, rng):
     import metalrt
     from metalrt import ops
-    from tests import standin
+    from tests.metal import standin
 
     scores = rng.standard_normal((1, 3000)).astype(np.float32)
     expanded = files.expanded

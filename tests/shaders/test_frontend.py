@@ -1,7 +1,7 @@
 import pytest
 
 from metalrt import CompileError
-from metalrt._shading.frontend import BufferArgument, PositionArgument, translate
+from metalrt._shading.cuda.frontend import BufferArgument, PositionArgument, translate
 
 
 def words(source):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from metalrt import CompileError
-from tests.simulator import Fault, Library, build
+from tests.shaders.simulator import Fault, Library, build
 
 pytestmark = pytest.mark.linux
 
@@ -171,7 +171,7 @@ def test_address_sanitizer_names_the_line():
     """It sees what the simulator's own checks cannot: a pointer that leaves a local array."""
     source = kernel("float a[4] = {}; thread float *p = a; p[i] = x[i]; y[i] = a[i & 3];")
     script = (
-        "import sys, numpy as np; from tests.simulator import Library\n"
+        "import sys, numpy as np; from tests.shaders.simulator import Library\n"
         "library, x = Library(sys.argv[1]), np.ones(8, 'f')\n"
         "library.run('f', [x, x.copy()], 1, 4); print('in bounds', flush=True)\n"
         "library.run('f', [x, x.copy()], 1, 5)"

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from metalrt import _dtypes
-from metalrt._doctor.case import map_arrays, relative_error
+from metalrt._cases import map_arrays, relative_error
 
 FLOATS = _dtypes.FLOATS
 _GUARD = 256

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import textwrap
 
-from tests import standin
+from tests.metal import standin
 
 
 def environment(dev, **personality):

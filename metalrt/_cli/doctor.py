@@ -1,0 +1,114 @@
+"""`metalrt doctor`: the facts and checks that go into a bug report."""
+
+import functools
+import platform
+import sys
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+
+import metalrt
+from metalrt._cases import Case, all_cases, measure
+from metalrt._device import Device
+from metalrt._plan.copy import UNIT_TYPES
+
+
+def _print_system() -> None:
+    macos = platform.mac_ver()[0]
+    system = f"macOS {macos}" if macos else platform.system()
+    print(f"metalrt {metalrt.__version__}, NumPy {np.__version__}")
+    print(f"Python {platform.python_version()} on {system}, {platform.machine()}")
+
+
+def _open(kind: str | None) -> tuple[Device, bool]:
+    """The device to check, and False if it only stands in for a Mac's GPU that did not open."""
+    dev = metalrt.device(kind)
+    if kind is None and dev.kind == "cpu":
+        expected = "metal" if sys.platform == "darwin" else "cuda"
+        try:
+            metalrt.device(expected)
+        except metalrt.NoDeviceError as error:
+            print(f"{'FAILED' if expected == 'metal' else 'note'}: {error}")
+            return dev, expected != "metal"
+    return dev, True
+
+
+def _kernels_of(dev: Device, run: Callable[[], object]) -> str:
+    """The kernels that a call launches."""
+    try:
+        with dev.capture() as graph:
+            run()
+    except metalrt.MetalRTError:
+        return "unknown"
+    return ", ".join(dict.fromkeys(name for stage in graph._stage_names() for name in stage))
+
+
+def _check_case(dev: Device, case: Case) -> tuple[float, str | None]:
+    """The error, and what went wrong if anything did."""
+    put = functools.partial(_place, dev)
+    try:
+        error = measure(case, put, np.array)
+    except metalrt.CompileError as refusal:
+        return np.inf, str(refusal)
+    except (metalrt.MetalRTError, ValueError) as failure:
+        error, fault = np.inf, str(failure)
+    else:
+        if error <= case.tolerance:
+            return error, None
+        fault = f"the error is {error:.2g}, over the limit of {case.tolerance:g}"
+    return error, f"{fault}\nkernels: {_kernels_of(dev, lambda: case.run(put))}"
+
+
+def _place(dev: Device, array: np.ndarray) -> metalrt.Buffer:
+    """A copy of a dense array that keeps the order of its axes in memory, which picks kernels."""
+    block = dev.array(array.ravel(order="K"))
+    return block._strided(array.shape, array.strides, 0, array.dtype)
+
+
+def _check_copies(dev: Device) -> str | None:
+    for unit in UNIT_TYPES:
+        data = (np.arange(6 * unit) + 1).astype(np.uint8).reshape(2, 3, unit)
+        target = dev.zeros((3, 2, unit), "uint8")
+        try:
+            target.swapaxes(0, 1).copy_from(data)
+            if not np.array_equal(target.numpy().swapaxes(0, 1), data):
+                return f"kernel strided_copy moved the wrong bytes, {unit} at a time"
+        except metalrt.MetalRTError as failure:
+            return f"kernel strided_copy: {failure}"
+    return None
+
+
+def _report(name: str, detail: str, faults: list[str]) -> None:
+    print(f"{'FAILED' if faults else 'ok':<7}{name:<18}{detail}")
+    for fault in faults:
+        print(textwrap.indent(fault, " " * 9))
+    sys.stdout.flush()
+
+
+def doctor(kind: str | None) -> bool:
+    """Prints the report, and returns whether everything passed."""
+    _print_system()
+    dev, passed = _open(kind)
+    print(f"device: {dev.kind}")
+    for fact, value in dev._context.facts().items():
+        print(f"  {fact}: {value}")
+
+    fault = _check_copies(dev)
+    _report("copy_from", "", [fault] if fault else [])
+    passed &= fault is None
+    by_op: dict[str, list[Case]] = defaultdict(list)
+    for case in all_cases():
+        by_op[case.op].append(case)
+    for op, cases in by_op.items():
+        errors, faults = zip(*(_check_case(dev, case) for case in cases), strict=True)
+        # One refused kernel fails many cases, and its log need be shown only once.
+        unique = {fault: case for fault, case in zip(faults, cases, strict=True) if fault}
+        detail = f"{len(cases)} cases, worst error {max(errors):.1e}"
+        _report(op, detail, [f"{case}: {fault}" for fault, case in unique.items()])
+        passed &= not unique
+
+    verdict = "every check passed" if passed else "SOME CHECKS FAILED"
+    print(f"{len(dev._registry)} kernels built; {verdict}")
+    return passed

@@ -1,0 +1,197 @@
+"""Devices, and the choice of one."""
+
+import atexit
+import operator
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from metalrt import _dtypes, _transfer
+from metalrt._core import buffer
+from metalrt._core.buffer import Buffer
+from metalrt._core.context import Context
+from metalrt._core.encoder import Encoder
+from metalrt._core.graph import Graph
+from metalrt._core.queue import Queue
+from metalrt._core.sink import outside_capture
+from metalrt._errors import CompileError, NoDeviceError
+from metalrt._registry import Library, Registry
+
+_KINDS = ("metal", "cuda", "cpu")  # in order of preference
+
+
+class Counters(NamedTuple):
+    """Totals since the device was opened, and the bytes in use now."""
+
+    dispatches: int
+    barriers: int
+    waits: int
+    live_bytes: int
+
+
+def _is_private(storage: str) -> bool:
+    if storage not in ("shared", "private"):
+        raise ValueError(f"storage must be 'shared' or 'private', got {storage!r}")
+    return storage == "private"
+
+
+class Device:
+    """A processor, with its memory and one queue of work. Get one from `metalrt.device`."""
+
+    def __init__(self, kind: str, _index: int = 0) -> None:
+        if kind not in _KINDS:
+            raise ValueError(f"the device must be one of {', '.join(_KINDS)}, got {kind!r}")
+        try:
+            self._context = Context(kind, _index)
+            if kind == "cuda":
+                from metalrt._shading.cuda.nvrtc import check_available
+
+                check_available()
+        except NoDeviceError as error:
+            raise NoDeviceError(f"no {kind} device: {error}") from None
+        self._registry = Registry(self._context)
+        self._queue = Queue(self._context, self)
+        _alive.add(self)
+
+    def __repr__(self) -> str:
+        return f"<metalrt.Device {self.kind}: {self.name}>"
+
+    @property
+    def kind(self) -> str:
+        """One of "metal", "cuda" and "cpu"."""
+        return self._context.kind
+
+    @property
+    def name(self) -> str:
+        return self._context.facts()["name"]
+
+    @property
+    def architecture(self) -> str:
+        """The CPU's instruction set in use, such as "neon" or "avx2", or the GPU's family."""
+        return self._context.facts()["architecture"]
+
+    @property
+    def counters(self) -> Counters:
+        """A snapshot of `dispatches`, `barriers`, `waits` and `live_bytes`."""
+        queue = self._queue
+        return Counters(queue.dispatches, queue.barriers, queue.waits, queue.live_bytes)
+
+    def empty(
+        self, shape: int | Sequence[int], dtype: Any = "float32", *, storage: str = "shared"
+    ) -> Buffer:
+        """An uninitialised Buffer. The host cannot view one whose storage is "private"."""
+        try:
+            lengths = shape if isinstance(shape, Sequence) else (shape,)
+            lengths = tuple(map(operator.index, lengths))
+        except TypeError:
+            raise TypeError(f"shape must be an int or a sequence of ints, got {shape!r}") from None
+        return buffer.empty(self._queue, lengths, _dtypes.name_of(dtype), _is_private(storage))
+
+    def zeros(
+        self, shape: int | Sequence[int], dtype: Any = "float32", *, storage: str = "shared"
+    ) -> Buffer:
+        """A Buffer of zeros. During capture it is filled now, and not by each replay."""
+        result = self.empty(shape, dtype, storage=storage)
+        if storage == "shared":
+            result._host_view()[...] = 0
+        else:
+            outside_capture(result.copy_from, 0)
+        return result
+
+    def array(self, data: Any, dtype: Any = None, *, storage: str = "shared") -> Buffer:
+        """A contiguous Buffer that holds a copy of `data`. Python numbers are float32 or int32."""
+        private = _is_private(storage)
+        name = None if dtype is None else _dtypes.name_of(dtype)
+        result = _transfer.snapshot(self, _transfer.host_data("array", data, name))
+        return outside_capture(_transfer.duplicate, result, storage) if private else result
+
+    def wrap(self, other: Any) -> Buffer:
+        """A Buffer over the memory of a NumPy array or a DLPack object. It never copies."""
+        if isinstance(other, Buffer) and other.device is self:
+            return other
+        if isinstance(other, np.ndarray):
+            return buffer.wrap_ndarray(self._queue, other)
+        from metalrt._core import dlpack
+
+        return dlpack.wrap(self._queue, other)
+
+    def compile(self, source: str) -> Library:
+        """Takes Metal Shading Language source; `.pipeline(name)` then builds one of its kernels."""
+        if not isinstance(source, str):
+            raise TypeError(f"compile: source must be a str, got {type(source).__name__}")
+        if self.kind == "cpu":
+            raise CompileError("the CPU device runs only the built-in ops; shaders need a GPU")
+        return Library(self._context, source)
+
+    def encoder(self) -> Encoder:
+        """A context manager whose `dispatch` queues your own kernels."""
+        return Encoder(self._queue)
+
+    def capture(self) -> Graph:
+        """A context manager that records this thread's work on this device, and runs nothing."""
+        return Graph(self._queue)
+
+    def flush(self) -> None:
+        """Submits the queued work, without waiting for it."""
+        self._queue.flush()
+
+    def synchronize(self) -> None:
+        """Submits the queued work and waits for it. Raises ExecutionError if any of it failed."""
+        self._queue.synchronize()
+
+    def _copy(self, target: Buffer, data: Any) -> None:
+        _transfer.copy_into(target, data)
+
+    def _duplicate(self, source: Buffer, storage: str) -> Buffer:
+        return outside_capture(_transfer.duplicate, source, storage)
+
+
+_alive: "weakref.WeakSet[Device]" = weakref.WeakSet()
+_opened: dict[tuple[str, int], Device] = {}
+
+
+def open_device(kind: str, index: int = 0) -> Device:
+    """The one shared Device of a kind and number."""
+    return _opened.get((kind, index)) or _opened.setdefault((kind, index), Device(kind, index))
+
+
+def _if_present(kind: str) -> Device | None:
+    try:
+        found = open_device(kind)
+    except NoDeviceError:
+        return None
+    return None if found._queue.inherited else found
+
+
+def device(kind: str | None = None) -> Device:
+    """The device of a kind, or by default the one in METALRT_DEVICE, else Metal, CUDA or the CPU.
+
+    Each call gives the same object. Raises NoDeviceError if the kind is not available.
+    """
+    kind = kind or os.environ.get("METALRT_DEVICE")
+    if kind:
+        return open_device(kind)
+    return _if_present("metal") or _if_present("cuda") or open_device("cpu")
+
+
+def devices() -> list[Device]:
+    """The devices that work here, best first."""
+    return [found for kind in _KINDS if (found := _if_present(kind))]
+
+
+def _disown_gpus() -> None:
+    for found in _alive:
+        found._queue.inherited = found.kind != "cpu"
+
+
+def _finish_work() -> None:
+    # Shutdown frees memory in no particular order, so no GPU may still be using any.
+    for found in list(_alive):
+        found._queue.drain()
+
+
+os.register_at_fork(after_in_child=_disown_gpus)
+atexit.register(_finish_work)

@@ -1,0 +1,69 @@
+"""Compiles kernels for a device when they are first needed, and keeps them."""
+
+from metalrt._core.context import Context
+from metalrt._core.pipeline import Pipeline
+from metalrt._errors import CompileError
+from metalrt._plan.plan import Target
+from metalrt._shading.kernels import Kernel, metal_source
+
+# Metal does not report its GPU's cores. Apple's have 7 to 80, and too many groups do little harm.
+_ASSUMED_CORES = 32
+
+
+class Library:
+    """Your own shader source, from `Device.compile`."""
+
+    def __init__(self, context: Context, source: str) -> None:
+        self._context = context
+        self._source = source
+        self._code: bytes | None = None
+        self._pipelines: dict[str, Pipeline] = {}
+
+    def pipeline(self, name: str) -> Pipeline:
+        """The kernel of that name. Raises CompileError, with the compiler's log, if refused."""
+        if name not in self._pipelines:
+            self._pipelines[name] = self._build(name, name)
+        return self._pipelines[name]
+
+    def _build(self, entry: str, name: str) -> Pipeline:
+        if self._code is None and self._context.kind == "cuda":
+            from metalrt._shading.cuda.nvrtc import compile_cubin
+
+            self._code = compile_cubin(self._source, self._context.facts()["architecture"])
+        return Pipeline(self._context, self._code or self._source.encode(), entry, name)
+
+
+class Registry:
+    """The built-in kernels. Each is a library of its own, so one refusal spares the rest."""
+
+    def __init__(self, context: Context) -> None:
+        facts = context.facts()
+        cores = facts["cores"] or _ASSUMED_CORES
+        self.target = Target(context.kind, cores, facts["has_matrix"], facts["has_bfloat"])
+        self._context = context
+        self._pipelines: dict[Kernel, Pipeline] = {}
+
+    def __len__(self) -> int:
+        return len(self._pipelines)
+
+    def pipeline(self, kernel: Kernel) -> Pipeline:
+        # Of two threads that compile at once, both get the pipeline that stays here: queued work
+        # relies on that to keep it alive.
+        return self._pipelines.get(kernel) or self._pipelines.setdefault(
+            kernel, self._build(kernel)
+        )
+
+    def _build(self, kernel: Kernel) -> Pipeline:
+        if self.target.kind == "cpu":
+            return Pipeline(self._context, b"", kernel.name, kernel.name)
+        try:
+            library = Library(self._context, metal_source(kernel))
+            pipeline = library._build(kernel.entry_name, str(kernel))
+        except CompileError as error:
+            raise CompileError(f"kernel {kernel} did not compile:\n{error}") from None
+        if pipeline.max_threads < kernel.threads:
+            raise CompileError(
+                f"kernel {kernel} needs {kernel.threads} threads per group, "
+                f"but this GPU gives it {pipeline.max_threads}"
+            )
+        return pipeline

@@ -1,0 +1,1 @@
+"""Builds Metal source for NVIDIA GPUs."""

@@ -1,0 +1,1 @@
+"""Runs the ops on MLX's arrays."""

@@ -1,0 +1,1 @@
+"""The frameworks' layers, written on the ops."""

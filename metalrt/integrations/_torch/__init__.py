@@ -1,0 +1,1 @@
+"""Runs the ops on PyTorch's tensors."""

@@ -1,0 +1,1 @@
+"""Gated DeltaNet: the gates, the causal convolution, the delta rule, and the fused layer."""

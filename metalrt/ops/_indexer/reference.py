@@ -1,0 +1,69 @@
+"""The indexer, one query at a time."""
+
+from typing import Any
+
+import numpy as np
+
+from metalrt.ops._topk.reference import deliver, topk
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def _sequence_keys(keys: np.ndarray, pages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One sequence's keys, [N, D], and which of them have a page."""
+    pool, page_size, dim = keys.shape
+    present = (pages >= 0) & (pages < pool)
+    gathered = np.zeros((len(pages), page_size, dim))
+    gathered[present] = keys[pages[present]]
+    return gathered.reshape(len(pages) * page_size, dim), np.repeat(present, page_size)
+
+
+def indexer_scores(
+    q: Any,
+    keys: Any,
+    weights: Any,
+    *,
+    start_pos: Any = None,
+    ratio: int = 1,
+    page_table: Any = None,
+    out: Any = None,
+) -> Any:
+    """The twin of `metalrt.ops.indexer_scores`. A score beyond float32's range is not finite."""
+    q, keys, weights = (np.asarray(x).astype(np.float64) for x in (q, keys, weights))
+    batch, queries, _, _ = q.shape
+    table = np.arange(batch)[:, None] if page_table is None else np.asarray(page_table, np.int64)
+    length = table.shape[1] * keys.shape[1]
+
+    scores = np.empty((batch, queries, length))
+    for b in range(batch):
+        own_keys, shown = _sequence_keys(keys, table[b])
+        for i in range(queries):
+            with np.errstate(invalid="ignore"):
+                products = q[b, i] @ own_keys.T  # [H, N]
+                row = (weights[b, i][:, None] * np.maximum(products, 0)).sum(axis=0)  # keeps NaN
+            kept = shown & (np.abs(row) <= _FLOAT32_MAX)
+            if start_pos is not None:
+                start = int(np.broadcast_to(start_pos, batch)[b])
+                kept &= np.arange(length) < (start + i + 1) // ratio
+            scores[b, i] = np.where(kept, row, -np.inf)
+    return deliver(scores, out)
+
+
+def indexer_topk(
+    q: Any,
+    keys: Any,
+    weights: Any,
+    *,
+    k: int = 512,
+    start_pos: Any = None,
+    ratio: int = 1,
+    offset: int = 0,
+    page_table: Any = None,
+    out: Any = None,
+) -> Any:
+    """The twin of `metalrt.ops.indexer_topk`."""
+    scores = indexer_scores(
+        q, keys, weights, start_pos=start_pos, ratio=ratio, page_table=page_table
+    )
+    values, indices = topk(scores, k)
+    return deliver(np.where(np.isfinite(values), indices + offset, -1).astype(np.int32), out)

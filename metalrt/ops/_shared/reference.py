@@ -1,0 +1,41 @@
+"""Turns a Batch into sequences, by the rule of shaders/common/sequence.h."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from metalrt._batch import Batch
+
+
+class Sequence(NamedTuple):
+    tokens: tuple[int, slice]  # an index into [B, T, ...]
+    kept: int
+    slot: int
+    fresh: bool
+
+
+def _field(values: Any, default: Any) -> np.ndarray:
+    return np.array(default if values is None else values).astype(np.int64)
+
+
+def live_sequences(
+    batch: Batch | None, rows: int, tokens: int, pool: int | None
+) -> Iterator[Sequence]:
+    """The sequences that are not padding. `pool` is the number of state slots, if there are any."""
+    batch = batch or Batch()
+    if batch.offsets is None:
+        row, start, span = np.arange(rows), np.zeros(rows, np.int64), np.full(rows, tokens)
+    else:
+        offsets = np.maximum.accumulate(_field(batch.offsets, None).clip(0, tokens))
+        row, start, span = np.zeros(len(offsets) - 1, np.int64), offsets[:-1], np.diff(offsets)
+    if batch.max_tokens is not None:
+        span = np.minimum(span, batch.max_tokens)
+    length = _field(batch.lengths, span).clip(0, span)
+    kept = _field(batch.keep, length).clip(0, length)
+    slots = _field(batch.slots, np.arange(len(row)))
+    fresh = _field(batch.fresh, np.zeros(len(row)))
+    for i, slot in enumerate(slots):
+        if slot >= 0 and (pool is None or slot < pool):
+            where = (int(row[i]), slice(int(start[i]), int(start[i] + length[i])))
+            yield Sequence(where, int(kept[i]), int(slot), bool(fresh[i]))

@@ -1,0 +1,1 @@
+"""The ops of a speculative round: select, share rows, accept."""

@@ -1,0 +1,184 @@
+"""Float64 references for a speculative round: draft, share out the rows, and accept."""
+
+from typing import Any
+
+import numpy as np
+
+from metalrt.ops._speculation.round import Draft, Verdict
+
+_SMALLEST_TEMPERATURE = float(np.finfo(np.float32).tiny)
+
+
+def _deliver(out: Any, *results: np.ndarray) -> tuple[Any, ...]:
+    if out is None:
+        return results
+    if isinstance(out, Draft | Verdict):
+        out = tuple(vars(out).values())
+    targets = out if isinstance(out, tuple) else (out,)
+    for target, result in zip(targets, results, strict=True):
+        target[...] = result
+    return targets
+
+
+def _floats(values: Any) -> np.ndarray:
+    return np.asarray(values).astype(np.float64)
+
+
+def _without_nan(values: np.ndarray, replacement: float) -> np.ndarray:
+    return np.where(np.isnan(values), replacement, values)
+
+
+def _unit(values: Any) -> np.ndarray:
+    return np.clip(_without_nan(_floats(values), 0.0), 0.0, 1.0)
+
+
+def _row_counts(counts: Any, lanes: int, rows: int) -> np.ndarray:
+    return np.clip(np.broadcast_to(rows if counts is None else np.asarray(counts), lanes), 1, rows)
+
+
+def _sampling(temperature: Any, uniforms: Any, shape: tuple[int, int]) -> tuple[Any, Any]:
+    """Each lane's temperature, 0 where it is greedy, and its uniforms."""
+    given = np.broadcast_to(_floats(0 if temperature is None else temperature), shape[0])
+    temperatures = np.where(given >= _SMALLEST_TEMPERATURE, np.minimum(given, 1e30), 0.0)
+    if uniforms is None and temperatures.any():
+        raise ValueError("temperature must be 0 unless uniforms are given")
+    return temperatures, np.zeros(shape) if uniforms is None else _unit(uniforms)
+
+
+def _softmax(scores: np.ndarray, temperature: float = 1.0) -> np.ndarray:
+    weights = np.exp((scores - scores.max()) / temperature)
+    return weights / weights.sum()
+
+
+def _draw(probabilities: np.ndarray, uniform: float) -> int:
+    """The first index whose running sum exceeds `uniform`, or else the last that has any mass."""
+    (beyond,) = np.nonzero(np.cumsum(probabilities) > uniform)
+    return int(beyond[0] if beyond.size and uniform < 1 else np.flatnonzero(probabilities)[-1])
+
+
+def dflash2_select(
+    logits: Any,  # [L, R, vocabulary]
+    hidden: Any,  # [L, R, rank]
+    predecessor: Any,  # [vocabulary, rank]
+    successor: Any,  # [vocabulary, rank]
+    anchors: Any,  # [L]
+    *,
+    temperature: Any = None,  # a number or [L]
+    uniforms: Any = None,  # [L, P]
+    candidates: int = 16,
+    out: Any = None,
+) -> Draft:
+    """Walks each lane left to right, scoring a position's best tokens against the one before."""
+    logits, hidden, predecessor, successor = map(
+        np.asarray, (logits, hidden, predecessor, successor)
+    )
+    lanes, rows, vocabulary = logits.shape
+    shape = (lanes, rows - 1)
+    temperatures, uniforms = _sampling(temperature, uniforms, shape)
+    tokens, confidence = np.full(shape, -1, np.int32), np.zeros(shape)
+    shortlist = np.full((*shape, candidates), -1, np.int32)
+    probabilities = np.zeros((*shape, candidates))
+
+    for lane, previous in enumerate(np.broadcast_to(np.asarray(anchors), lanes)):
+        for p in range(rows - 1):
+            row = _floats(logits[lane, p + 1])
+            best = np.argsort(-row, kind="stable")[:candidates]  # NaN sorts last
+            best = best[~np.isnan(row[best])]
+            shortlist[lane, p, : best.size] = best
+            if not 0 <= previous < vocabulary:
+                continue
+            with np.errstate(invalid="ignore"):
+                context = _floats(predecessor[previous]) * _floats(hidden[lane, p + 1])
+                scores = row[best] + (_floats(successor[best]) * context).sum(-1)
+            scores = _without_nan(scores, -np.inf)
+            if not np.isfinite(scores.max(initial=-np.inf)):
+                previous = -1
+                continue
+            q = probabilities[lane, p, : best.size]
+            if temperatures[lane]:
+                q[:] = _softmax(scores, temperatures[lane])
+            else:
+                q[scores.argmax()] = 1.0
+            previous = tokens[lane, p] = best[_draw(q, uniforms[lane, p])]
+            confidence[lane, p] = _softmax(scores).max()
+    return Draft(*_deliver(out, tokens, shortlist, probabilities, confidence))
+
+
+def verify_rows(
+    confidence: Any,  # [L, P]
+    cost: Any,  # [L * R + 1]
+    *,
+    slope: float = 1.0,
+    intercept: Any = None,  # [P]
+    maximum: Any = None,  # [L]
+    every_row: bool = False,
+    lookahead: bool = False,
+    out: Any = None,
+) -> np.ndarray:
+    """Takes drafts in order of survival while the expected tokens per unit of cost rise."""
+    sure = np.clip(_unit(confidence), 1e-6, 1 - 1e-6)
+    lanes, drafts = sure.shape
+    maximum = _row_counts(maximum, lanes, drafts + 1)
+    if every_row or not sure.size:
+        return _deliver(out, maximum.astype(np.int32))[0]
+
+    logit = slope * np.log(sure / (1 - sure)) + _floats(0 if intercept is None else intercept)
+    with np.errstate(over="ignore"):
+        survival = np.cumprod(_without_nan(1 / (1 + np.exp(-logit)), 0.0), axis=1)
+    lane, position = np.nonzero(np.arange(drafts) < maximum[:, None] - 1)
+    order = np.argsort(-survival[lane, position], kind="stable")
+    offers = survival[lane, position][order]
+
+    gain = lanes + np.concatenate([[0.0], np.cumsum(offers)])
+    price = _floats(cost)[lanes : lanes + gain.size]
+    if lookahead:
+        taken = np.argmax(gain / price)
+    else:
+        # worth[n + 1] > worth[n], in a form that does not lose a small survival in the sum.
+        raises = offers * price[:-1] > gain[:-1] * np.diff(price)
+        taken = np.argmin([*raises, False])
+    rows = 1 + np.bincount(lane[order[:taken]], minlength=lanes)
+    return _deliver(out, rows.astype(np.int32))[0]
+
+
+def accept(
+    target_logits: Any,  # [L, R, vocabulary]
+    draft: Draft,
+    *,
+    temperature: Any = None,  # a number or [L]
+    uniforms: Any = None,  # [L, R]
+    rows: Any = None,  # [L]
+    out: Any = None,
+) -> Verdict:
+    """Rejection sampling, as in Leviathan et al. and Chen et al. (2023)."""
+    logits, drafted, candidates = map(np.asarray, (target_logits, draft.tokens, draft.candidates))
+    probabilities = _unit(draft.probabilities)
+    lanes, all_rows, vocabulary = logits.shape
+    temperatures, uniforms = _sampling(temperature, uniforms, (lanes, all_rows))
+    keep, tokens = np.ones(lanes, np.int32), np.full((lanes, all_rows), -1, np.int32)
+
+    for lane, count in enumerate(_row_counts(rows, lanes, all_rows)):
+        for p in range(count):
+            keep[lane] = p + 1
+            row = _without_nan(_floats(logits[lane, p]), -np.inf)
+            if not np.isfinite(row.max(initial=-np.inf)):
+                break
+            token = drafted[lane, p] if p + 1 < count else -1
+            if not temperatures[lane]:
+                tokens[lane, p] = row.argmax()
+                if tokens[lane, p] == token:
+                    continue
+                break
+            mass = _softmax(row, temperatures[lane])
+            if 0 <= token < vocabulary:
+                real = (candidates[lane, p] >= 0) & (candidates[lane, p] < vocabulary)
+                q = np.bincount(candidates[lane, p, real], probabilities[lane, p, real], vocabulary)
+                if uniforms[lane, p] * q[token] < mass[token]:
+                    tokens[lane, p] = token
+                    continue
+                residual = np.maximum(mass - q, 0.0)
+                if residual.any():
+                    mass = residual / residual.sum()
+            tokens[lane, p] = _draw(mass, uniforms[lane, -1])
+            break
+    return Verdict(*_deliver(out, keep, tokens, tokens[np.arange(lanes), keep - 1]))

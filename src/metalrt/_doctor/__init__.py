@@ -1,1 +1,0 @@
-"""Sample calls of every op, which between them reach every kernel, and their comparison."""

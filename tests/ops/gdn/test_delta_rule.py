@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+
+from metalrt import Batch, ops
+from metalrt.ops._gdn.inputs import Heads, rule_inputs, transposed
+from tests.ops.gdn.support import SMALL, TUNED, Problem
+from tests.support.arrays import FLOATS, assert_close, assert_same_bits, cast, get
+
+METHODS = ("recurrent", "chunked")
+LAYOUTS = pytest.mark.parametrize("layout", [np.asarray, transposed], ids=["KV", "VK"])
+
+
+def rule(*args):
+    return Problem.of("gated_delta_rule", args)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("tokens", "method"), [(1, "auto"), (8, "auto"), (70, "chunked")])
+def test_the_tuned_shape(put, rng, layout, dtype, tokens, method):
+    *inputs, state = rule_inputs(rng, (1, tokens), TUNED, dtype)
+    rule(*inputs, layout(state)).check(put, method=method, qk_l2norm=True)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("key_dim", "value_dim"),
+    [(1, 1), (3, 130), (64, 32), (64, 96), (65, 7), (128, 32), (128, 96), (129, 33), (256, 40)],
+)
+def test_any_head_sizes(put, rng, layout, method, key_dim, value_dim):
+    *inputs, state = rule_inputs(rng, (1, 19), Heads(1, 2, key_dim, value_dim))
+    rule(*inputs, layout(state)).check(put, method=method)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("head_map", ["grouped", "tiled"])
+def test_head_maps_and_scale(put, rng, method, head_map):
+    problem = rule(*rule_inputs(rng, (2, 5), Heads(2, 6, 16, 8)))
+    problem.check(put, method=method, head_map=head_map, scale=-0.37)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("tokens", [17, 63, 64, 65, 200])
+def test_lengths_around_the_chunk_size(put, rng, method, tokens):
+    rule(*rule_inputs(rng, (1, tokens), Heads(1, 1, 64, 24))).check(put, method=method)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_slices_of_one_projection_and_head_major_views(put, rng, method):
+    problem = rule(*rule_inputs(rng, (2, 9), SMALL, "bfloat16"))
+    o, (state,) = problem.check(put, method=method)
+
+    q, k, v, g, beta = problem.tokens
+    joined = np.concatenate([x.reshape(2, 9, -1) for x in (q, k, v)], axis=2)
+    parts = np.split(joined, [q[0, 0].size, 2 * q[0, 0].size], axis=2)
+    slices = [part.reshape(x.shape) for part, x in zip(parts, (q, k, v), strict=True)]
+    head_major = [np.ascontiguousarray(x.swapaxes(1, 2)).swapaxes(1, 2) for x in problem.tokens]
+    for tokens in ((*slices, g, beta), tuple(head_major)):
+        other, (other_state,) = problem.replace(tokens=tokens).run(put, method=method)
+        assert_same_bits(other, o)
+        assert_same_bits(other_state, state)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_input_has_its_own_dtype(put, rng, method):
+    *inputs, state = rule_inputs(rng, (1, 20), SMALL)
+    dtypes = ("float16", "bfloat16", "float32", "bfloat16", "float16")
+    rule(*map(cast, inputs, dtypes), state).check(put, method=method)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("decay", ["none", "strong", "infinite", "all infinite", "one huge"])
+def test_extreme_decays(put, rng, method, dtype, decay):
+    q, k, v, g, beta, state = rule_inputs(rng, (1, 100), Heads(1, 1, 64, 16), dtype)
+    where, value = {
+        "none": (slice(None), 0),
+        "strong": (slice(None), -20),
+        "infinite": ([0, 5, 6, 63, 64, 90], -np.inf),
+        "all infinite": (slice(None), -np.inf),
+        "one huge": (3, -1e4),
+    }[decay]
+    g[0, where] = value
+    o, _ = rule(q, k, v, g, beta, state).check(put, method=method)
+    assert np.isfinite(get(o).astype(np.float32)).all()
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-5), ("bfloat16", 5e-2)])
+def test_one_key_repeated_does_not_blow_up(put, rng, method, dtype, limit):
+    q, k, v, g, beta, state = rule_inputs(rng, (1, 130), Heads(1, 1, 64, 16), dtype)
+    k[...], g[...], beta[...] = k[:, :1], 0, 0.99
+    rule(q, k, v, g, beta, state).check(put, limit, method=method, qk_l2norm=True)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_zero_queries_and_keys_survive_the_norm(put, rng, method):
+    q, k, *rest = rule_inputs(rng, (1, 6), SMALL)
+    q[:, 1], k[:, 2] = 0, 0
+    k[:, 4] *= 1e-3
+    rule(q, k, *rest).check(put, method=method, qk_l2norm=True)
+
+
+def test_decay_near_one_is_within_four_ulp(put):
+    g = -np.geomspace(1e-9, 0.1, 40, dtype=np.float32).reshape(1, 1, -1)
+    keys, values = np.zeros((1, 1, 1, 4), np.float32), np.zeros((1, 1, 40, 4), np.float32)
+    state = put(np.ones((1, 40, 4, 4), np.float32))
+    ops.gated_delta_rule(*put((keys, keys, values, g, -g)), state)
+    assert np.abs(get(state)[0, :, 0, 0] - np.exp(g.ravel().astype(float))).max() <= 4 * 2.0**-24
+
+
+def test_float32_does_not_lose_its_low_bits_in_matrix_products(put, rng):
+    problem = rule(*rule_inputs(rng, (1, 64), Heads(1, 1, 128, 32)))
+    chunked, stepped = (problem.run(put, method=method)[0] for method in METHODS)
+    assert_close(chunked, get(stepped), 1e-5)
+
+
+def test_more_sequences_than_one_axis_of_a_grid_holds(put, rng):
+    slots = np.full(2**15 + 2, -1, np.int32)
+    slots[[1, -1]] = 1, 0
+    arguments = rule_inputs(rng, (len(slots), 1), Heads(1, 1, 64, 32), "bfloat16", slots=2)
+    rule(*arguments).check(put, batch=Batch(slots=slots))

@@ -1,0 +1,65 @@
+"""What programs may rely on. A release may add to public_api.txt, and never takes from it."""
+
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import metalrt
+from metalrt import _cli, ops, reference
+from metalrt._core.encoder import Encoder
+from metalrt._core.pipeline import Pipeline
+from metalrt._device import Counters
+from metalrt._registry import Library
+
+MODULES = ("", ".ops", ".reference", ".integrations.transformers", ".integrations.mlx")
+PACKAGE = Path(metalrt.__file__).parent
+
+
+def _parameters(function):
+    signature = inspect.signature(function)
+    kept = [p for p in signature.parameters.values() if not p.name.startswith("_")]
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in kept]
+    return str(inspect.Signature(bare))
+
+
+def _describe(name, value):
+    if not inspect.isclass(value):
+        yield name + (_parameters(value) if inspect.isfunction(value) else "")
+        return
+    constructed = "__init__" in vars(value) and inspect.isfunction(value.__init__)
+    yield name + (_parameters(value) if constructed and value is not Library else "")
+    for member, attribute in vars(value).items():
+        if not member.startswith("_"):
+            yield from _describe(f"{name}.{member}", attribute if callable(attribute) else None)
+
+
+def surface():
+    for suffix in MODULES:
+        module = importlib.import_module(f"metalrt{suffix}")
+        for name in module.__all__:
+            yield from _describe(f"{module.__name__}.{name}", getattr(module, name))
+    for returned in (Counters, Encoder, Library, Pipeline):
+        yield from _describe(f"<{returned.__name__}>", returned)
+    for command, parser in _cli._parser()._subparsers._group_actions[0].choices.items():
+        yield from (f"metalrt {command} {flag}" for flag in parser._option_string_actions)
+    yield from re.findall(
+        r"MRT_API [^;(]*?(mrt_\w+)\(", (PACKAGE / "include/metalrt.h").read_text()
+    )
+
+
+def test_the_surface_is_the_listed_one():
+    listed = Path(__file__).parents[1].joinpath("public_api.txt").read_text().splitlines()
+    assert sorted(surface()) == listed
+
+
+def test_no_other_module_looks_public():
+    modules = [path.relative_to(PACKAGE).with_suffix("") for path in PACKAGE.rglob("*.py")]
+    names = {".".join(path.parts).removesuffix("__init__").rstrip(".") for path in modules}
+    public = {name for name in names if not re.search(r"(^|\.)_", name)}
+    assert public == {"integrations", *(suffix.lstrip(".") for suffix in MODULES)}
+
+
+def test_each_op_has_a_twin_with_the_same_arguments():
+    for name in filter(str.islower, ops.__all__):
+        assert _parameters(getattr(reference, name)) == _parameters(getattr(ops, name)), name
