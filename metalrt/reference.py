@@ -1,5 +1,6 @@
 """A plain float64 NumPy twin of each op, with the same name and arguments."""
 
+from metalrt.ops._attention.reference import *  # noqa: F403
 from metalrt.ops._gdn.reference import (
     causal_conv1d,
     compute_g_beta,
@@ -8,19 +9,30 @@ from metalrt.ops._gdn.reference import (
     gdn_layer,
 )
 from metalrt.ops._indexer.reference import indexer_scores, indexer_topk
+from metalrt.ops._linear.reference import *  # noqa: F403
+from metalrt.ops._sampling.reference import *  # noqa: F403
 from metalrt.ops._speculation.reference import accept, dflash2_select, verify_rows
 from metalrt.ops._topk.reference import topk
 
-__all__ = [
+__all__ = [  # noqa: F405
     "accept",
+    "attention",
     "causal_conv1d",
     "compute_g_beta",
     "dflash2_select",
+    "embedding",
     "gated_delta_rule",
     "gdn_gating",
     "gdn_layer",
     "indexer_scores",
     "indexer_topk",
+    "linear",
+    "moe",
+    "sample",
+    "swiglu",
     "topk",
+    "uniforms",
     "verify_rows",
 ]
+for _name in [name for name in __all__ if name not in globals()]:
+    globals()["__all__"].remove(_name)

@@ -1,29 +1,43 @@
 """The ops. Each runs where its arrays live, and returns the kind of its first argument."""
 
+from metalrt.ops._attention import *  # noqa: F403
 from metalrt.ops._gdn.conv import causal_conv1d
 from metalrt.ops._gdn.delta_rule import gated_delta_rule
 from metalrt.ops._gdn.gating import compute_g_beta, gdn_gating
 from metalrt.ops._gdn.layer import GDNWeights, gdn_layer
 from metalrt.ops._indexer.op import indexer_scores, indexer_topk
+from metalrt.ops._linear import *  # noqa: F403
+from metalrt.ops._sampling import *  # noqa: F403
 from metalrt.ops._speculation.accept import accept
 from metalrt.ops._speculation.dflash2_select import dflash2_select
 from metalrt.ops._speculation.round import Draft, Verdict
 from metalrt.ops._speculation.verify_rows import verify_rows
 from metalrt.ops._topk.op import topk
 
-__all__ = [
+__all__ = [  # noqa: F405
     "Draft",
     "GDNWeights",
+    "Rope",
     "Verdict",
+    "Weight",
     "accept",
+    "attention",
     "causal_conv1d",
     "compute_g_beta",
     "dflash2_select",
+    "embedding",
     "gated_delta_rule",
     "gdn_gating",
     "gdn_layer",
     "indexer_scores",
     "indexer_topk",
+    "linear",
+    "moe",
+    "sample",
+    "swiglu",
     "topk",
+    "uniforms",
     "verify_rows",
 ]
+for _name in [name for name in __all__ if name not in globals()]:
+    globals()["__all__"].remove(_name)

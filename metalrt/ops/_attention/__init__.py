@@ -1,0 +1,3 @@
+"""The attention family."""
+
+__all__: list[str] = []

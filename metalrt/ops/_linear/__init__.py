@@ -1,0 +1,3 @@
+"""The linear family."""
+
+__all__: list[str] = []

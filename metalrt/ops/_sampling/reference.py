@@ -1,0 +1,3 @@
+"""The sampling family."""
+
+__all__: list[str] = []
