@@ -1,20 +1,36 @@
 """The element types. Inside the package a dtype is its name, and native code takes its index."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
+
+
+class Dtype(NamedTuple):
+    size: int
+    shader_type: str
+    dlpack_code: int
+
 
 # In the order of `enum Dtype` in shaders/common/operand.h.
-NAMES = ("float32", "float16", "bfloat16", "int32", "uint32", "uint16", "uint8")
+DTYPES = {
+    "float32": Dtype(4, "float", 2),
+    "float16": Dtype(2, "half", 2),
+    "bfloat16": Dtype(2, "bf16", 4),
+    "int32": Dtype(4, "int", 0),
+    "uint32": Dtype(4, "uint", 1),
+    "uint16": Dtype(2, "ushort", 1),
+    "uint8": Dtype(1, "uchar", 1),
+    "int8": Dtype(1, "char", 0),
+    "int64": Dtype(8, "long", 0),
+}
+NAMES = tuple(DTYPES)
 FLOATS = NAMES[:3]
 CODES = {name: code for code, name in enumerate(NAMES)}
-SIZES = dict(zip(NAMES, (4, 2, 2, 4, 4, 2, 1), strict=True))
-SHADER_TYPES = dict(
-    zip(NAMES, ("float", "half", "bf16", "int", "uint", "ushort", "uchar"), strict=True)
-)
+SIZES = {name: dtype.size for name, dtype in DTYPES.items()}
 
 
-def to_numpy(name: str) -> np.dtype[Any]:
+def to_numpy(name: str) -> np.dtype[np.generic]:
     if name == "bfloat16":
         import ml_dtypes
 
@@ -22,7 +38,7 @@ def to_numpy(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-def name_of(dtype: Any) -> str:
+def name_of(dtype: DTypeLike) -> str:
     """The name of anything that NumPy takes as a dtype; TypeError unless it is supported."""
     if isinstance(dtype, str) and dtype in CODES:
         return dtype

@@ -13,10 +13,10 @@ from libc.stdlib cimport calloc, free
 from metalrt._core cimport bridge
 from metalrt._core.buffer cimport Buffer, borrowed
 from metalrt._core.dltensor cimport DLTensor
-from metalrt._core.layout cimport MAX_AXES, View, describe, itemsize
+from metalrt._core.layout cimport MAX_AXES, View, describe, from_dlpack, itemsize
 from metalrt._core.queue cimport Queue
 
-from metalrt._dtypes import NAMES
+from metalrt._dtypes import DTYPES, NAMES
 
 
 cdef extern from "Python.h":
@@ -59,8 +59,6 @@ cdef enum:
 
 cdef dict _DEVICE_TYPES = {"cpu": _CPU, "cuda": _CUDA, "metal": _METAL}
 cdef dict _DEVICE_NAMES = {_CPU: "cpu", _CUDA: "cuda", _CUDA_HOST: "cpu", _METAL: "metal"}
-# The type code and bits of each dtype, in the order of NAMES.
-cdef tuple _TYPES = ((2, 32), (2, 16), (4, 16), (0, 32), (1, 32), (1, 16), (1, 8))
 
 
 cdef void _release(Export *export) noexcept nogil:
@@ -125,7 +123,7 @@ def export(Buffer buffer not None, max_version, dl_device, copy):
 
     cdef DLTensor tensor
     tensor.device_type, tensor.device_id = device
-    tensor.code, tensor.bits = _TYPES[view.dtype]
+    tensor.code, tensor.bits = DTYPES[NAMES[view.dtype]].dlpack_code, 8 * itemsize(view.dtype)
     tensor.lanes, tensor.ndim = 1, view.ndim
     tensor.data = buffer.memory.contents if to_host else bridge.mrt_buffer_native(view.handle)
     tensor.byte_offset = view.offset
@@ -210,15 +208,14 @@ def wrap(Queue queue not None, producer):
     cdef _Import owner = _Import(capsule)
     cdef const DLTensor *tensor = owner.tensor
     cdef View layout
-    cdef int axis
-    if tensor.lanes != 1 or (tensor.code, tensor.bits) not in _TYPES:
+    cdef int axis, dtype = from_dlpack(tensor.code, tensor.bits)
+    if tensor.lanes != 1 or dtype < 0:
         raise TypeError(
             f"wrap: the dtype must be one of {', '.join(NAMES)}, "
             f"got DLPack type code {tensor.code} of {tensor.bits} bits"
         )
     shape = [tensor.shape[axis] for axis in range(tensor.ndim)]
     strides = [tensor.strides[axis] for axis in range(tensor.ndim)] if tensor.strides else None
-    cdef int dtype = _TYPES.index((tensor.code, tensor.bits))
     try:
         describe(&layout, shape, strides, itemsize(dtype), dtype)
     except ValueError as error:

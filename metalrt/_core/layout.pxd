@@ -21,10 +21,14 @@ cdef struct View:
     int64_t strides[MAX_AXES]  # in bytes
 
 
+cdef int[16] SIZES  # by dtype
+
+
 cdef inline int itemsize(int dtype) noexcept:
-    return 1 if dtype == 6 else 2 if dtype == 1 or dtype == 2 or dtype == 5 else 4
+    return SIZES[dtype]
 
 
+cdef int from_dlpack(int code, int bits) noexcept
 cdef int measure(View *view) except -1
 cdef int describe(View *view, shape, strides, int64_t unit, int dtype) except -1
 cdef int describe_ndarray(View *view, cnp.ndarray array) except -1

@@ -2,7 +2,7 @@
 
 from cpython.ref cimport Py_INCREF
 
-from metalrt._dtypes import CODES, NAMES, SIZES
+from metalrt._dtypes import CODES, DTYPES, NAMES
 
 cnp.import_array()
 
@@ -16,14 +16,22 @@ cdef extern from *:
 
 cdef int64_t _LIMIT = <int64_t>1 << 56  # bytes; sums of MAX_AXES such spans cannot overflow
 
-for _name in NAMES:
-    assert itemsize(CODES[_name]) == SIZES[_name]
+cdef int[16] _DLPACK_CODES
+cdef int _DTYPE_COUNT = len(NAMES)
+for _code, _dtype in enumerate(DTYPES.values()):
+    SIZES[_code], _DLPACK_CODES[_code] = _dtype.size, _dtype.dlpack_code
 
-# NumPy's type numbers. bfloat16's is whichever ml_dtypes was given, and is learnt on first sight.
-cdef int[7] _TYPE_NUMBERS = [
-    cnp.NPY_FLOAT32, cnp.NPY_FLOAT16, -1, cnp.NPY_INT32, cnp.NPY_UINT32, cnp.NPY_UINT16,
-    cnp.NPY_UINT8,
-]
+# One more than the dtype of each of NumPy's type numbers, learnt on first sight.
+cdef char[512] _SEEN
+
+
+cdef int from_dlpack(int code, int bits) noexcept:
+    """The dtype of that DLPack type, or -1."""
+    cdef int dtype
+    for dtype in range(_DTYPE_COUNT):
+        if _DLPACK_CODES[dtype] == code and 8 * SIZES[dtype] == bits:
+            return dtype
+    return -1
 
 
 cdef int _set_axes(View *view, Py_ssize_t ndim) except -1:
@@ -78,14 +86,12 @@ cdef int describe(View *view, shape, strides, int64_t unit, int dtype) except -1
 
 
 cdef int _dtype_code(cnp.ndarray array) except -1:
-    cdef int code, number = cnp.PyArray_TYPE(array)
-    if cnp.PyArray_ISNOTSWAPPED(array):
-        for code in range(7):
-            if _TYPE_NUMBERS[code] == number:
-                return code
-        if array.dtype.name == "bfloat16":
-            _TYPE_NUMBERS[<int>CODES["bfloat16"]] = number
-            return CODES["bfloat16"]
+    cdef size_t number = cnp.PyArray_TYPE(array)
+    if cnp.PyArray_ISNOTSWAPPED(array) and number < sizeof(_SEEN):
+        if not _SEEN[number]:
+            _SEEN[number] = CODES.get(array.dtype.name, -1) + 1
+        if _SEEN[number]:
+            return _SEEN[number] - 1
     raise TypeError(f"must have a dtype among {', '.join(NAMES)}, got {array.dtype}")
 
 

@@ -7,7 +7,7 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport uint32_t, uint64_t
 
 from metalrt._core.dltensor cimport DLTensor
-from metalrt._core.layout cimport MAX_AXES, itemsize, measure
+from metalrt._core.layout cimport MAX_AXES, from_dlpack, itemsize, measure
 
 ctypedef int (*_Export)(PyObject *, DLTensor *) noexcept
 
@@ -22,17 +22,6 @@ cdef struct Exchange:
     void *previous
     void *managed_functions[3]
     void *export
-
-
-cdef int _dtype(const DLTensor *tensor) noexcept:
-    """Its index in NAMES, or -1."""
-    if tensor.lanes != 1:
-        return -1
-    if tensor.bits == 32:
-        return 0 if tensor.code == 2 else 3 if tensor.code == 0 else 4 if tensor.code == 1 else -1
-    if tensor.bits == 16:
-        return 1 if tensor.code == 2 else 2 if tensor.code == 4 else 5 if tensor.code == 1 else -1
-    return 6 if tensor.bits == 8 and tensor.code == 1 else -1
 
 
 @cython.final
@@ -57,10 +46,12 @@ cdef class TensorReader:
         if (<_Export>self.export)(<PyObject *>tensor, &found):
             PyErr_Clear()
             return False
-        view.dtype, view.ndim = _dtype(&found), found.ndim
+        view.dtype, view.ndim = from_dlpack(found.code, found.bits), found.ndim
         if found.device_type != self.device_type or found.device_id != self.device_id:
             return False
-        if view.dtype < 0 or found.ndim > MAX_AXES or not found.data or not found.strides:
+        if view.dtype < 0 or found.lanes != 1 or found.ndim > MAX_AXES:
+            return False
+        if not found.data or not found.strides:
             return False
 
         cdef double count = 1

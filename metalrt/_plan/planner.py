@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from metalrt._dtypes import SHADER_TYPES
+from metalrt._dtypes import DTYPES
 from metalrt._plan.copy import UNIT_TYPES, copy_params, span
 from metalrt._plan.plan import Binding, Dispatch, Target
 from metalrt._plan.tensor import Tensor
@@ -25,7 +25,9 @@ def _binding(tensor: Tensor | None, written: bool) -> Binding | None:
 
 
 def _template_argument(value: str | int) -> str:
-    return SHADER_TYPES.get(value, value) if isinstance(value, str) else str(value).lower()
+    if isinstance(value, str):
+        return DTYPES[value].shader_type if value in DTYPES else value
+    return str(value).lower()
 
 
 class Planner:

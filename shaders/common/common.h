@@ -74,6 +74,10 @@ inline void store4(device bf16 *at, float4 x) {
                                 uint(to_bf16(x.z)) | (uint(to_bf16(x.w)) << 16));
 }
 
+inline int float_size(int dtype) {
+    return dtype == FLOAT32 ? 4 : 2;
+}
+
 // Small operands choose their float type at run time, so that they add no instantiations.
 inline float load_any(const device uchar *base, int dtype, long index) {
     if (dtype == FLOAT32)

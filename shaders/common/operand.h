@@ -2,7 +2,7 @@
 // Their fields are fixed-width integers, float, other such structs, or arrays of these.
 #pragma once
 
-enum Dtype { FLOAT32, FLOAT16, BFLOAT16, INT32, UINT32, UINT16, UINT8 };
+enum Dtype { FLOAT32, FLOAT16, BFLOAT16, INT32, UINT32, UINT16, UINT8, INT8, INT64 };
 
 // The layout of an array of up to four axes. All zero for an argument that was not given.
 struct Operand {

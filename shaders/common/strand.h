@@ -22,7 +22,7 @@ template <int Type>
 inline Strand strand(const device uchar *base, constant Operand &operand, long first, int axis,
                      int across) {
     const int dtype = Type == ANY_FLOAT ? operand.dtype : Type;
-    const int size = dtype == FLOAT32 ? 4 : 2;
+    const int size = float_size(dtype);
     const Strand result = {base, first * size, operand.stride[axis] * size,
                            operand.stride[across] * size, dtype};
     return result;

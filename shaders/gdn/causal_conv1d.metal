@@ -130,7 +130,7 @@ inline Cells cells_of(constant Operand &array, int channels, int tokens, Place a
 // Both of these spare a whole tile the test of each cell. `at` is the first cell's element.
 template <int Type>
 inline void load_cells(threadgroup ConvTile &tile, const device uchar *x, long at, Cells cells) {
-    const int size = Type == FLOAT32 ? 4 : 2;
+    const int size = float_size(Type);
     const Strand source = {x, at * size, cells.step * size, 0, Type};
     uint bits[CELLS_EACH];
     if (cells.count >= CELLS_EACH) {

@@ -81,7 +81,7 @@ inline FilterBits fetch_filter(ConvChannel channel, int position, int count) {
     FilterBits bits;
     const int padding = TAPS - channel.width;
     if (Type != ANY_FLOAT)
-        channel.taps.step = TAPS * (Type == FLOAT32 ? 4 : 2);
+        channel.taps.step = TAPS * float_size(Type);
 #pragma unroll
     for (int i = 0; i < TAPS; ++i)
         bits.taps[i] = i >= padding ? quad_bits<Type>(channel.taps, i - padding, count) : uint4(0u);
@@ -92,7 +92,7 @@ inline FilterBits fetch_filter(ConvChannel channel, int position, int count) {
     if (position == 0 && channel.fresh)
         return bits;
     if (bits.form == BY_CHANNEL) {
-        const int size = Type == FLOAT32 ? 4 : 2;
+        const int size = float_size(Type);
         const Strand source = {channel.past.base, channel.past.start, TAPS * size, 0, Type};
 #pragma unroll
         for (int c = 0; c < 4; ++c)

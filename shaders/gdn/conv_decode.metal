@@ -11,7 +11,7 @@ template <int Type>
 inline uint4 shift_channel(constant ConvDecodeParams &p, const device uchar *x,
                            const device uchar *state, device uchar *state_out, Sequence sequence,
                            int channel) {
-    const int size = Type == FLOAT32 ? 4 : 2;
+    const int size = float_size(Type);
     const long step = long(p.past_step) * size;
     const long start = (sequence.slot * p.slot_step + long(channel) * p.channel_step) * size;
     const int spare = TAPS - p.history;
@@ -53,7 +53,7 @@ conv_decode(constant ConvDecodeParams &p, const device uchar *x, const device uc
     const int channel = int(at.group.x * at.threads + at.index);
     if (channel >= p.channels)
         return;
-    const int size = Type == FLOAT32 ? 4 : 2;
+    const int size = float_size(Type);
     const Strand filters = {weight, 0, TAPS * size, size, Type};
     const uint4 tap_bits = gather_bits(filters, channel, TAPS);
     const float offset =
@@ -93,7 +93,7 @@ KERNEL void finish_decode(constant FinishDecodeParams &p, const device float *o,
     const bool inside = 4 * int(at.lane) < p.value_dim;
     const int column = inside ? 4 * int(at.lane) : 0;
     if (sequence.length > 0) {
-        const int size = Type == FLOAT32 ? 4 : 2;
+        const int size = float_size(Type);
         const int token = sequence.row + sequence.start;
         const Strand gates = {z, (place_of(p.z_steps, token, head) + column) * size, 0, 0, Type};
         const Strand gains = {norm, column * size, 0, 0, Type};

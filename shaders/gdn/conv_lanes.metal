@@ -47,7 +47,7 @@ inline float advance_lane(thread LaneFilter &filter, int padding, float input) {
 template <int Type>
 inline void fetch_lanes(thread uint *bits, const device uchar *x, long from, long step, int tokens,
                         int spare) {
-    const int size = Type == FLOAT32 ? 4 : 2;
+    const int size = float_size(Type);
 #pragma unroll
     for (int t = 0; t < AHEAD; ++t, from += step) {
 #pragma unroll

@@ -42,7 +42,7 @@ inline ConvChannel conv_source(constant DeltaDecodeParams &p, const device uchar
                                const device uchar *conv_state, Sequence sequence, int channel) {
     const bool tuned = Type != ANY_FLOAT;
     const int past_dtype = tuned ? Type : p.conv_dtype, tap_dtype = tuned ? Type : p.weight_dtype;
-    const int size = past_dtype == FLOAT32 ? 4 : 2, tap_size = tap_dtype == FLOAT32 ? 4 : 2;
+    const int size = float_size(past_dtype), tap_size = float_size(tap_dtype);
     const long end = sequence.slot * p.conv_slot_step + long(channel) * p.conv_channel_step +
                      long(p.history) * p.conv_past_step;
     const Strand past = {conv_state, end * size, long(p.conv_past_step) * size,
@@ -148,7 +148,7 @@ delta_decode(constant DeltaDecodeParams &p, const device float *state, device fl
         const device uchar *array = Fused || feeder == QUERIES ? q : feeder == KEYS ? k : v;
         fetched.dtype = tuned ? Type : p.dtypes[feeder];
         fetched.count = tuned ? 4 : dim - wanted;
-        const int size = fetched.dtype == FLOAT32 ? 4 : 2;
+        const int size = float_size(fetched.dtype);
         const Strand inputs = {array, from * size, 0, size, fetched.dtype};
         fetched.bits = quad_bits<Type>(inputs, 0, readable);
         if (Fused) {

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 
-from metalrt._dtypes import SHADER_TYPES
+from metalrt._dtypes import DTYPES
 from metalrt._shading import files
 from tests.support.arrays import FLOATS, assert_close, cast, normal
 
@@ -44,7 +44,7 @@ kernel void products(const device T *factors [[buffer(0)]], device float *result
 
 @functools.cache
 def pipeline(gpu, dtype, matrix):
-    choice = f"typedef {SHADER_TYPES[dtype]} T;\n#define MATRIX {str(matrix).lower()}\n"
+    choice = f"typedef {DTYPES[dtype].shader_type} T;\n#define MATRIX {str(matrix).lower()}\n"
     return gpu.compile(files.expanded("common/tile.h") + choice + KERNEL).pipeline("products")
 
 

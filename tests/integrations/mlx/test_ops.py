@@ -180,7 +180,7 @@ def test_bad_arguments_name_the_op_and_the_argument(route, mx, mlx_ops, rng):
         mlx_ops.gated_delta_rule(*inputs, to_numpy(state))
     with pytest.raises(TypeError, match="topk: takes no out"):
         mlx_ops.topk(mx.ones((1, 4)), 2, out=(mx.ones((1, 2)), mx.ones((1, 2), mx.int32)))
-    with pytest.raises(TypeError, match=r"topk: scores must .* got int64"):
-        mlx_ops.topk(mx.ones((1, 4), mx.int64), 2)
+    with pytest.raises(TypeError, match=r"topk: scores must .* got int16"):
+        mlx_ops.topk(mx.ones((1, 4), mx.int16), 2)
     with pytest.raises(ValueError, match="gdn_gating: b must have shape"):
         mlx_ops.gdn_gating(mx.ones((1, 4)), mx.ones((1, 5)), mx.ones(4), mx.ones(4))
