@@ -3,18 +3,19 @@
 import dataclasses
 import itertools
 import operator
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from metalrt._core.values import Values
+from metalrt._types import Array
 
 FIELDS = ("offsets", "lengths", "slots", "fresh", "keep")
 _INT32_MAX = 2**31 - 1
 _LOWEST = {"slots": -1, "fresh": -(2**31)}
 
 
-def _integer(name: str, value: Any) -> int:
+def _integer(name: str, value: object) -> int:
     if name == "fresh" and isinstance(value, bool | np.bool_):
         return int(value)
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
@@ -83,14 +84,16 @@ class Batch:
             By default it comes from a list of offsets, or else is T.
     """
 
-    offsets: Any = None
-    lengths: Any = None
-    slots: Any = None
-    fresh: Any = None
-    keep: Any = None
+    offsets: Array | Sequence[int] | None = None
+    lengths: Array | Sequence[int] | None = None
+    slots: Array | Sequence[int] | None = None
+    fresh: Array | Sequence[int] | None = None
+    keep: Array | Sequence[int] | None = None
     max_tokens: int | None = None
     # What the ops pass on: the five arrays, and the bound on lengths.
-    _arrays: tuple[Any, ...] = dataclasses.field(init=False, repr=False)
+    _arrays: tuple[object, object, object, object, object] = dataclasses.field(
+        init=False, repr=False
+    )
     _bound: int | None = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -122,7 +125,7 @@ class Batch:
         object.__setattr__(self, "_arrays", arrays)
         object.__setattr__(self, "_bound", bound)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _rebuild, ({name: getattr(self, name) for name in (*FIELDS, "max_tokens")},)
 
     def _freeze_lists(self) -> dict[str, tuple[int, ...]]:
@@ -137,5 +140,5 @@ class Batch:
         return lists
 
 
-def _rebuild(fields: dict[str, Any]) -> Batch:
-    return Batch(**fields)
+def _rebuild(fields: dict[str, object]) -> Batch:
+    return Batch(**fields)  # type: ignore[arg-type]

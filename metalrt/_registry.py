@@ -39,7 +39,7 @@ class Registry:
     def __init__(self, context: Context) -> None:
         facts = context.facts()
         cores = facts["cores"] or _ASSUMED_CORES
-        self.target = Target(context.kind, cores, facts["has_matrix"], facts["has_bfloat"])
+        self.target = Target(context.kind, cores, facts["has_matrix"])
         self._context = context
         self._pipelines: dict[Kernel, Pipeline] = {}
 
@@ -54,7 +54,7 @@ class Registry:
         )
 
     def _build(self, kernel: Kernel) -> Pipeline:
-        if self.target.kind == "cpu":
+        if self.target.is_cpu:
             return Pipeline(self._context, b"", kernel.name, kernel.name)
         try:
             library = Library(self._context, metal_source(kernel))

@@ -1,31 +1,23 @@
 """Copies into and out of Buffers."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from metalrt import _dtypes
 from metalrt._core.buffer import Buffer
-from metalrt._core.launcher import Launcher
-from metalrt._plan.call import Call
-from metalrt._plan.op import Argument, Definition, Result
+from metalrt._op import op
+from metalrt._plan.declaration import Takes
+from metalrt._plan.layout import Layout
 from metalrt._plan.planner import Planner
 
 
-class _Copy(Definition):
-    name = "copy_from"
-    arguments = (Argument("data", _dtypes.NAMES),)
-    results = ("target",)
-
-    def check(self, call: Call) -> Sequence[Result]:
-        return [Result(call.data.shape, call.data.dtype)]
-
-    def add_dispatches(self, planner: Planner, call: Call) -> None:
-        planner.copy(call.data, call.target)
+@op("copy_from", results=("target",), staging=False)
+def _copy_from(p: Planner, data: Annotated[Layout, Takes(_dtypes.NAMES)]) -> None:
+    p.copy(data, *p.results((data.shape, data.dtype)))
 
 
-_copy = Launcher(_Copy()).run
+_copy = _copy_from.run
 
 
 def host_data(caller: str, data: Any, dtype: str | None) -> np.ndarray:

@@ -1,9 +1,41 @@
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Self, final
 
-from metalrt._plan.op import Definition
+from typing_extensions import disjoint_base
 
+from metalrt._plan.layout import Layout
+from metalrt._plan.plan import Plan, Target
+
+@final
+class Delegate:
+    """As `out`: `run` returns `handler(op, arrays, options)`, and does nothing itself."""
+
+    def __new__(cls, handler: Callable[..., object]) -> Self: ...
+
+@disjoint_base
 class Launcher:
-    def __init__(self, op: Definition) -> None: ...
+    def __init__(
+        self,
+        name: str,
+        arguments: tuple[str, ...],
+        list_dtypes: tuple[str | None, ...],
+        results: tuple[str, ...],
+        frameworks: bool,
+    ) -> None: ...
     @property
-    def op(self) -> Definition: ...
-    def run(self, arguments: tuple[Any, ...], options: tuple[object, ...], out: Any) -> Any: ...
+    def name(self) -> str: ...
+    @property
+    def names(self) -> tuple[str, ...]: ...
+    @property
+    def list_dtypes(self) -> tuple[str | None, ...]: ...
+    @property
+    def results(self) -> tuple[str, ...]: ...
+    @property
+    def frameworks(self) -> bool: ...
+    def run(
+        self, arrays: tuple[object, ...], options: tuple[object, ...], out: object
+    ) -> object: ...
+    def outs(self, out: object) -> tuple[object, ...]: ...
+    def plan_layouts(
+        self, target: Target, layouts: Sequence[Layout | None], options: Sequence[object]
+    ) -> Plan: ...

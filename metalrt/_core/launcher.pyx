@@ -16,14 +16,13 @@ from metalrt._core.values cimport Values
 import numpy as np
 
 from metalrt._dtypes import NAMES
-from metalrt._plan.op import Role, make_plan
-from metalrt._plan.tensor import Tensor
+from metalrt._plan.layout import Layout
 
 cdef enum:
     _MAX_OPTIONS = 16
     _KEY_WORDS = 2 + MAX_SLOTS * (1 + 2 * MAX_AXES) + 2 * _MAX_OPTIONS
 
-# Strings and targets stand in keys as small numbers. Only those of accepted calls are entered.
+# Strings and named tuples stand in keys as small numbers. Only those of accepted calls are entered.
 cdef dict _numbers = {}
 cdef PlanCache _hosted_plans = PlanCache()
 cdef uint64_t _launchers = 0
@@ -75,7 +74,7 @@ cdef int _push_option(Key *key, value) except -1:
         memcpy(&bits, &number, sizeof(bits))
         _push(key, 4)
         _push(key, bits)
-    elif type(value) is str:
+    elif type(value) is str or (isinstance(value, tuple) and type(value) is not tuple):
         _push(key, 5)
         _push_named(key, value)
     elif isinstance(value, np.generic) and type(value.item()) in (bool, int, float, str):
@@ -96,61 +95,76 @@ cdef list _joined(tuple first, tuple second):
     return joined
 
 
-cdef object _tensor(str name, int slot, const View *view):
+cdef object _layout(str name, int slot, const View *view):
     if not view:
         return None
     strides = tuple([view.strides[a] if view.shape[a] > 1 else 0 for a in range(view.ndim)])
-    return Tensor(
+    return Layout(
         name, slot, shape_of(view), strides, NAMES[view.dtype], view.address % 16, view.writable
     )
 
 
 @cython.final
-cdef class Launcher:
-    """Makes an Op callable."""
+cdef class Delegate:
+    """As `out`: `run` returns `handler(op, arrays, options)`, and does nothing itself."""
 
-    cdef readonly object op
-    cdef str name
-    cdef tuple names  # of the slots
-    cdef tuple list_dtypes  # for each slot, what a list becomes, or None
+    cdef object handler
+
+    def __cinit__(self, handler):
+        self.handler = handler
+
+
+cdef class Launcher:
+    """The part of an Op that every call goes through."""
+
+    cdef readonly str name
+    cdef readonly tuple names  # of the slots
+    cdef readonly tuple list_dtypes  # for each slot, what a list becomes, or None
+    cdef readonly tuple results
+    cdef readonly bint frameworks
     cdef int argument_count, result_count
     cdef uint64_t number
 
-    def __cinit__(self, op):
+    def __init__(self, str name, tuple arguments, tuple list_dtypes, tuple results, frameworks):
         global _launchers
-        self.op = op
-        self.name = op.name
-        self.argument_count, self.result_count = len(op.arguments), len(op.results)
-        outs = [f"out ({name})" for name in op.results] if self.result_count > 1 else ["out"]
-        self.names = (*[argument.name for argument in op.arguments], *outs[:self.result_count])
-        self.list_dtypes = tuple(
-            [a.dtypes[0] if a.role is Role.SMALL else None for a in op.arguments]
-            + [None] * self.result_count
-        )
-        if len(self.names) > MAX_SLOTS or len(op.options) > _MAX_OPTIONS:
-            raise ValueError(f"{op.name} has too many arguments or options")
+        self.name, self.results, self.frameworks = name, results, frameworks
+        self.argument_count, self.result_count = len(arguments), len(results)
+        outs = [f"out ({result})" for result in results] if self.result_count > 1 else ["out"]
+        self.names = (*arguments, *outs[:self.result_count])
+        self.list_dtypes = list_dtypes + (None,) * self.result_count
+        if len(self.names) > MAX_SLOTS:
+            raise ValueError(f"{name} has too many arguments")
         _launchers += 1
         self.number = _launchers
 
-    def run(self, tuple arguments not None, tuple options not None, out):
+    def plan_layouts(self, target, layouts, options):
+        raise NotImplementedError
+
+    def run(self, tuple arrays not None, tuple options not None, out):
         """Runs the op. It returns one result bare and several as a tuple, as it takes `out`."""
         global _spare
-        if len(arguments) != self.argument_count or len(options) > _MAX_OPTIONS:
+        if len(arrays) != self.argument_count or len(options) > _MAX_OPTIONS:
             raise TypeError(f"{self.name} takes {self.argument_count} arrays")
+        if type(out) is Delegate:
+            return (<Delegate>out).handler(self, arrays, options)
         cdef tuple outs = self._outs(out)
-        cdef list arrays = _joined(arguments, outs)
+        cdef list slots = _joined(arrays, outs)
 
         # An Operands is too large to clear for every call, so one is kept for the next.
         cdef Operands operands = Operands() if _spare is None else _spare
         _spare = None
         try:
-            allocated = self._launch(operands, arrays, options)
+            allocated = self._launch(operands, slots, options)
         finally:
             operands.arrays = operands.queue = operands.host = None
             _spare = operands
         if self.result_count == 1:
-            return arrays[self.argument_count]
-        return tuple(arrays[self.argument_count:]) if allocated else outs
+            return slots[self.argument_count]
+        return tuple(slots[self.argument_count:]) if allocated else outs
+
+    def outs(self, out):
+        """`out`, as one array or None for each result."""
+        return self._outs(out)
 
     cdef tuple _outs(self, out):
         if self.result_count == 1:
@@ -161,7 +175,7 @@ cdef class Launcher:
             out = tuple(out)
             if len(<tuple>out) == self.result_count:
                 return <tuple>out
-        wanted = ", ".join(self.op.results)
+        wanted = ", ".join(self.results)
         raise TypeError(f"{self.name}: out must be a tuple ({wanted}), got {out!r:.60}")
 
     cdef bint _launch(self, Operands operands, list arrays, tuple options) except -1:
@@ -169,6 +183,11 @@ cdef class Launcher:
         cdef int slot = 0
         try:
             operands.start(arrays)
+            if operands.host is not None and not self.frameworks:
+                raise TypeError(
+                    f"must be a Buffer or a NumPy array, got {type(arrays[0]).__name__}; "
+                    "Device.wrap shares a tensor's memory"
+                )
             for slot in range(self.argument_count + self.result_count):
                 operands.read(slot, <str>self.list_dtypes[slot])
         except (TypeError, ValueError) as error:
@@ -216,20 +235,20 @@ cdef class Launcher:
         cdef int slot
         registry = None if operands.queue is None else operands.queue.device._registry
         target = operands.host.target if registry is None else registry.target
-        tensors = tuple([
-            _tensor(self.names[slot], slot, operands.views[slot])
+        layouts = tuple([
+            _layout(self.names[slot], slot, operands.views[slot])
             for slot in range(len(self.names))
         ])
-        plain = [option.item() if isinstance(option, np.generic) else option for option in options]
-        plan = make_plan(self.op, target, tensors, plain)
+        plan = self.plan_layouts(target, layouts, options)
         if not key.complete:
-            for value in (target, *[option for option in plain if type(option) is str]):
+            named = [option for option in options if isinstance(option, (str, tuple))]
+            for value in (target, *named):
                 _numbers.setdefault(value, len(_numbers) + 1)
             self._fill_key(key, operands, options)
 
         cdef Program program
         try:
-            program = Program((<char *>key.words)[:key.count * sizeof(uint64_t)], plan, tensors)
+            program = Program((<char *>key.words)[:key.count * sizeof(uint64_t)], plan, layouts)
             if registry is not None:
                 program.link(registry.pipeline)
         except ValueError as error:

@@ -1,7 +1,7 @@
+from metalrt._plan.layout import Layout
 from metalrt._plan.plan import Plan
-from metalrt._plan.tensor import Tensor
 
 class Program:
-    def __init__(self, key: bytes, plan: Plan, tensors: tuple[Tensor | None, ...]) -> None: ...
+    def __init__(self, key: bytes, plan: Plan, tensors: tuple[Layout | None, ...]) -> None: ...
     @property
     def plan(self) -> Plan: ...

@@ -6,20 +6,18 @@ import numpy as np
 
 cnp.import_array()
 
-cdef double _INT32_LOW = -2.0**31, _INT32_HIGH = 2.0**31 - 1
-
 
 cdef class Values:
     """`low` and `high` are the least and greatest value: both NaN if any is."""
 
     def __cinit__(self, str name not None, data, str dtype not None):
-        cdef bint integral = dtype == "int32"
+        cdef bint integral = dtype != "float32"
         try:
             given = np.array(data)
         except ValueError:
             raise ValueError(f"{name} must be a list with rows of equal length") from None
         if given.size and given.dtype.kind not in ("biu" if integral else "biuf"):
-            wanted = "integers that fit int32" if integral else "numbers"
+            wanted = f"integers that fit {dtype}" if integral else "numbers"
             raise TypeError(f"{name} must hold {wanted}, got {data!r:.60}")
 
         cdef cnp.ndarray exact = given.astype(np.float64, order="C")
@@ -31,9 +29,12 @@ cdef class Values:
                 self.low = self.high = NAN
                 break
             self.low, self.high = min(self.low, numbers[i]), max(self.high, numbers[i])
-        if integral and (self.low < _INT32_LOW or self.high > _INT32_HIGH):
-            raise ValueError(f"{name} must hold integers that fit int32, got {data!r:.60}")
-        if self.low < -3.4e38 or self.high > 3.4e38:
+        cdef double limit = 2.0**31 if dtype == "int32" else 2.0**63
+        if integral and (self.low < -limit or self.high >= limit and given.dtype != dtype):
+            raise ValueError(f"{name} must hold integers that fit {dtype}, got {data!r:.60}")
+        if integral:
+            self.array = given.astype(dtype, order="C")
+        elif self.low < -3.4e38 or self.high > 3.4e38:
             with np.errstate(over="ignore"):
                 self.array = exact.astype(dtype)
         else:

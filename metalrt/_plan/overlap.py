@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from metalrt._plan.tensor import Tensor
+from metalrt._plan.layout import Layout
 
 _MAX_WORK = 100_000  # past this much search, layouts count as overlapping
 
 
-def _phantom(tensor: Tensor, address: int) -> np.ndarray:
+def _phantom(tensor: Layout, address: int) -> np.ndarray:
     """An array at an address that NumPy reasons about, but never reads."""
     interface = {
         "version": 3,
@@ -21,7 +21,7 @@ def _phantom(tensor: Tensor, address: int) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def overlap(first: Tensor, second: Tensor, distance: int) -> bool:
+def overlap(first: Layout, second: Layout, distance: int) -> bool:
     """Whether two views share a byte, if `second`'s array starts `distance` after `first`'s."""
     origin = 1 << 60
     arrays = (
@@ -34,7 +34,7 @@ def overlap(first: Tensor, second: Tensor, distance: int) -> bool:
         return True
 
 
-def overlaps_itself(tensor: Tensor) -> bool:
+def overlaps_itself(tensor: Layout) -> bool:
     if 0 in tensor.shape:
         return False
     reach = tensor.itemsize

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from metalrt._plan.tensor import Tensor
+from metalrt._plan.layout import Layout
 from metalrt._shading.kernels import Kernel
 
 
@@ -12,7 +12,20 @@ class Target(NamedTuple):
     kind: str  # "metal", "cuda" or "cpu"
     cores: int  # GPU cores or multiprocessors; an estimate on Metal, which does not report them
     has_matrix: bool
-    has_bfloat: bool
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
+    def tensor_cores(self) -> bool:
+        """Its matrix units keep 16-bit factors packed, and take six products for a float32 one."""
+        return self.kind == "cuda" and self.has_matrix
+
+    @property
+    def registers(self) -> int:
+        """Of a GPU's thread."""
+        return 255 if self.kind == "cuda" else 128
 
 
 class Binding(NamedTuple):
@@ -45,7 +58,7 @@ class Plan(NamedTuple):
     """Slots count the op's arguments, then its results, then the scratch arrays."""
 
     dispatches: tuple[Dispatch, ...]
-    results: tuple[Tensor | None, ...]
-    scratch: tuple[Tensor, ...]
+    results: tuple[Layout | None, ...]
+    scratch: tuple[Layout, ...]
     written: tuple[int, ...]  # the arguments and results that the op writes
     bounds: tuple[Bound, ...]

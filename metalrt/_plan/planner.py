@@ -1,120 +1,141 @@
-"""Collects the scratch, staging copies and dispatches of one call."""
+"""What an op's function checks a call with, and builds its plan with."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
-from metalrt._dtypes import DTYPES
-from metalrt._plan.copy import UNIT_TYPES, copy_params, span
-from metalrt._plan.plan import Binding, Dispatch, Target
-from metalrt._plan.tensor import Tensor
-from metalrt._shading.kernels import Kernel, signatures
-from metalrt._shading.params import pack
+from metalrt._plan.checks import Shapes, refuse
+from metalrt._plan.copy import add_copy
+from metalrt._plan.dispatches import Dispatches
+from metalrt._plan.layout import Layout
+from metalrt._plan.overlap import overlaps_itself
+from metalrt._plan.plan import Bound, Plan, Target
 
-_MAX_GROUPS = (2**31 - 1, 65535, 65535)
-_COPY_THREADS = 256
-
-
-def ceil_div(count: int, step: int) -> int:
-    return -(-count // step)
+Form: TypeAlias = tuple[tuple[int, ...], str]  # a shape and a dtype
 
 
-def _binding(tensor: Tensor | None, written: bool) -> Binding | None:
-    if tensor is None or 0 in tensor.shape:
-        return None
-    return Binding(tensor.slot, tensor.offset, *tensor.extent(), written)
+class NothingToWrite(Exception):
+    """Ends the planning of a valid call whose results and states have no elements."""
 
 
-def _template_argument(value: str | int) -> str:
-    if isinstance(value, str):
-        return DTYPES[value].shader_type if value in DTYPES else value
-    return str(value).lower()
+class Planner(Dispatches):
+    """An op makes its checks, then calls `results` or `output`, and then adds its dispatches.
 
+    Each byte of a result or a state is written by one dispatch, if the op is offered on MLX.
+    """
 
-class Planner:
-    def __init__(self, target: Target, slots: int, written: Iterable[int]) -> None:
+    def __init__(
+        self, target: Target, arrays: Sequence[Layout | None], results: Sequence[str], staging: bool
+    ) -> None:
+        super().__init__()
         self.target = target
-        self.dispatches: list[Dispatch] = []
-        self.scratch_arrays: list[Tensor] = []
-        self._first_scratch = slots
-        self._written = set(written)
-        self._copies_out: list[tuple[Tensor, Tensor]] = []
+        self.match = Shapes().match
+        self._arrays = arrays  # the arguments, then what came as `out`
+        self._result_names = results
+        self._staging = staging
+        self._reads_results = False
+        self._results: list[Layout | None] = [None] * len(results)
+        self._written: list[Layout] = []
+        self._scratch: list[Layout] = []
+        self._bounds: list[Bound] = []
+        self._copies_out: list[tuple[Layout, Layout]] = []
 
-    def scratch(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+    def bound(self, array: Layout | None, low: float, high: float, expectation: str = "") -> None:
+        """Limits an argument's values, on every call that gives it as a number or a list."""
+        if array is not None:
+            slot = next(a.slot for a in self._arrays if a is not None and a.name == array.name)
+            self._bounds.append(Bound(slot, low, high, expectation or f"be in {low}..{high}"))
+
+    def results(
+        self, *forms: Form, states: Iterable[Layout | None] = (), read: bool = False
+    ) -> tuple[Layout, ...]:
+        """The op's results, in their declared order, or none for a call without outputs.
+
+        `states` are the arguments that it writes. With `read` it also reads what `out` held. If
+        nothing has an element to write, this does not return: the plan is complete.
+        """
+        first = len(self._arrays) - len(self._results)
+        if not forms and any(self._arrays[first:]):
+            raise ValueError("out must be None for a call without outputs")
+        results = [self._result(first, index, *form) for index, form in enumerate(forms)]
+        self._results[: len(results)] = results
+        self._written = [*filter(None, states), *results]
+        for array in self._written:
+            _check_written(array)
+        if not any(array.size for array in self._written):
+            self.dispatches, self._scratch = [], []
+            raise NothingToWrite
+        self._reads_results = read
+        return tuple(map(self.addressable, results))
+
+    def output(
+        self, form: Form, wanted: bool, states: Iterable[Layout | None] = ()
+    ) -> Layout | None:
+        """As `results`, for an op whose one result may not be wanted."""
+        return next(iter(self.results(*[form] * wanted, states=states)), None)
+
+    def _result(self, first: int, index: int, shape: tuple[int, ...], dtype: str) -> Layout:
+        out = self._arrays[first + index]
+        if out is None:
+            return Layout.packed(self._result_names[index], first + index, shape, dtype)
+        if out.dtype != dtype:
+            raise TypeError(f"{out.name} must be {dtype}, got {out.dtype}")
+        if out.shape != shape:
+            refuse(out, f"have shape {list(shape)}", list(out.shape))
+        return out
+
+    def scratch(self, shape: tuple[int, ...], dtype: str) -> Layout:
         """An uninitialised array that lasts for the call.
 
-        A dispatch that writes it must not rely on what it held: MLX gives each write a new array.
+        On MLX each write makes a new array, so a dispatch cannot rely on what it held.
         """
-        slot = self._first_scratch + len(self.scratch_arrays)
-        self.scratch_arrays.append(Tensor.packed("scratch", slot, shape, dtype))
-        return self.scratch_arrays[-1]
+        slot = len(self._arrays) + len(self._scratch)
+        self._scratch.append(Layout.packed("scratch", slot, shape, dtype))
+        return self._scratch[-1]
 
-    def staged(self, tensor: Tensor) -> Tensor:
+    def staged(self, array: Layout) -> Layout:
         """A contiguous, aligned stand-in: filled now for an input, copied out last for a result."""
-        stand_in = self.scratch(tensor.shape, tensor.dtype)._replace(name=tensor.name)
-        if tensor.slot in self._written:
-            self._written.add(stand_in.slot)
-            self._copies_out.append((stand_in, tensor))
-        else:
-            self.copy(tensor, stand_in)
+        stand_in = self.scratch(array.shape, array.dtype)._replace(name=array.name)
+        stand_ins = (pair[0] for pair in self._copies_out)
+        is_result = any(array.slot == other.slot for other in (*self._written, *stand_ins))
+        if is_result:
+            self._copies_out.append((stand_in, array))
+        if not is_result or self._reads_results:
+            self.copy(array, stand_in)
         return stand_in
 
-    def dense_rows(self, tensor: Tensor) -> Tensor:
-        """The tensor, staged unless its last axis has unit stride."""
-        return tensor if tensor.unit_stride(-1) else self.staged(tensor)
+    def addressable(self, array: Layout) -> Layout:
+        """The array, staged if misaligned or reversed, as all but the states are for an op."""
+        usable = array.alignment >= array.itemsize and min(array.byte_strides, default=0) >= 0
+        return array if usable or not self._staging else self.staged(array)
 
-    def matrix(self, tensor: Tensor) -> Tensor:
-        """The tensor as [rows, last axis], staged if its leading axes do not merge."""
-        merged = tensor if tensor.ndim == 2 else tensor.merged(tensor.ndim - 1)
-        return self.matrix(self.staged(tensor)) if merged is None else merged
+    def dense_rows(self, array: Layout) -> Layout:
+        """The array, staged unless its last axis has unit stride."""
+        return array if array.unit_stride(-1) else self.staged(array)
 
-    def copy(self, source: Tensor, target: Tensor) -> None:
-        """Copies between tensors of one shape and dtype."""
-        if not source.size:
-            return
-        fields = copy_params(source, target)
-        fields.update(source=span(source), target=span(target))
-        if self.target.kind == "cpu":
-            bindings = (_binding(fields["source"], False), _binding(fields["target"], True))
-            self.call("strided_copy", pack("CopyParams", fields), bindings)
-        else:
-            groups = ceil_div(fields["count"], _COPY_THREADS)
-            unit = UNIT_TYPES[fields["unit"]]
-            self.dispatch("strided_copy", fields, groups, _COPY_THREADS, Unit=unit)
+    def matrix(self, array: Layout) -> Layout:
+        """The array as [rows, last axis], staged if its leading axes do not merge."""
+        merged = array if array.ndim == 2 else array.merged(array.ndim - 1)
+        return self.matrix(self.staged(array)) if merged is None else merged
 
-    def dispatch(
-        self,
-        name: str,
-        fields: Mapping[str, Any],
-        groups: int | tuple[int, ...],
-        threads: int,
-        **template: str | int,
-    ) -> None:
-        """Launches a KERNEL function, unless the grid is empty.
+    def copy(self, source: Layout, target: Layout) -> None:
+        """Copies between arrays of one shape and dtype."""
+        add_copy(self, self.target, source, target)
 
-        `fields` supplies, by name, both its parameter struct and its pointers (a Tensor or None).
-        A template argument is a dtype's name, a shader type, an int or a bool.
-        """
-        x, y, z = (*((groups,) if isinstance(groups, int) else groups), 1, 1)[:3]
-        if 0 in (x, y, z):
-            return
-        if any(count > limit for count, limit in zip((x, y, z), _MAX_GROUPS, strict=True)):
-            raise OverflowError(f"a grid of {(x, y, z)} is over the limit of {_MAX_GROUPS}")
-        signature = signatures()[name]
-        arguments = tuple(_template_argument(template[key]) for key in signature.template)
-        bindings = tuple(_binding(fields[p.name], p.written) for p in signature.pointers)
-        params = pack(signature.params, fields)
-        self.dispatches.append(
-            Dispatch(Kernel(name, arguments, threads), params, (x, y, z), bindings)
-        )
-
-    def call(self, name: str, params: bytes, bindings: tuple[Binding | None, ...]) -> None:
-        """Runs a CPU kernel."""
-        self.dispatches.append(Dispatch(Kernel(name), params, (1, 1, 1), bindings))
-
-    def bind(self, tensor: Tensor | None) -> Binding | None:
-        """A pointer for a CPU kernel, marked as written if the op writes the array."""
-        return _binding(tensor, tensor is not None and tensor.slot in self._written)
-
-    def finish(self) -> None:
+    def finish(self) -> Plan:
         for stand_in, result in reversed(self._copies_out):
             self.copy(stand_in, result)
+        return Plan(
+            tuple(self.dispatches),
+            tuple(self._results),
+            tuple(self._scratch),
+            tuple(array.slot for array in self._written),
+            tuple(self._bounds),
+        )
+
+
+def _check_written(array: Layout) -> None:
+    if not array.writable:
+        refuse(array, "be writable", "a read-only array")
+    if overlaps_itself(array):
+        got = f"shape {list(array.shape)} with byte strides {array.byte_strides}"
+        refuse(array, "not overlap itself", got)

@@ -34,7 +34,7 @@ class Signature(NamedTuple):
     """A KERNEL function as it is declared."""
 
     file: str
-    template: tuple[str, ...]
+    template: dict[str, str]  # each parameter's kind
     params: str
     pointers: tuple[Pointer, ...]
     shared: str | None
@@ -58,14 +58,16 @@ class Kernel(NamedTuple):
 @functools.cache
 def signatures() -> dict[str, Signature]:
     """Every KERNEL function of the shipped shaders, by name."""
-    found = {}
+    found: dict[str, Signature] = {}
     for file in files.names("*/*.metal"):
         for template, name, text in _KERNEL.findall(files.without_comments(files.read(file))):
             arguments = " ".join(text.split())
             shared = _SHARED.search(arguments)
+            if name in found:
+                raise ValueError(f"{found[name].file} and {file} both define kernel {name}")
             found[name] = Signature(
                 file,
-                tuple(item.split()[-1] for item in template.split(",") if item),
+                {item.split()[-1]: item.split()[0] for item in template.split(",") if item},
                 _PARAMS.findall(arguments)[0],
                 tuple(Pointer(n, t, not const) for const, t, n in _POINTER.findall(arguments)),
                 shared[1] if shared else None,

@@ -1,81 +1,87 @@
-"""Packs parameter structs, by the definitions in the shaders' params.h."""
+"""Packs parameter structs, by their definitions in the shaders' headers."""
 
 import functools
 import re
 import struct
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from metalrt._shading import files
 
-_SCALARS = {"int16_t": "h", "int32_t": "i", "uint32_t": "I", "int64_t": "q", "float": "f"}
+SCALARS = {"int16_t": "h", "int32_t": "i", "uint32_t": "I", "int64_t": "q", "float": "f"}
+_CODES = SCALARS | {"ArrayStep": "i"}
 _STRUCT = re.compile(r"struct (\w+) \{(.*?)\};", re.DOTALL)
 _FIELD = re.compile(r"(\w+)(?:\[(\d+)\])?")
 
 
-class _Field(NamedTuple):
-    name: str
+class Field(NamedTuple):
+    name: str  # in Python, where an ArrayStep is named after its array
     type: str
     length: int | None
 
 
-class _Layout(NamedTuple):
-    fields: tuple[_Field, ...]
-    packer: struct.Struct
-    alignment: int
+class Definition(NamedTuple):
+    file: str
+    fields: tuple[Field, ...]
 
 
-@functools.cache
-def _definitions() -> dict[str, str]:
-    text = "".join(
-        files.read(name)
-        for name in [*files.names("*/params.h"), "common/batch.h", "common/operand.h"]
-    )
-    return dict(_STRUCT.findall(files.without_comments(text)))
-
-
-@functools.cache
-def _layout(name: str) -> _Layout:
-    """Lays a struct out as C does: each field at a multiple of its own alignment."""
-    fields, codes, alignment = [], "<", 1
-    for declaration in _definitions()[name].split(";")[:-1]:
+def _fields(body: str) -> Iterator[Field]:
+    for declaration in body.split(";")[:-1]:
         kind, declarators = declaration.split(maxsplit=1)
-        if kind in _SCALARS:
-            code, boundary = _SCALARS[kind], struct.calcsize(_SCALARS[kind])
+        for name, length in _FIELD.findall(declarators):
+            name = name.removesuffix("_step") if kind == "ArrayStep" else name
+            yield Field(name, kind, int(length) if length else None)
+
+
+@functools.cache
+def definitions() -> dict[str, Definition]:
+    found: dict[str, Definition] = {}
+    for file in ("common/operand.h", "common/batch.h", *files.names("*/params*.h")):
+        for name, body in _STRUCT.findall(files.without_comments(files.read(file))):
+            if name in found:
+                raise ValueError(f"{found[name].file} and {file} both define struct {name}")
+            found[name] = Definition(file, tuple(_fields(body)))
+    return found
+
+
+@functools.cache
+def _packer(name: str) -> tuple[struct.Struct, int]:
+    """Lays a struct out as C does, each field at a multiple of its alignment, and gives its own."""
+    codes, alignment = "<", 1
+    for _, kind, length in definitions()[name].fields:
+        if kind in _CODES:
+            code, boundary = _CODES[kind], struct.calcsize(_CODES[kind])
         else:
-            code, boundary = _layout(kind).packer.format[1:], _layout(kind).alignment
+            code, boundary = _packer(kind)[0].format[1:], _packer(kind)[1]
         alignment = max(alignment, boundary)
-        for field, length in _FIELD.findall(declarators):
-            fields.append(_Field(field, kind, int(length) if length else None))
-            codes += "x" * (-struct.calcsize(codes) % boundary) + code * int(length or 1)
-    codes += "x" * (-struct.calcsize(codes) % alignment)
-    return _Layout(tuple(fields), struct.Struct(codes), alignment)
+        codes += "x" * (-struct.calcsize(codes) % boundary) + code * (length or 1)
+    return struct.Struct(codes + "x" * (-struct.calcsize(codes) % alignment)), alignment
 
 
-def _flatten(name: str, values: Mapping[str, Any], flat: list[Any]) -> None:
-    for field, kind, length in _layout(name).fields:
-        value = values[field]
-        if kind == "Operand":
-            flat += (0,) * 7 if value is None else value.operand_fields()
-        elif kind not in _SCALARS:
-            for item in (value,) if length is None else value:
+def _flatten(name: str, values: object, flat: list[float]) -> None:
+    for field, kind, length in definitions()[name].fields:
+        value = getattr(values, field)
+        if kind in SCALARS:
+            flat += (value,) if length is None else (*value, *(0,) * (length - len(value)))
+            continue
+        for item in (value,) if length is None else value:
+            if kind == "Operand":
+                flat += (0,) * 7 if item is None else item.operand_fields()
+            elif kind == "ArrayStep":
+                flat.append(-1 if item is None else item.strides[0])
+            else:
                 _flatten(kind, item, flat)
-        elif length is None:
-            flat.append(value)
-        else:
-            flat += (*value, *(0,) * (length - len(value)))
 
 
 def size_of(name: str) -> int:
-    return _layout(name).packer.size
+    return _packer(name)[0].size
 
 
-def pack(name: str, values: Mapping[str, Any]) -> bytes:
-    """The bytes of struct `name`. `values` must hold every field, and may hold more.
+def pack(values: object) -> bytes:
+    """The bytes of one of the structs in a family's kernels.py. Numbers are padded with zeros.
 
-    An Operand takes a Tensor or None, another struct a mapping, and an array a sequence, which is
-    padded with zeros. Raises struct.error or OverflowError if a number does not fit its field.
+    Raises struct.error or OverflowError if a number does not fit its field.
     """
-    flat: list[Any] = []
-    _flatten(name, values, flat)
-    return _layout(name).packer.pack(*flat)
+    flat: list[float] = []
+    _flatten(type(values).__name__, values, flat)
+    return _packer(type(values).__name__)[0].pack(*flat)

@@ -1,5 +1,6 @@
-// Parameter structs are read by the shaders, by the CPU kernels and by Python (_shading/params.py).
-// Their fields are fixed-width integers, float, other such structs, or arrays of these.
+// Parameter structs are read by the shaders, by the CPU kernels and by Python, for which
+// scripts/kernels types them. Their fields are fixed-width integers, float, other such structs, or
+// arrays of these.
 #pragma once
 
 enum Dtype { FLOAT32, FLOAT16, BFLOAT16, INT32, UINT32, UINT16, UINT8, INT8, INT64 };

@@ -56,7 +56,7 @@ inline void filter_run(constant ConvParams &p, ConvChannel source, uint4 bias_bi
 // the run.
 template <int Type, int Out, bool Silu>
 KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const device uchar *weight,
-                      const device uchar *bias, const device uchar *state, device uchar *state_out,
+                      const device uchar *bias, const device uchar *state, device uchar *advanced,
                       const device int *offsets, const device int *lengths, const device int *slots,
                       const device int *fresh, const device int *keep, device uchar *y, Place at) {
     constant ConvParams &conv = p.conv;
@@ -70,7 +70,7 @@ KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const de
                     channel * conv.y.stride[2];
 
     if (conv.outputs && run.first < run.last) {
-        const device uchar *past = conv.in_place ? (const device uchar *)state_out : state;
+        const device uchar *past = conv.in_place ? (const device uchar *)advanced : state;
         const ConvChannel source =
             conv_channel<Type>(conv, x, weight, past, sequence, channel, p.state_form);
         const Strand biases = strand(bias, conv.bias, 0, 0);
@@ -92,7 +92,7 @@ KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const de
         store_outputs<Out>(conv, y, to + zero_position(run, i) * conv.y.stride[1], float4(0.0f),
                            count);
     if (run.leads)
-        advance_states<Type, 4>(conv, p.state_out_form, x, state, state_out, sequence, channel,
+        advance_states<Type, 4>(conv, p.state_out_form, x, state, advanced, sequence, channel,
                                 count);
 }
 
@@ -168,7 +168,7 @@ inline void store_cells(threadgroup ConvTile &tile, device uchar *y, long at, Ce
 // threadgroup memory. Only the dtypes of x and y are fixed.
 template <int Type, int Out, bool Silu>
 KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const device uchar *weight,
-                       const device uchar *bias, const device uchar *state, device uchar *state_out,
+                       const device uchar *bias, const device uchar *state, device uchar *advanced,
                        const device int *offsets, const device int *lengths,
                        const device int *slots, const device int *fresh, const device int *keep,
                        device uchar *y, threadgroup ConvTile &tile, Place at) {
@@ -187,7 +187,7 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
     const int own = min(int(at.lane), channels - 1);
     const int part = int(at.simd);
     const int padding = TAPS - conv.width;
-    const device uchar *past = conv.in_place ? (const device uchar *)state_out : state;
+    const device uchar *past = conv.in_place ? (const device uchar *)advanced : state;
     const ConvChannel mine =
         conv_channel<ANY_FLOAT>(conv, x, weight, past, sequence, base + own, SCATTERED);
     float taps[TAPS];
@@ -240,5 +240,5 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
         store_output<Out>(y, to + zero_position(run, i) * conv.y.stride[1] + own * conv.y.stride[2],
                           0.0f);
     if (run.leads && part == 0)
-        advance_states<ANY_FLOAT, 1>(conv, SCATTERED, x, state, state_out, sequence, base + own, 1);
+        advance_states<ANY_FLOAT, 1>(conv, SCATTERED, x, state, advanced, sequence, base + own, 1);
 }

@@ -60,7 +60,7 @@ inline void fetch_lanes(thread uint *bits, const device uchar *x, long from, lon
 // Only the dtypes of x and y are fixed. Both have a unit stride along the channels.
 template <int Type, int Out, bool Silu>
 KERNEL void conv_lanes(constant ConvRunParams &p, const device uchar *x, const device uchar *weight,
-                       const device uchar *bias, const device uchar *state, device uchar *state_out,
+                       const device uchar *bias, const device uchar *state, device uchar *advanced,
                        const device int *offsets, const device int *lengths,
                        const device int *slots, const device int *fresh, const device int *keep,
                        device uchar *y, Place at) {
@@ -80,7 +80,7 @@ KERNEL void conv_lanes(constant ConvRunParams &p, const device uchar *x, const d
         long to = start + run.first * y_step;
         uint ahead[AHEAD * EACH] = {};
         fetch_lanes<Type>(ahead, x, from, x_step, run.last - run.first, spare);
-        const device uchar *past = conv.in_place ? (const device uchar *)state_out : state;
+        const device uchar *past = conv.in_place ? (const device uchar *)advanced : state;
         LaneFilter filters[EACH];
 #pragma unroll
         for (int c = 0; c < EACH; ++c) {
@@ -118,7 +118,7 @@ KERNEL void conv_lanes(constant ConvRunParams &p, const device uchar *x, const d
         for (int i = 0; i < zero_count(run); ++i)
             store_output<Out>(y, start + zero_position(run, i) * y_step + c, 0.0f);
         if (run.leads)
-            advance_states<ANY_FLOAT, 1>(conv, SCATTERED, x, state, state_out, sequence,
-                                         channel + c, 1);
+            advance_states<ANY_FLOAT, 1>(conv, SCATTERED, x, state, advanced, sequence, channel + c,
+                                         1);
     }
 }

@@ -105,8 +105,8 @@ inline SharePlace share_place(constant DeltaRuleParams &rule, constant Operand &
 // `Tokens` is at least TAPS - 1.
 template <int Type, int Keys, int Line, int Columns, int Tokens, bool AlongK, bool Fused>
 KERNEL void
-delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uchar *k,
-            const device uchar *v, const device uchar *g, const device uchar *beta,
+delta_steps(constant DeltaStepParams &p, const device uchar *q_from, const device uchar *k_from,
+            const device uchar *v_from, const device uchar *g, const device uchar *beta,
             const device float *state, device float *state_out, const device uchar *weight,
             const device uchar *conv_state, const device uchar *a_log, const device uchar *dt_bias,
             const device int *offsets, const device int *lengths, const device int *slots,
@@ -164,14 +164,17 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q, const device uch
                     feeder == VALUES ? head * rule.value_dim + slice : key_head * key_dim;
                 if (Fused)
                     feed[i].source = conv_channel<Type>(
-                        p.conv, q, weight, conv_state, sequence,
+                        p.conv, q_from, weight, conv_state, sequence,
                         feeder * rule.key_heads * key_dim + own + element, p.state_form);
                 else if (feeder == VALUES)
-                    feed[i].source = plain_source<Type>(v, rule.v, sequence, head, slice + element);
+                    feed[i].source =
+                        plain_source<Type>(v_from, rule.v, sequence, head, slice + element);
                 else if (feeder == KEYS)
-                    feed[i].source = plain_source<Type>(k, rule.k, sequence, key_head, element);
+                    feed[i].source =
+                        plain_source<Type>(k_from, rule.k, sequence, key_head, element);
                 else
-                    feed[i].source = plain_source<Type>(q, rule.q, sequence, key_head, element);
+                    feed[i].source =
+                        plain_source<Type>(q_from, rule.q, sequence, key_head, element);
                 fetch_feed<Type, Fused>(feed[i], first, tokens);
             }
         } else if (has_gates) {

@@ -18,8 +18,8 @@ from tests.shaders.simulator.instantiations import instantiations
 
 pytestmark = pytest.mark.linux
 
-HOPPER = Target("cuda", 132, has_matrix=True, has_bfloat=True)
-TURING = Target("cuda", 40, has_matrix=False, has_bfloat=True)
+HOPPER = Target("cuda", 132, has_matrix=True)
+TURING = Target("cuda", 40, has_matrix=False)
 SOURCE = "kernel void fill(device int *x [[buffer(0)]]) { x[0] = 7; }"
 
 

@@ -8,15 +8,16 @@ from numpy.lib.stride_tricks import as_strided
 
 import metalrt
 from metalrt import ops
-from metalrt._core import cache, launcher
+from metalrt._core import cache
+from metalrt._op import Op
+from metalrt._plan.layout import Layout
 from metalrt._plan.overlap import overlaps_itself
-from metalrt._plan.tensor import Tensor
 from tests.support.runtime import assert_gates, counted, gating_inputs
 
 
 def test_a_repeated_call_plans_nothing(dev, rng, monkeypatch):
     ops.topk(dev.zeros((2, 9)), 3, lengths=[1, 2])
-    monkeypatch.setattr(launcher, "make_plan", None)
+    monkeypatch.setattr(Op, "plan_layouts", None)
     _, indices = ops.topk(dev.zeros((2, 9)), np.int64(3), lengths=[2, 9])
     assert indices.numpy().tolist() == [[0, 1, -1], [0, 1, 2]]
 
@@ -87,7 +88,7 @@ def test_self_overlap_is_decided_exactly(rng):
         strides = tuple(rng.integers(-30, 30, 3).tolist())
         starts = sorted(np.dot(index, strides) for index in itertools.product(*map(range, shape)))
         expected = bool((np.diff(starts) < 2).any())
-        assert overlaps_itself(Tensor("x", 0, shape, strides, "uint16")) == expected
+        assert overlaps_itself(Layout("x", 0, shape, strides, "uint16")) == expected
         answers.add(expected)
     assert answers == {False, True}
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from metalrt import CompileError
+from metalrt._plan.kernels import CopyParams
 from metalrt._shading import files, kernels, params
 from tests.shaders.simulator import Fault, Library, dialect
 from tests.shaders.simulator.instantiations import METAL_TARGETS, instantiations
@@ -88,8 +89,7 @@ def test_a_missing_address_space_in_a_shipped_shader_is_found():
 
 
 def test_an_out_of_bounds_store_in_a_shipped_shader_is_found():
-    steps = {"shape": [5], "source_stride": [0], "target_stride": [1], "axes": 1, "unit": 4}
-    packed = params.pack("CopyParams", {"count": 5, "source_start": 0, "target_start": 0, **steps})
+    packed = params.pack(CopyParams(count=5, shape=(5,), target_stride=(1,), axes=1, unit=4))
     buffers = [np.frombuffer(packed, np.int64), np.ones(1, np.uint32), np.zeros(5, np.uint32)]
     source = kernels.metal_source(COPY)
     Library(source).run(COPY.entry_name, buffers, 1, 256)

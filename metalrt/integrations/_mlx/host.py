@@ -10,8 +10,8 @@ import numpy as np
 
 from metalrt._dtypes import NAMES, SIZES
 from metalrt._plan.host import Description, Host
+from metalrt._plan.layout import packed_strides
 from metalrt._plan.plan import Plan, Target
-from metalrt._plan.tensor import packed_strides
 from metalrt.integrations._mlx.arguments import (
     DTYPE_NAMES,
     DTYPES,
@@ -24,8 +24,8 @@ from metalrt.integrations._mlx.arguments import (
 from metalrt.integrations._mlx.cpu import on_cpu
 from metalrt.integrations._mlx.graph import Step, add_steps, steps_of
 
-# MLX itself needs bfloat and simdgroup_matrix. It does not report the number of cores.
-_TARGET = Target("metal", 32, has_matrix=True, has_bfloat=True)
+# MLX itself needs simdgroup_matrix. It does not report the number of cores.
+_TARGET = Target("metal", 32, has_matrix=True)
 _REGION_BITS = 48
 _CACHE_LIMIT = 1024
 

@@ -47,7 +47,7 @@ class MpsHost(TorchHost):
                 "rely on infinities and NaN; unset it and restart Python"
             )
         super().__init__(place)
-        self.target = Target("metal", cores, has_matrix=True, has_bfloat=True)
+        self.target = Target("metal", cores, has_matrix=True)
         self._functions: dict[Kernel, Any] = {}
         self._unused = self.empty((16,), "uint8")  # for a pointer that the kernel will not touch
 

@@ -1,101 +1,97 @@
 """The depthwise causal convolution in front of the delta rule."""
 
-from typing import Any
+from typing import Literal
 
 from metalrt._batch import Batch
-from metalrt._core.launcher import Launcher
-from metalrt._plan.call import Call
-from metalrt._plan.op import Argument, Op, Result, Role
+from metalrt._op import op
+from metalrt._plan.checks import refuse
+from metalrt._plan.declaration import Floats, State
+from metalrt._plan.layout import Layout
 from metalrt._plan.planner import Planner
-from metalrt._plan.tensor import Tensor
-from metalrt.ops._gdn.conv_plan import plan_conv
+from metalrt._types import A, Array
+from metalrt.ops._gdn import kernels, schedule
 from metalrt.ops._shared.sequences import (
-    BATCH_ARGUMENTS,
     MAX_AXIS,
     WHOLE_ROWS,
-    bind_batch,
-    bind_state,
+    BatchArrays,
     check_batch,
     check_state_out,
     refuse_type,
-    written_state,
 )
 
-
-def check_conv(call: Call, x: str, weight: str, state: str) -> None:
-    """Checks the arguments of these names, and sets `channels`, `width` and `history`."""
-    call.match(x, "B", "T", "C")
-    call.channels, call.width = call.match(weight, "C", "W")
-    if not 1 <= call.width <= MAX_AXIS:
-        call.refuse(weight, f"have a width W in 1..{MAX_AXIS}", call.width)
-    check_state_out(call, state)
-    call.history = 0
-    for name in (state, f"{state}_out"):
-        if getattr(call, name) is None:
-            continue
-        call.history = call.match(name, "slots", "C", "S")[2]
-        if not call.width - 1 <= call.history <= MAX_AXIS:
-            call.refuse(name, f"hold S >= W - 1 = {call.width - 1} inputs", call.history)
-        dtype, own = getattr(call, name).dtype, getattr(call, x).dtype
-        if dtype not in (own, "float32"):
-            raise TypeError(f"{name} must be float32 or have {x}'s dtype, {own}, got {dtype}")
+Activation = Literal[None, "silu"]
 
 
-class _CausalConv(Op):
-    name = "causal_conv1d"
-    arguments = (
-        Argument("x"),
-        Argument("weight"),
-        Argument("bias", optional=True),
-        Argument("state", role=Role.STATE, optional=True),
-        Argument("state_out", role=Role.STATE, optional=True),
-        *BATCH_ARGUMENTS,
+def check_conv(
+    p: Planner, x: Layout, weight: Layout, state: Layout | None, state_out: Layout | None
+) -> kernels.ConvParams:
+    """The parameters that follow from these arguments."""
+    p.match(x, "B", "T", "C")
+    channels, width = p.match(weight, "C", "W")
+    if not 1 <= width <= MAX_AXIS:
+        refuse(weight, f"have a width W in 1..{MAX_AXIS}", width)
+    check_state_out(p, state, state_out)
+    history = 0
+    for array in filter(None, (state, state_out)):
+        history = p.match(array, "slots", "C", "S")[2]
+        if not width - 1 <= history <= MAX_AXIS:
+            refuse(array, f"hold S >= W - 1 = {width - 1} inputs", history)
+        if array.dtype not in (x.dtype, "float32"):
+            raise TypeError(
+                f"{array.name} must be float32 or have {x.name}'s dtype, {x.dtype}, "
+                f"got {array.dtype}"
+            )
+    return kernels.ConvParams(
+        channels=channels,
+        width=width,
+        history=history,
+        in_place=state is None or state_out is None,
+        weight=weight,
+        state=state or state_out,
+        state_out=state_out or state,
     )
-    options = ("activation", "outputs", "max_tokens")
-    results = ("y",)
-    cpu_kernel = "causal_conv1d"
-    params = "ConvParams"
-
-    def check(self, call: Call) -> tuple[Result | None]:
-        check_conv(call, "x", "weight", "state")
-        call.match("bias", "C")
-        check_batch(call, "x", written_state(call, "state"))
-        call.silu = call.choice("activation", (None, "silu"))
-        return (Result(call.x.shape, call.x.dtype) if call.flag("outputs") else None,)
-
-    def written(self, call: Call) -> tuple[Tensor, ...]:
-        state = written_state(call, "state")
-        return () if state is None else (state,)
-
-    def bind(self, planner: Planner, call: Call) -> None:
-        for name in ("x", "y"):
-            tensor = getattr(call, name)
-            if tensor is not None and not tensor.unit_stride(1):
-                setattr(call, name, planner.dense_rows(tensor))
-        bind_batch(call)
-        call.in_place = bind_state(call, "state")
-        if call.state is None:
-            call.state, call.in_place, call.batch["all_fresh"] = call.state_out, True, True
-
-    def plan(self, planner: Planner, call: Call) -> None:
-        plan_conv(planner, call.fields())
 
 
-_run = Launcher(_CausalConv()).run
+@op("causal_conv1d", results=("y",), frameworks=True)
+def _causal_conv1d(
+    p: Planner,
+    x: Floats,
+    weight: Floats,
+    bias: Floats | None,
+    state: State | None,
+    state_out: State | None,
+    arrays: BatchArrays,
+    *,
+    activation: Activation,
+    outputs: bool,
+    max_tokens: int | None,
+) -> None:
+    conv = check_conv(p, x, weight, state, state_out)
+    p.match(bias, "C")
+    batch = check_batch(p, arrays, max_tokens, x, conv.state_out)
+    y = p.output((x.shape, x.dtype), outputs, [conv.state_out])
+    x = x if x.unit_stride(1) else p.dense_rows(x)
+    y = y if y is None or y.unit_stride(1) else p.dense_rows(y)
+    batch = batch._replace(all_fresh=state is None)
+    conv = conv._replace(batch=batch, x=x, y=y, bias=bias, silu=bool(activation), outputs=outputs)
+    if p.target.is_cpu:
+        kernels.cpu_causal_conv1d(p, conv)
+    else:
+        schedule.add_conv(p, conv)
 
 
 def causal_conv1d(
-    x: Any,
-    weight: Any,
-    state: Any = None,
+    x: A,
+    weight: Array,
+    state: Array | None = None,
     *,
-    bias: Any = None,
-    activation: str | None = "silu",
+    bias: Array | None = None,
+    activation: Activation = "silu",
     batch: Batch | None = None,
     outputs: bool = True,
-    state_out: Any = None,
-    out: Any = None,
-) -> Any:
+    state_out: Array | None = None,
+    out: A | None = None,
+) -> A:
     """Convolves each channel of `x` [B, T, C] with its own taps, and returns y like `x`.
 
     Args:
@@ -115,4 +111,4 @@ def causal_conv1d(
     if state_out is state:
         state_out = None
     arguments = (x, weight, bias, state, state_out, *batch._arrays)
-    return _run(arguments, (activation, outputs, batch._bound), out)
+    return _causal_conv1d.run(arguments, (activation, outputs, batch._bound), out)

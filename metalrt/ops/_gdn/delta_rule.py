@@ -1,129 +1,114 @@
 """The gated delta rule: a linear-attention recurrence over a [K, V] state for each head."""
 
-from typing import Any
+from typing import Annotated, Literal
 
 from metalrt._batch import Batch
-from metalrt._core.launcher import Launcher
-from metalrt._plan.call import Call
-from metalrt._plan.op import FLOAT32, Argument, Op, Result, Role
+from metalrt._op import op
+from metalrt._plan.checks import refuse
+from metalrt._plan.declaration import Floats, Takes
+from metalrt._plan.layout import Layout
 from metalrt._plan.planner import Planner
-from metalrt._plan.tensor import Tensor
-from metalrt.ops._gdn.chunked import chunked_from, plan_chunked
-from metalrt.ops._gdn.steps_plan import plan_steps
+from metalrt._types import A, Array
+from metalrt.ops._gdn import kernels, schedule
 from metalrt.ops._shared.sequences import (
-    BATCH_ARGUMENTS,
-    NEVER,
     WHOLE_ROWS,
-    bind_batch,
-    bind_state,
+    BatchArrays,
     check_batch,
     check_state_out,
-    is_uniform,
     refuse_type,
-    written_state,
 )
+
+HeadMap = Literal["grouped", "tiled"]
+RuleState = Annotated[Layout, Takes(("float32",), state=True)]
 
 MAX_KEY_DIM = 256
 MAX_HEADS = 65535
 MAX_VALUE_DIM = 65536
-# Up to this length a sequence is stepped through, and so has the same bits as single steps.
-WINDOW = 16
-STATE_ARGUMENTS = (
-    Argument("state", FLOAT32, Role.STATE),
-    Argument("state_out", FLOAT32, Role.STATE, optional=True),
-)
-# In the order of `enum DeltaMethod`, each with its `chunked_from`.
-_METHODS = {"auto": WINDOW + 1, "recurrent": NEVER, "chunked": 1}
 
 
-def check_state(call: Call) -> None:
-    """Checks the recurrent state and the head map, and sets the sizes that the state shows."""
-    _, call.value_heads, call.key_dim, call.value_dim = call.match("state", "slots", "Hv", "K", "V")
+def check_state(
+    p: Planner, state: Layout, state_out: Layout | None, head_map: HeadMap
+) -> kernels.DeltaRuleParams:
+    """The parameters that follow from the recurrent state."""
+    _, heads, keys, values = p.match(state, "slots", "Hv", "K", "V")
     for label, size, limit in (
-        ("Hv", call.value_heads, MAX_HEADS),
-        ("K", call.key_dim, MAX_KEY_DIM),
-        ("V", call.value_dim, MAX_VALUE_DIM),
+        ("Hv", heads, MAX_HEADS),
+        ("K", keys, MAX_KEY_DIM),
+        ("V", values, MAX_VALUE_DIM),
     ):
         if not 1 <= size <= limit:
-            call.refuse("state", f"have {label} in 1..{limit}", size)
-    check_state_out(call, "state")
-    call.tiled = call.choice("head_map", ("grouped", "tiled"))
-
-
-def stage_rows(planner: Planner, call: Call, *names: str) -> None:
-    for name in names:
-        if (tensor := getattr(call, name)) is not None:
-            setattr(call, name, planner.dense_rows(tensor))
-
-
-class _DeltaRule(Op):
-    name = "gated_delta_rule"
-    arguments = (
-        *(Argument(name) for name in ("q", "k", "v", "g", "beta")),
-        *STATE_ARGUMENTS,
-        *BATCH_ARGUMENTS,
+            refuse(state, f"have {label} in 1..{limit}", size)
+    check_state_out(p, state, state_out)
+    return kernels.DeltaRuleParams(
+        value_heads=heads,
+        key_dim=keys,
+        value_dim=values,
+        scale=keys**-0.5,
+        tiled=head_map == "tiled",
+        in_place=state_out is None,
+        state=state,
+        state_out=state_out or state,
     )
-    options = ("scale", "qk_l2norm", "head_map", "method", "outputs", "max_tokens")
-    results = ("o",)
-    cpu_kernel = "gated_delta_rule"
-    params = "DeltaRuleParams"
-
-    def check(self, call: Call) -> tuple[Result | None]:
-        call.key_heads = call.match("q", "B", "T", "Hk", "K")[2]
-        call.match("k", "B", "T", "Hk", "K")
-        call.match("v", "B", "T", "Hv", "V")
-        call.match("g", "B", "T", "Hv")
-        call.match("beta", "B", "T", "Hv")
-        check_state(call)
-        if not call.key_heads or call.value_heads % call.key_heads:
-            call.refuse("v", f"have a multiple of q's {call.key_heads} heads", call.value_heads)
-        check_batch(call, "v", call.state)
-        call.scale = call.key_dim**-0.5 if call.scale is None else call.number("scale")
-        call.flag("qk_l2norm")
-        method = call.choice("method", tuple(_METHODS))
-        call.method, call.chunked_from = method, _METHODS[call.method]
-        return (Result(call.v.shape, call.v.dtype) if call.flag("outputs") else None,)
-
-    def written(self, call: Call) -> tuple[Tensor]:
-        return (written_state(call, "state"),)
-
-    def bind(self, planner: Planner, call: Call) -> None:
-        stage_rows(planner, call, "q", "k", "v", "o")
-        bind_batch(call)
-        call.in_place = bind_state(call, "state")
-
-    def plan(self, planner: Planner, call: Call) -> None:
-        alike = call.q.dtype == call.k.dtype == call.v.dtype
-        fields = call.fields(operands=call.v.dtype if alike else "float32")
-        if call.chunked_from == _METHODS["auto"]:
-            fields["chunked_from"] = max(call.chunked_from, chunked_from(planner.target, fields))
-        any_long = call.batch["max_tokens"] >= fields["chunked_from"]
-        if any_long:
-            plan_chunked(planner, fields)
-        if not (any_long and is_uniform(fields)):
-            plan_steps(planner, fields)
 
 
-_run = Launcher(_DeltaRule()).run
+@op("gated_delta_rule", results=("o",), frameworks=True)
+def _gated_delta_rule(
+    p: Planner,
+    q: Floats,
+    k: Floats,
+    v: Floats,
+    g: Floats,
+    beta: Floats,
+    state: RuleState,
+    state_out: RuleState | None,
+    arrays: BatchArrays,
+    *,
+    scale: float | None,
+    qk_l2norm: bool,
+    head_map: HeadMap,
+    method: schedule.Method,
+    outputs: bool,
+    max_tokens: int | None,
+) -> None:
+    key_heads = p.match(q, "B", "T", "Hk", "K")[2]
+    p.match(k, "B", "T", "Hk", "K")
+    p.match(v, "B", "T", "Hv", "V")
+    p.match(g, "B", "T", "Hv")
+    p.match(beta, "B", "T", "Hv")
+    rule = check_state(p, state, state_out, head_map)
+    if not key_heads or rule.value_heads % key_heads:
+        refuse(v, f"have a multiple of q's {key_heads} heads", rule.value_heads)
+    batch = check_batch(p, arrays, max_tokens, v, state)
+    o = p.output((v.shape, v.dtype), outputs, [rule.state_out])
+    q, k, v = map(p.dense_rows, (q, k, v))
+    rule = rule._replace(q=q, k=k, v=v, g=g, beta=beta, o=o and p.dense_rows(o), outputs=outputs)
+    rule = rule._replace(batch=batch, key_heads=key_heads, qk_l2norm=qk_l2norm)
+    rule = rule._replace(method=("auto", "recurrent", "chunked").index(method))
+    if scale is not None:
+        rule = rule._replace(scale=scale)
+    if p.target.is_cpu:
+        kernels.cpu_gated_delta_rule(p, rule._replace(chunked_from=schedule.CHUNKED_FROM[method]))
+    else:
+        schedule.add_rule(p, rule, method)
 
 
 def gated_delta_rule(
-    q: Any,
-    k: Any,
-    v: Any,
-    g: Any,
-    beta: Any,
-    state: Any,
+    q: A,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    state: Array,
     *,
     scale: float | None = None,
     qk_l2norm: bool = False,
-    head_map: str = "grouped",
-    method: str = "auto",
+    head_map: HeadMap = "grouped",
+    method: schedule.Method = "auto",
     batch: Batch | None = None,
     outputs: bool = True,
-    state_out: Any = None,
-    out: Any = None,
-) -> Any:
+    state_out: Array | None = None,
+    out: A | None = None,
+) -> A:
     """Runs the gated delta rule, and returns o like `v`. For each token and value head:
 
         S = exp(g) * S;  delta = beta * (v - S.T @ k);  S += outer(k, delta);  o = scale * S.T @ q
@@ -149,4 +134,6 @@ def gated_delta_rule(
     if state_out is state:
         state_out = None
     arguments = (q, k, v, g, beta, state, state_out, *batch._arrays)
-    return _run(arguments, (scale, qk_l2norm, head_map, method, outputs, batch._bound), out)
+    return _gated_delta_rule.run(
+        arguments, (scale, qk_l2norm, head_map, method, outputs, batch._bound), out
+    )

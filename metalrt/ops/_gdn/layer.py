@@ -1,26 +1,17 @@
 """Everything between a Gated DeltaNet layer's input and output projections."""
 
 import dataclasses
-from typing import Any
 
 from metalrt._batch import Batch
-from metalrt._core.launcher import Launcher
-from metalrt._plan.call import Call
-from metalrt._plan.op import Argument, Op, Result, Role
+from metalrt._op import op
+from metalrt._plan.checks import refuse
+from metalrt._plan.declaration import Floats, State
 from metalrt._plan.planner import Planner
-from metalrt._plan.tensor import Tensor
+from metalrt._types import A, Array
+from metalrt.ops._gdn import kernels, schedule
 from metalrt.ops._gdn.conv import check_conv
-from metalrt.ops._gdn.delta_rule import STATE_ARGUMENTS, WINDOW, check_state, stage_rows
-from metalrt.ops._gdn.layer_plan import plan_layer
-from metalrt.ops._shared.sequences import (
-    BATCH_ARGUMENTS,
-    WHOLE_ROWS,
-    bind_batch,
-    bind_state,
-    check_batch,
-    refuse_type,
-    written_state,
-)
+from metalrt.ops._gdn.delta_rule import HeadMap, RuleState, check_state
+from metalrt.ops._shared.sequences import WHOLE_ROWS, BatchArrays, check_batch, refuse_type
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,80 +25,107 @@ class GDNWeights:
         eps: Added to the mean square in that norm.
     """
 
-    conv: Any
-    a_log: Any
-    dt_bias: Any
-    norm: Any
+    conv: Array
+    a_log: Array
+    dt_bias: Array
+    norm: Array
     eps: float = 1e-6
 
 
-class _Layer(Op):
-    name = "gdn_layer"
-    arguments = (
-        *(Argument(name) for name in ("qkv", "z", "a", "b", "conv", "a_log", "dt_bias", "norm")),
-        Argument("conv_state", role=Role.STATE),
-        Argument("conv_state_out", role=Role.STATE, optional=True),
-        *STATE_ARGUMENTS,
-        *BATCH_ARGUMENTS,
+@op("gdn_layer", results=("y",), frameworks=True)
+def _gdn_layer(
+    p: Planner,
+    qkv: Floats,
+    z: Floats,
+    a: Floats,
+    b: Floats,
+    conv: Floats,
+    a_log: Floats,
+    dt_bias: Floats,
+    norm: Floats,
+    conv_state: State,
+    conv_state_out: State | None,
+    state: RuleState,
+    state_out: RuleState | None,
+    arrays: BatchArrays,
+    *,
+    eps: float,
+    head_map: HeadMap,
+    outputs: bool,
+    max_tokens: int | None,
+) -> None:
+    mix = check_conv(p, qkv, conv, conv_state, conv_state_out)
+    p.match(z, "B", "T", "Hv", "V")
+    p.match(a, "B", "T", "Hv")
+    p.match(b, "B", "T", "Hv")
+    p.match(a_log, "Hv")
+    p.match(dt_bias, "Hv")
+    p.match(norm, "V")
+    rule = check_state(p, state, state_out, head_map)
+    heads, keys, values = rule.value_heads, rule.key_dim, rule.value_dim
+    key_heads, spare = divmod(mix.channels - heads * values, 2 * keys)
+    if spare or key_heads < 1 or heads % key_heads:
+        sizes = f"Hv = {heads}, K = {keys} and V = {values}"
+        channels = f"have C = 2 * Hk * K + Hv * V channels, where Hk divides Hv, {sizes}"
+        refuse(qkv, channels, mix.channels)
+    batch = check_batch(p, arrays, max_tokens, qkv, state)
+    if eps < 0:
+        refuse("eps", "not be negative", eps)
+    y = p.output((z.shape, z.dtype), outputs, [mix.state_out, rule.state_out])
+    layer = kernels.LayerParams(
+        batch=batch,
+        key_heads=key_heads,
+        value_heads=heads,
+        key_dim=keys,
+        value_dim=values,
+        channels=mix.channels,
+        width=mix.width,
+        history=mix.history,
+        scale=rule.scale,
+        eps=eps,
+        tiled=rule.tiled,
+        in_place=rule.in_place,
+        conv_in_place=mix.in_place,
+        outputs=outputs,
+        chunked_from=schedule.CHUNKED_FROM["auto"],
+        qkv=p.dense_rows(qkv),
+        z=p.dense_rows(z),
+        y=y and p.dense_rows(y),
+        a=a,
+        b=b,
+        conv=conv,
+        a_log=a_log,
+        dt_bias=dt_bias,
+        norm=norm,
+        conv_state=conv_state,
+        conv_state_out=mix.state_out,
+        state=state,
+        state_out=rule.state_out,
     )
-    options = ("eps", "head_map", "outputs", "max_tokens")
-    results = ("y",)
-    cpu_kernel = "gdn_layer"
-    params = "LayerParams"
-
-    def check(self, call: Call) -> tuple[Result | None]:
-        check_conv(call, "qkv", "conv", "conv_state")
-        call.match("z", "B", "T", "Hv", "V")
-        call.match("a", "B", "T", "Hv")
-        call.match("b", "B", "T", "Hv")
-        call.match("a_log", "Hv")
-        call.match("dt_bias", "Hv")
-        call.match("norm", "V")
-        check_state(call)
-        heads, keys, values = call.value_heads, call.key_dim, call.value_dim
-        call.key_heads, spare = divmod(call.channels - heads * values, 2 * keys)
-        if spare or call.key_heads < 1 or heads % call.key_heads:
-            sizes = f"Hv = {heads}, K = {keys} and V = {values}"
-            rule = f"have C = 2 * Hk * K + Hv * V channels, where Hk divides Hv, {sizes}"
-            call.refuse("qkv", rule, call.channels)
-        check_batch(call, "qkv", call.state)
-        if call.number("eps") < 0:
-            call.refuse("eps", "not be negative", call.eps)
-        call.scale, call.chunked_from = keys**-0.5, WINDOW + 1
-        return (Result(call.z.shape, call.z.dtype) if call.flag("outputs") else None,)
-
-    def written(self, call: Call) -> tuple[Tensor, Tensor]:
-        return written_state(call, "conv_state"), written_state(call, "state")
-
-    def bind(self, planner: Planner, call: Call) -> None:
-        stage_rows(planner, call, "qkv", "z", "y")
-        bind_batch(call)
-        call.conv_in_place = bind_state(call, "conv_state")
-        call.in_place = bind_state(call, "state")
-
-    def plan(self, planner: Planner, call: Call) -> None:
-        plan_layer(planner, call.fields())
-
-
-_run = Launcher(_Layer()).run
+    if p.target.is_cpu:
+        kernels.cpu_gdn_layer(p, layer)
+    else:
+        mix = mix._replace(batch=batch, x=layer.qkv, silu=True, outputs=outputs)
+        rule = rule._replace(batch=batch, key_heads=key_heads, qk_l2norm=True, outputs=outputs)
+        schedule.add_layer(p, layer, mix, rule)
 
 
 def gdn_layer(
-    qkv: Any,
-    z: Any,
-    a: Any,
-    b: Any,
+    qkv: A,
+    z: Array,
+    a: Array,
+    b: Array,
     weights: GDNWeights,
-    conv_state: Any,
-    state: Any,
+    conv_state: Array,
+    state: Array,
     *,
-    head_map: str = "grouped",
+    head_map: HeadMap = "grouped",
     batch: Batch | None = None,
     outputs: bool = True,
-    state_out: Any = None,
-    conv_state_out: Any = None,
-    out: Any = None,
-) -> Any:
+    state_out: Array | None = None,
+    conv_state_out: Array | None = None,
+    out: A | None = None,
+) -> A:
     """Runs a Gated DeltaNet layer between its projections, and returns y like `z`.
 
     That is `causal_conv1d` with SiLU, `gdn_gating`, `gated_delta_rule` with `qk_l2norm`, and then
@@ -146,4 +164,4 @@ def gdn_layer(
         None if state_out is state else state_out,
         *batch._arrays,
     )
-    return _run(arguments, (weights.eps, head_map, outputs, batch._bound), out)
+    return _gdn_layer.run(arguments, (weights.eps, head_map, outputs, batch._bound), out)

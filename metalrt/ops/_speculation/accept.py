@@ -1,15 +1,16 @@
 """Checks a draft against the target's logits, and draws the token that ends the round."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated
 
-from metalrt._core.launcher import Launcher
-from metalrt._plan.call import Call
-from metalrt._plan.op import INT32, Argument, Op, Result, Role
-from metalrt._plan.planner import Planner, ceil_div
+from metalrt._op import op
+from metalrt._plan.checks import per_item
+from metalrt._plan.declaration import Floats, SmallFloats, SmallInts
+from metalrt._plan.layout import Layout, ceil_div
+from metalrt._plan.planner import Planner
+from metalrt._types import A, Ints, Numbers
+from metalrt.ops._speculation import kernels
 from metalrt.ops._speculation.round import (
-    MAX_CANDIDATES,
-    SAMPLING,
     Draft,
     Verdict,
     check_count,
@@ -18,10 +19,8 @@ from metalrt.ops._speculation.round import (
     require_greedy,
 )
 
-_SEGMENT = 1024  # SEGMENT in shaders/speculation/params.h
 _SCAN_THREADS = 128
 _SCAN_GROUPS_PER_CORE = 32
-_WAVE_ROWS = 16  # WAVE_ROWS in shaders/speculation/accept_draw.h
 # Reading this much takes a few times as long as the two dispatches that another wave adds.
 _WAVE_BYTES = 24 << 20
 
@@ -32,82 +31,92 @@ def _waves(rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
     first = 0
     while first < rows:
         count = max(least, first + 1)
-        count = min(_WAVE_ROWS, count if rows - first - count >= least else rows - first)
+        count = min(kernels.WAVE_ROWS, count if rows - first - count >= least else rows - first)
         yield first, count
         first += count
 
 
-class _Accept(Op):
-    name = "accept"
-    arguments = (
-        Argument("target_logits"),
-        Argument("draft.tokens", INT32, Role.SMALL),
-        Argument("draft.candidates", INT32, Role.SMALL),
-        Argument("draft.probabilities", role=Role.SMALL),
-        *SAMPLING,
-        Argument("rows", INT32, Role.SMALL, optional=True),
+def _add_waves(p: Planner, whole: kernels.AcceptParams, logits: Layout) -> None:
+    lanes, rows, vocabulary = logits.shape
+    per_group = _SCAN_THREADS // 32
+    progress = None
+    for first, count in _waves(rows, lanes * vocabulary * logits.itemsize):
+        # With many lanes each SIMD group takes several segments, so ended lanes leave sooner.
+        most = ceil_div(_SCAN_GROUPS_PER_CORE * p.target.cores, lanes * count)
+        turns = ceil_div(whole.segments, per_group * most)
+        groups = ceil_div(whole.segments, per_group * max(turns, 1))
+        wave = whole._replace(first_row=first, wave_rows=count, scan_stride=groups * per_group)
+        summaries = p.scratch((lanes, count, whole.segments, 4), "uint32")
+        before, progress = progress, None
+        if first + count < rows:
+            progress = p.scratch((lanes, 2), "int32")
+            wave = wave._replace(keep=None, tokens=None, anchors=None)
+        grid, dtype = (groups, count, lanes), logits.dtype
+        kernels.accept_scan(
+            p, wave, grid, _SCAN_THREADS, T=dtype, progress=before, summaries=summaries
+        )
+        threads = 32 * kernels.WAVE_ROWS
+        kernels.accept_settle(
+            p, wave, lanes, threads, summaries=summaries, progress=before, progress_out=progress
+        )
+
+
+@op("accept", results=("keep", "tokens", "anchors"), frameworks=True)
+def _accept(
+    p: Planner,
+    target_logits: Floats,
+    drafted: Annotated[SmallInts, "draft.tokens"],
+    candidates: Annotated[SmallInts, "draft.candidates"],
+    probabilities: Annotated[SmallFloats, "draft.probabilities"],
+    temperature: SmallFloats | None,
+    uniforms: SmallFloats | None,
+    rows: SmallInts | None,
+) -> None:
+    lanes, length, vocabulary = check_logits(p, target_logits)
+    p.match(drafted, "L", length - 1)
+    *_, width = p.match(candidates, "L", length - 1, "C")
+    p.match(probabilities, "L", length - 1, "C")
+    check_count(candidates, "candidates a position", width, 1, kernels.MAX_CANDIDATES)
+    check_sampling(p, temperature, uniforms, lanes, length)
+    per_item(rows, lanes)
+    p.bound(rows, 1, length)
+    each = (lanes,), "int32"
+    keep, tokens, anchors = p.results(each, ((lanes, length), "int32"), each)
+
+    logits = p.dense_rows(target_logits)
+    params = kernels.AcceptParams(
+        logits=logits,
+        drafted=drafted,
+        candidates=candidates,
+        probabilities=probabilities,
+        temperature=temperature,
+        uniforms=uniforms,
+        rows=rows,
+        keep=keep,
+        tokens=tokens,
+        anchors=anchors,
+        lanes=lanes,
+        drafts=length - 1,
+        width=width,
+        vocabulary=vocabulary,
+        segments=ceil_div(vocabulary, kernels.SEGMENT),
+        wave_rows=length,
     )
-    results = ("keep", "tokens", "anchors")
-    cpu_kernel = "accept"
-    params = "AcceptParams"
-
-    def check(self, call: Call) -> tuple[Result, ...]:
-        lanes, rows, _ = check_logits(call, "target_logits")
-        call.match("draft.tokens", "L", rows - 1)
-        *_, width = call.match("draft.candidates", "L", rows - 1, "C")
-        call.match("draft.probabilities", "L", rows - 1, "C")
-        check_count(call, "draft.candidates", "candidates a position", width, 1, MAX_CANDIDATES)
-        check_sampling(call, lanes, rows)
-        call.per_item("rows", lanes)
-        call.bound("rows", 1, rows)
-        return Result((lanes,), "int32"), Result((lanes, rows), "int32"), Result((lanes,), "int32")
-
-    def bind(self, planner: Planner, call: Call) -> None:
-        call.logits = call.target_logits = planner.dense_rows(call.target_logits)
-        call.drafted = getattr(call, "draft.tokens")
-        call.candidates = getattr(call, "draft.candidates")
-        call.probabilities = getattr(call, "draft.probabilities")
-        call.lanes, call.drafts, call.width = call.candidates.shape
-        call.vocabulary = call.logits.shape[-1]
-        call.segments = ceil_div(call.vocabulary, _SEGMENT)
-        call.first_row, call.wave_rows, call.scan_stride = 0, call.drafts + 1, 0
-
-    def plan(self, planner: Planner, call: Call) -> None:
-        lanes, rows, dtype = call.lanes, call.drafts + 1, call.logits.dtype
-        per_group = _SCAN_THREADS // 32
-        progress = None
-        for first, count in _waves(rows, lanes * call.vocabulary * call.logits.itemsize):
-            # With many lanes each SIMD group takes several segments, so ended lanes leave sooner.
-            most = ceil_div(_SCAN_GROUPS_PER_CORE * planner.target.cores, lanes * count)
-            turns = ceil_div(call.segments, per_group * most)
-            groups = ceil_div(call.segments, per_group * max(turns, 1))
-            fields = call.fields(
-                first_row=first,
-                wave_rows=count,
-                scan_stride=groups * per_group,
-                summaries=planner.scratch((lanes, count, call.segments, 4), "uint32"),
-                progress=progress,
-                progress_out=None,
-            )
-            if first + count < rows:
-                progress = planner.scratch((lanes, 2), "int32")
-                fields.update(progress_out=progress, keep=None, tokens=None, anchors=None)
-            planner.dispatch("accept_scan", fields, (groups, count, lanes), _SCAN_THREADS, T=dtype)
-            planner.dispatch("accept_settle", fields, lanes, 32 * _WAVE_ROWS)
-
-
-_accept = Launcher(_Accept()).run
+    if p.target.is_cpu:
+        kernels.cpu_accept(p, params)
+    else:
+        _add_waves(p, params, logits)
 
 
 def accept(
-    target_logits: Any,
-    draft: Draft,
+    target_logits: A,
+    draft: Draft[A],
     *,
-    temperature: Any = None,
-    uniforms: Any = None,
-    rows: Any = None,
-    out: Any = None,
-) -> Verdict:
+    temperature: Numbers | None = None,
+    uniforms: Numbers | None = None,
+    rows: Ints | None = None,
+    out: Verdict[A] | tuple[A, A, A] | None = None,
+) -> Verdict[A]:
     """Keeps the drafts that the target agrees with, and adds one token of the target's own.
 
     `target_logits` is [L, R, vocabulary], and row p predicts draft p. Only a lane's first
@@ -129,6 +138,6 @@ def accept(
         rows,
     )
     if isinstance(out, Verdict):
-        _accept(arguments, (), (out.keep, out.tokens, out.anchors))
+        _accept.run(arguments, (), (out.keep, out.tokens, out.anchors))
         return out
-    return Verdict(*_accept(arguments, (), out))
+    return Verdict(*_accept.run(arguments, (), out))

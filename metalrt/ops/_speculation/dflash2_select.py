@@ -1,14 +1,13 @@
 """DFlash 2's selector: turns a block of independent logits into one coherent draft."""
 
-from typing import Any
-
-from metalrt._core.launcher import Launcher
-from metalrt._plan.call import Call
-from metalrt._plan.op import INT32, Argument, Op, Result, Role
-from metalrt._plan.planner import Planner, ceil_div
+from metalrt._op import op
+from metalrt._plan.checks import per_item, within
+from metalrt._plan.declaration import Floats, SmallFloats, SmallInts
+from metalrt._plan.layout import ceil_div
+from metalrt._plan.planner import Planner
+from metalrt._types import A, Array, Ints, Numbers
+from metalrt.ops._speculation import kernels
 from metalrt.ops._speculation.round import (
-    MAX_CANDIDATES,
-    SAMPLING,
     Draft,
     check_count,
     check_logits,
@@ -17,85 +16,95 @@ from metalrt.ops._speculation.round import (
 )
 from metalrt.ops._topk.plan import partial_topk
 
-MAX_RANK = 4096  # MAX_RANK in shaders/speculation/params.h
-_TILE = 4  # TILE in shaders/speculation/dflash2_select.metal
 _WALK_THREADS = 256
 
 
-class _Select(Op):
-    name = "dflash2_select"
-    arguments = (
-        Argument("logits"),
-        Argument("hidden"),
-        Argument("predecessor"),
-        Argument("successor"),
-        Argument("anchors", INT32, Role.SMALL),
-        *SAMPLING,
+@op(
+    "dflash2_select",
+    results=("tokens", "candidates", "probabilities", "confidence"),
+    frameworks=True,
+)
+def _select(
+    p: Planner,
+    logits: Floats,
+    hidden: Floats,
+    predecessor: Floats,
+    successor: Floats,
+    anchors: SmallInts,
+    temperature: SmallFloats | None,
+    uniforms: SmallFloats | None,
+    *,
+    candidates: int,
+) -> None:
+    lanes, rows, vocabulary = check_logits(p, logits)
+    *_, rank = p.match(hidden, "L", "R", "rank")
+    check_count(hidden, "columns (its rank)", rank, 0, kernels.MAX_RANK)
+    p.match(predecessor, "vocabulary", "rank")
+    p.match(successor, "vocabulary", "rank")
+    per_item(anchors, lanes)
+    p.bound(anchors, 0, vocabulary - 1)
+    drafts, width = rows - 1, within("candidates", candidates, 1, kernels.MAX_CANDIDATES)
+    check_sampling(p, temperature, uniforms, lanes, drafts)
+    path, lists = (lanes, drafts), (lanes, drafts, width)
+    results = p.results((path, "int32"), (lists, "int32"), (lists, "float32"), (path, "float32"))
+
+    logits = p.dense_rows(logits.narrow(1, 1, drafts))
+    params = kernels.SelectorParams(
+        logits=logits,
+        hidden=hidden.narrow(1, 1, drafts),
+        predecessor=predecessor,
+        successor=successor,
+        anchors=anchors,
+        temperature=temperature,
+        uniforms=uniforms,
+        tokens=results[0],
+        candidates=results[1],
+        probabilities=results[2],
+        confidence=results[3],
+        lanes=lanes,
+        drafts=drafts,
+        width=width,
+        vocabulary=vocabulary,
+        rank=rank if vocabulary else 0,
     )
-    options = ("candidates",)
-    # The result `candidates` takes the place of the option once `check` has read it.
-    results = ("tokens", "candidates", "probabilities", "confidence")
-    cpu_kernel = "dflash2_select"
-    params = "SelectorParams"
+    if p.target.is_cpu:
+        return kernels.cpu_dflash2_select(p, params)
 
-    def check(self, call: Call) -> tuple[Result, ...]:
-        lanes, rows, vocabulary = check_logits(call, "logits")
-        *_, rank = call.match("hidden", "L", "R", "rank")
-        check_count(call, "hidden", "columns (its rank)", rank, 0, MAX_RANK)
-        call.match("predecessor", "vocabulary", "rank")
-        call.match("successor", "vocabulary", "rank")
-        call.per_item("anchors", lanes)
-        call.bound("anchors", 0, vocabulary - 1)
-        check_sampling(call, lanes, rows - 1)
-        path = (lanes, rows - 1)
-        lists = (*path, call.integer("candidates", 1, MAX_CANDIDATES))
-        return (
-            Result(path, "int32"),
-            Result(lists, "int32"),
-            Result(lists, "float32"),
-            Result(path, "float32"),
-        )
-
-    def bind(self, planner: Planner, call: Call) -> None:
-        call.lanes, call.drafts, call.width = call.candidates.shape
-        call.logits = planner.dense_rows(call.logits.narrow(1, 1, call.drafts))
-        call.hidden = call.hidden.narrow(1, 1, call.drafts)
-        call.vocabulary = call.logits.shape[-1]
-        call.rank = call.hidden.shape[-1] if call.vocabulary else 0
-        call.parts = 0
-
-    def plan(self, planner: Planner, call: Call) -> None:
-        values, indices = partial_topk(planner, call.logits, call.width)
-        lists = call.candidates.shape
-        fields = call.fields(
-            partial_values=values,
-            partial_indices=indices,
-            parts=values.shape[2],
-            merged=planner.scratch(lists, "int32"),
-            choices=planner.scratch((*lists, 2), "int32"),
-            chances=planner.scratch((*lists, call.width), "float32"),
-        )
-        grid = (ceil_div(call.width, _TILE), call.drafts, call.lanes)
-        dtypes = {"H": call.hidden.dtype, "P": call.predecessor.dtype, "S": call.successor.dtype}
-        planner.dispatch("selector_edges", fields, grid, 32 * _TILE, **dtypes)
-        planner.dispatch("selector_walk", fields, call.lanes, _WALK_THREADS)
-
-
-_select = Launcher(_Select()).run
+    values, indices = partial_topk(p, logits, width)
+    params = params._replace(parts=values.shape[2])
+    merged, choices = p.scratch(lists, "int32"), p.scratch((*lists, 2), "int32")
+    chances = p.scratch((*lists, width), "float32")
+    kernels.selector_edges(
+        p,
+        params,
+        (ceil_div(width, kernels.TILE), drafts, lanes),
+        32 * kernels.TILE,
+        H=hidden.dtype,
+        P=predecessor.dtype,
+        S=successor.dtype,
+        partial_values=values,
+        partial_indices=indices,
+        merged=merged,
+        choices=choices,
+        chances=chances,
+    )
+    kernels.selector_walk(
+        p, params, lanes, _WALK_THREADS, merged=merged, choices=choices, chances=chances
+    )
 
 
 def dflash2_select(
-    logits: Any,
-    hidden: Any,
-    predecessor: Any,
-    successor: Any,
-    anchors: Any,
+    logits: A,
+    hidden: Array,
+    predecessor: Array,
+    successor: Array,
+    anchors: Ints,
     *,
-    temperature: Any = None,
-    uniforms: Any = None,
+    temperature: Numbers | None = None,
+    uniforms: Numbers | None = None,
     candidates: int = 16,
-    out: Any = None,
-) -> Draft:
+    out: Draft[A] | tuple[A, A, A, A] | None = None,
+) -> Draft[A]:
     """Drafts P = R - 1 tokens in each of L lanes, left to right from the lane's anchor.
 
     `logits` is [L, R, vocabulary] and `hidden` [L, R, rank]; row 0 of both is unused. Each position
@@ -110,6 +119,6 @@ def dflash2_select(
     arguments = (logits, hidden, predecessor, successor, anchors, temperature, uniforms)
     if isinstance(out, Draft):
         results = (out.tokens, out.candidates, out.probabilities, out.confidence)
-        _select(arguments, (candidates,), results)
+        _select.run(arguments, (candidates,), results)
         return out
-    return Draft(*_select(arguments, (candidates,), out))
+    return Draft(*_select.run(arguments, (candidates,), out))

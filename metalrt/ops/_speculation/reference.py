@@ -67,7 +67,7 @@ def dflash2_select(
     uniforms: Any = None,  # [L, P]
     candidates: int = 16,
     out: Any = None,
-) -> Draft:
+) -> Draft[np.ndarray]:
     """Walks each lane left to right, scoring a position's best tokens against the one before."""
     logits, hidden, predecessor, successor = map(
         np.asarray, (logits, hidden, predecessor, successor)
@@ -143,13 +143,13 @@ def verify_rows(
 
 def accept(
     target_logits: Any,  # [L, R, vocabulary]
-    draft: Draft,
+    draft: Draft[np.ndarray],
     *,
     temperature: Any = None,  # a number or [L]
     uniforms: Any = None,  # [L, R]
     rows: Any = None,  # [L]
     out: Any = None,
-) -> Verdict:
+) -> Verdict[np.ndarray]:
     """Rejection sampling, as in Leviathan et al. and Chen et al. (2023)."""
     logits, drafted, candidates = map(np.asarray, (target_logits, draft.tokens, draft.candidates))
     probabilities = _unit(draft.probabilities)

@@ -1,76 +1,74 @@
 """What the three ops of a speculative round share: their records, limits and sampling arguments."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic
 
 import numpy as np
 
-from metalrt._plan.call import Call
-from metalrt._plan.op import Argument, Role
+from metalrt._plan.checks import per_item, refuse
+from metalrt._plan.layout import Layout
+from metalrt._plan.planner import Planner
+from metalrt._types import A
+from metalrt.ops._speculation import kernels
 
 MAX_LANES = 4096
-MAX_ROWS = 64  # MAX_ROWS in shaders/speculation/params.h
-MAX_CANDIDATES = 32  # one for each lane of a SIMD group
 MAX_VOCABULARY = 2**30
 FLOAT32_MAX = 3.4028234663852886e38
 
-SAMPLING = (
-    Argument("temperature", role=Role.SMALL, optional=True),
-    Argument("uniforms", role=Role.SMALL, optional=True),
-)
-
 
 @dataclass(frozen=True, eq=False)
-class Draft:
+class Draft(Generic[A]):
     """P proposed tokens for each of L lanes, and the distributions that they were drawn from."""
 
-    tokens: Any
+    tokens: A
     """[L, P] int32; -1 from where a lane's draft ends."""
-    candidates: Any
+    candidates: A
     """[L, P, C] int32: the tokens that each position chose among; -1 is padding."""
-    probabilities: Any
+    probabilities: A
     """[L, P, C] float32: the chance that each candidate had; one-hot in a greedy lane."""
-    confidence: Any
+    confidence: A
     """[L, P] float32: the largest probability at temperature 1, for `verify_rows`."""
 
 
 @dataclass(frozen=True, eq=False)
-class Verdict:
+class Verdict(Generic[A]):
     """What a round emits in each of L lanes of R rows."""
 
-    keep: Any
+    keep: A
     """[L] int32: 1 + the accepted drafts, ready for `Batch`."""
-    tokens: Any
+    tokens: A
     """[L, R] int32: the `keep` new tokens, then -1."""
-    anchors: Any
+    anchors: A
     """[L] int32: the last new token, which the next round starts from."""
 
 
-def check_count(call: Call, name: str, what: str, count: int, low: int, high: int) -> None:
+def check_count(array: Layout, what: str, count: int, low: int, high: int) -> None:
     if not low <= count <= high:
-        call.refuse(name, f"have {low} to {high} {what}", count)
+        refuse(array, f"have {low} to {high} {what}", count)
 
 
-def check_logits(call: Call, name: str) -> tuple[int, int, int]:
+def check_logits(p: Planner, logits: Layout) -> tuple[int, int, int]:
     """Checks an [L, R, vocabulary] argument against the limits, and returns its shape."""
-    lanes, rows, vocabulary = call.match(name, "L", "R", "vocabulary")
-    check_count(call, name, "lanes", lanes, 0, MAX_LANES)
-    check_count(call, name, "rows a lane", rows, 1, MAX_ROWS)
-    check_count(call, name, "tokens in its vocabulary", vocabulary, 0, MAX_VOCABULARY)
+    lanes, rows, vocabulary = p.match(logits, "L", "R", "vocabulary")
+    check_count(logits, "lanes", lanes, 0, MAX_LANES)
+    check_count(logits, "rows a lane", rows, 1, kernels.MAX_ROWS)
+    check_count(logits, "tokens in its vocabulary", vocabulary, 0, MAX_VOCABULARY)
     return lanes, rows, vocabulary
 
 
-def check_sampling(call: Call, lanes: int, draws: int) -> None:
-    call.per_item("temperature", lanes)
-    call.match("uniforms", "L", draws)
-    call.bound("uniforms", 0.0, 1 - 2**-53, "be in [0, 1)")
-    if call.uniforms is None:
-        call.bound("temperature", 0.0, 0.0, "be 0 unless uniforms are given")
+def check_sampling(
+    p: Planner, temperature: Layout | None, uniforms: Layout | None, lanes: int, draws: int
+) -> None:
+    per_item(temperature, lanes)
+    p.match(uniforms, "L", draws)
+    p.bound(uniforms, 0.0, 1 - 2**-53, "be in [0, 1)")
+    if uniforms is None:
+        p.bound(temperature, 0.0, 0.0, "be 0 unless uniforms are given")
     else:
-        call.bound("temperature", 0.0, FLOAT32_MAX, "be finite and not negative")
+        p.bound(temperature, 0.0, FLOAT32_MAX, "be finite and not negative")
 
 
-def require_greedy(op: str, temperature: Any) -> None:
+def require_greedy(op: str, temperature: object) -> None:
     """For a call without uniforms: refuses an array that could ask for sampling.
 
     The plan's bounds see numbers and lists, but never an array's values.

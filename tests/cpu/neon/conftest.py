@@ -5,10 +5,10 @@ import pytest
 
 @pytest.fixture(scope="package")
 def _emulator():
-    """Gives the running host, or a new one if a test has crashed the last."""
-    from tests.cpu.neon.host import NeonHost
+    """Gives the running emulator, or a new one if a test has crashed the last."""
+    from tests.cpu.neon.emulator import Emulator
 
-    start = functools.cache(NeonHost)
+    start = functools.cache(Emulator)
 
     def current():
         if not start().running:
@@ -21,5 +21,11 @@ def _emulator():
 
 @pytest.fixture
 def put(_emulator):
-    """Here arrays go to the emulated CPU, and not to each device."""
-    return _emulator()
+    """Here arrays go to the CPU alone, and the emulator runs the ops' plans."""
+    import metalrt
+    from tests.support.arrays import Guarded
+
+    guarded = Guarded(metalrt.device("cpu"))
+    with _emulator().running_the_ops():
+        yield guarded
+    guarded.check()

@@ -7,7 +7,8 @@ from bridge.build import ROOT
 from metalrt import ops
 from metalrt._cases import all_cases, measure
 from tests.cpu.neon import toolchain
-from tests.cpu.neon.host import NeonHost
+from tests.cpu.neon.emulator import TARGET, Emulator
+from tests.shaders.simulator.instantiations import planned
 
 pytestmark = pytest.mark.linux
 
@@ -20,12 +21,14 @@ def test_the_doctors_cases(put, case):
 def test_every_kernel_runs_in_its_neon_build(tmp_path):
     """qemu logs the address of all code that it runs, and the linker's map says whose that is."""
     log = tmp_path / "qemu.log"
-    host = NeonHost("-d", "in_asm", "-D", log)
-    for case in {case.op: case for case in all_cases()}.values():
-        getattr(ops, case.op)(*host(case.args), **host(case.kwargs))
-    ops.topk(host(np.arange(40, dtype=np.float32)[::-1]), 3)  # staged by the copy kernel
-    host.close()
-    assert host.instruction_set == "neon"
+    emulator = Emulator("-d", "in_asm", "-D", log)
+    kinds = {frozenset(planned(case, TARGET)): case for case in all_cases()}
+    with emulator.running_the_ops():
+        for case in kinds.values():
+            case.run(np.asarray)
+        ops.topk(np.arange(40, dtype=np.float32)[::-1], 3)  # staged by the copy kernel
+    emulator.close()
+    assert emulator.instruction_set == "neon"
 
     addresses = re.findall(r"^0x([0-9a-f]+):", log.read_text(), re.MULTILINE)
     executed = np.array([int(address, 16) for address in addresses])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from metalrt import Batch, ops, reference
-from metalrt._cases import all_cases, arrays_in, map_arrays, relative_error
+from metalrt._cases import arrays_in, framework_cases, map_arrays, relative_error
 from metalrt.ops._gdn.inputs import Heads, layer_inputs, rule_inputs
 from tests.shaders.simulator.instantiations import METAL_TARGETS, planned
 
@@ -47,7 +47,7 @@ def without_slots(case):
 def distinct_cases():
     """One of the doctor's cases for each op, set of kernels, and set of optional arrays."""
     chosen = {}
-    for case in all_cases():
+    for case in framework_cases():
         names = frozenset(kernel.name for kernel in planned(case, METAL_TARGETS[0]))
         optional = frozenset(name for name, value in case.kwargs.items() if arrays_in(value))
         chosen[case.op, names, optional] = case

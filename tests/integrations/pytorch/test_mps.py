@@ -5,7 +5,7 @@ import pytest
 
 import metalrt
 from metalrt import ops
-from metalrt._cases import all_cases, measure
+from metalrt._cases import framework_cases, measure
 from tests.shaders.simulator import Library
 from tests.support.tensors import to_array, to_tensor
 
@@ -60,7 +60,7 @@ def host(make_host):
     return make_host()
 
 
-@pytest.mark.parametrize("case", list(all_cases()), ids=str)
+@pytest.mark.parametrize("case", list(framework_cases()), ids=str)
 def test_every_case_matches_the_reference(host, case):
     assert measure(case, lambda array: to_tensor(array, "cpu"), to_array) <= case.tolerance
     assert host._functions

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from metalrt import Batch, Device, ops, reference
-from metalrt._cases import all_cases, measure
+from metalrt._cases import framework_cases, measure
 from metalrt._plan.host import host_of
 from tests.support.arrays import assert_close
 from tests.support.tensors import to_array, to_tensor
@@ -27,7 +27,7 @@ def assert_gates(results, inputs):
 
 @functools.cache
 def cases():
-    return tuple(all_cases())
+    return tuple(framework_cases())
 
 
 @pytest.mark.parametrize("op", [name for name in ops.__all__ if name.islower()])

@@ -5,14 +5,12 @@ import pytest
 
 import metalrt
 from metalrt import Batch, ops, reference
-from metalrt._plan.op import make_plan
 from metalrt._plan.plan import Target
-from metalrt._plan.tensor import Tensor
-from metalrt.ops._gdn.delta_rule import _DeltaRule
 from metalrt.ops._gdn.inputs import Heads, rule_inputs
 from tests.metal import standin
 from tests.ops.gdn.support import Problem
 from tests.support.arrays import Guarded, assert_close, assert_same_bits, cast
+from tests.support.plans import plan_of, scratch_bytes
 
 NARROW = Heads(1, 2, 40, 18)
 
@@ -102,16 +100,14 @@ def test_float16_inputs_with_intermediates_out_of_its_range(put, rng, state_size
 
 @pytest.mark.parametrize("kind", ["metal", "cuda"])
 def test_scratch_grows_with_the_tokens_not_with_the_sequences(rng, kind):
-    target = Target(kind, 32, has_matrix=True, has_bfloat=True)
+    target = Target(kind, 32, has_matrix=True)
 
     def bytes_per_token(decodes):
         offsets = np.cumsum([0, 512] + [1] * decodes, dtype=np.int32)
         arrays = rule_inputs(rng, (1, offsets[-1]), NARROW, "bfloat16", slots=decodes + 1)
-        tensors = [Tensor.packed("x", i, x.shape, x.dtype.name) for i, x in enumerate(arrays)]
-        tensors += [None, Tensor.packed("offsets", 7, offsets.shape, "int32"), *[None] * 5]
-        options = (None, True, "grouped", "auto", True, None)
-        plan = make_plan(_DeltaRule(), target, tensors, options)
-        return sum(tensor.size * tensor.itemsize for tensor in plan.scratch) / offsets[-1]
+        batch = metalrt.Batch(offsets=offsets)
+        plan = plan_of(target, ops.gated_delta_rule, *arrays, qk_l2norm=True, batch=batch)
+        return scratch_bytes(plan) / offsets[-1]
 
     # A record for each decode step would make it 16 times as much.
     assert 0 < bytes_per_token(512) <= 3 * bytes_per_token(0)

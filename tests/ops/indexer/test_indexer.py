@@ -3,14 +3,12 @@ import pytest
 
 import metalrt
 from metalrt import ops, reference
-from metalrt._plan.op import make_plan
 from metalrt._plan.plan import Target
-from metalrt._plan.tensor import Tensor
 from metalrt.ops._indexer import plan as planning
-from metalrt.ops._indexer.op import _Indexer
 from tests.metal import standin
 from tests.support.arrays import FLOATS, assert_close, assert_same_bits, cast, get, normal
 from tests.support.layouts import garbage, relaid
+from tests.support.plans import packed, plan_of, scratch_bytes
 
 INF, NAN = np.inf, np.nan
 
@@ -84,7 +82,7 @@ def test_the_causal_rule(put, rng, ratio, start_pos):
 @pytest.mark.parametrize(("heads", "dim"), [(33, 128), (18, 21), (34, 160)])
 def test_simd_groups_that_hold_more_keys(put, rng, monkeypatch, heads, dim):
     """Tensor cores take these shapes of the kernel, which no Apple GPU does."""
-    monkeypatch.setattr(planning, "_packs_factors", lambda target, dtype: True)
+    monkeypatch.setattr(Target, "tensor_cores", True)
     q, keys, weights = whole(rng, 2, 3, 301, heads, dim)
     check(put, (q, keys, weights))
     table = np.array([[6, 0, 99, 3, 1, 2, 13], [5, 4, 7, -1, 8, 9, 10]], np.int32)
@@ -173,11 +171,9 @@ def test_tiles_of_queries_and_of_sequences_share_scratch(put, rng, monkeypatch, 
 @pytest.mark.parametrize("kind", ["metal", "cuda"])
 @pytest.mark.parametrize(("batch", "length"), [(1, 65536), (4, 65536), (1, 2**20)])
 def test_gpu_scratch_is_bounded(kind, batch, length):
-    named = zip(("q", "keys", "weights"), shapes(batch, 2048, length, 64, 128), strict=True)
-    tensors = [Tensor.packed(name, i, shape, "bfloat16") for i, (name, shape) in enumerate(named)]
-    op, target = _Indexer("indexer_topk", selecting=True), Target(kind, 132, True, True)
-    plan = make_plan(op, target, [*tensors, None, None, None], (1, 2048, 0))
-    assert 0 < sum(array.size * array.itemsize for array in plan.scratch) < 256 << 20
+    arrays = (packed(*shape) for shape in shapes(batch, 2048, length, 64, 128))
+    plan = plan_of(Target(kind, 132, True), ops.indexer_topk, *arrays, k=2048)
+    assert 0 < scratch_bytes(plan) < 256 << 20
 
 
 def test_cpu_scratch_is_bounded_over_many_tiles(rng):

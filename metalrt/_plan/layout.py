@@ -1,9 +1,15 @@
 """What a planner knows about an array: its layout, never its contents or its address."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
-from metalrt._dtypes import CODES, SIZES
+import numpy as np
+
+from metalrt._dtypes import CODES, SIZES, name_of
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
 
 
 def packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
@@ -15,7 +21,14 @@ def packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-class Tensor(NamedTuple):
+@runtime_checkable
+class _Strided(Protocol):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[np.generic]
+
+
+class Layout(NamedTuple):
     """A view of one of a plan's arrays. An axis of length 1 always has stride 0."""
 
     name: str
@@ -28,8 +41,19 @@ class Tensor(NamedTuple):
     offset: int = 0  # bytes from the array's first element to this view's
 
     @classmethod
-    def packed(cls, name: str, slot: int, shape: tuple[int, ...], dtype: str) -> "Tensor":
+    def packed(cls, name: str, slot: int, shape: tuple[int, ...], dtype: str) -> "Layout":
         return cls(name, slot, shape, packed_strides(shape, SIZES[dtype]), dtype)
+
+    @classmethod
+    def of(cls, name: str, slot: int, array: object) -> "Layout":
+        """Of another Layout, a NumPy array, or a Buffer, which is taken to be aligned."""
+        if isinstance(array, Layout):
+            return array._replace(name=name, slot=slot)
+        if not isinstance(array, _Strided):
+            raise TypeError(f"{name} must be an array, got {type(array).__name__}")
+        start = array.ctypes.data % 16 if isinstance(array, np.ndarray) else 0
+        whole = cls(name, slot, (), (), name_of(array.dtype), start)
+        return whole._viewed(list(array.shape), list(array.strides))
 
     @property
     def ndim(self) -> int:
@@ -81,22 +105,16 @@ class Tensor(NamedTuple):
         """The fields of `struct Operand`."""
         return (*self.strides, *(0,) * (4 - len(self.shape)), CODES[self.dtype], 1, self.aligned)
 
-    def _viewed(self, shape: list[int], strides: list[int], shift: int = 0) -> "Tensor":
+    def _viewed(self, shape: list[int], strides: list[int], shift: int = 0) -> "Layout":
         kept = tuple([s if n > 1 else 0 for n, s in zip(shape, strides, strict=True)])
         return self._replace(shape=tuple(shape), byte_strides=kept, offset=self.offset + shift)
 
-    def narrow(self, axis: int, start: int, length: int) -> "Tensor":
+    def narrow(self, axis: int, start: int, length: int) -> "Layout":
         shape = list(self.shape)
         shape[axis] = length
         return self._viewed(shape, list(self.byte_strides), start * self.byte_strides[axis])
 
-    def swapaxes(self, first: int, second: int) -> "Tensor":
-        shape, strides = list(self.shape), list(self.byte_strides)
-        shape[first], shape[second] = shape[second], shape[first]
-        strides[first], strides[second] = strides[second], strides[first]
-        return self._viewed(shape, strides)
-
-    def split(self, axis: int, outer: int, inner: int) -> "Tensor":
+    def split(self, axis: int, outer: int, inner: int) -> "Layout":
         """One axis as two."""
         axis %= self.ndim
         shape, strides = list(self.shape), list(self.byte_strides)
@@ -104,7 +122,7 @@ class Tensor(NamedTuple):
         strides.insert(axis, strides[axis] * inner)
         return self._viewed(shape, strides)
 
-    def merged(self, axes: int) -> "Tensor | None":
+    def merged(self, axes: int) -> "Layout | None":
         """The first `axes` axes (perhaps none) as one, if a single stride can step through them."""
         count, step = 1, 0
         for axis in reversed(range(axes)):
@@ -115,4 +133,10 @@ class Tensor(NamedTuple):
                 return None
             count *= length
         shape, strides = (count, *self.shape[axes:]), (step, *self.byte_strides[axes:])
-        return Tensor(self.name, self.slot, shape, strides, *self[4:])
+        return Layout(self.name, self.slot, shape, strides, *self[4:])
+
+
+def given(array: Layout | None) -> Layout:
+    """A struct's array that the op always sets."""
+    assert array is not None
+    return array

@@ -1,44 +1,24 @@
-"""A host whose plans run in the emulated process: runner.c describes what passes between them."""
+"""Runs the ops' plans in an emulated process: runner.c describes what passes between them."""
 
 import os
 import struct
 import subprocess
+from unittest import mock
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+import metalrt
 from metalrt import _dtypes
-from metalrt._cases import map_arrays
-from metalrt._plan.host import Host
+from metalrt._core.launcher import Launcher
+from metalrt._core.values import Values
+from metalrt._op import Op
 from metalrt._plan.plan import Target
 from tests.cpu.neon.toolchain import emulator_command
 
 POISON = b"\xff"  # NaN in every float type, and -1 as an index
 THREADS = 3
-
-
-class Remote:
-    """A NumPy array that ops hand to a NeonHost. It has as much of a Buffer as op tests use."""
-
-    def __init__(self, host, array):
-        self._metalrt_host = host
-        self.array = array
-        self.shape, self.dtype, self.strides = array.shape, array.dtype, array.strides
-
-    def __array__(self, dtype=None, copy=None):
-        return np.array(self.array, dtype, copy=copy)
-
-    def __getitem__(self, index):
-        return Remote(self._metalrt_host, np.asarray(self.array[index]))
-
-    def reshape(self, *shape):
-        return Remote(self._metalrt_host, self.array.reshape(*shape))
-
-    def swapaxes(self, first, second):
-        return Remote(self._metalrt_host, self.array.swapaxes(first, second))
-
-    def copy_from(self, data):
-        self.array[...] = np.asarray(data)
+TARGET = Target("cpu", THREADS, has_matrix=False)
 
 
 class Image:
@@ -55,12 +35,6 @@ class Image:
         array = self.array
         strides = array.strides if array.size else None
         return np.ndarray(array.shape, array.dtype, data, self.start + shift, strides)
-
-    def to_array(self):
-        memory = np.empty(len(self.data) + 16, np.uint8)
-        copy = self._elements(memory, (self.misalignment - memory.ctypes.data) % 16)
-        copy[...] = self.array
-        return copy
 
     def update(self, data, written):
         if written:
@@ -87,9 +61,21 @@ def encode_dispatch(dispatch, images):
     return request
 
 
-class NeonHost(Host):
-    target = Target("cpu", THREADS, has_matrix=False, has_bfloat=True)
+def poisoned(layout):
+    array = np.empty(layout.shape, _dtypes.to_numpy(layout.dtype))
+    array.reshape(-1).view(np.uint8)[...] = ord(POISON)
+    return array
 
+
+def host_view(array, list_dtype):
+    if isinstance(array, metalrt.Buffer):
+        return array._host_view()
+    if array is None or isinstance(array, np.ndarray):
+        return array
+    return (array if isinstance(array, Values) else Values("", array, list_dtype)).array
+
+
+class Emulator:
     def __init__(self, *emulator_options):
         environment = {**os.environ, "METALRT_NUM_THREADS": str(THREADS), "METALRT_ISA": ""}
         command = emulator_command(*emulator_options)
@@ -104,29 +90,27 @@ class NeonHost(Host):
     def close(self):
         self._process.communicate()
 
-    def __call__(self, value):
-        """Copies arrays, nested or not, as the `put` fixture does."""
-        return map_arrays(lambda array: Remote(self, Image(array).to_array()), value)
+    def running_the_ops(self):
+        return mock.patch.object(Op, "run", lambda *call: self._run(*call))
 
-    def poisoned(self, shape, dtype="float32"):
-        array = np.empty(shape, _dtypes.to_numpy(dtype))
-        array.reshape(-1).view(np.uint8)[...] = ord(POISON)
-        return Remote(self, array)
+    def _run(self, op, arrays, options, out):
+        cpu = metalrt.device("cpu")
+        with cpu.capture():  # which makes the checks of each call, and runs nothing
+            Launcher.run(op, arrays, options, out)
+        slots = [*arrays, *op.outs(out)]
+        views = [host_view(*pair) for pair in zip(slots, op.list_dtypes, strict=True)]
+        outs = views[len(arrays) :]
+        plan = op.plan(TARGET, views[: len(arrays)], options, outs if outs[1:] else outs[0])
+        for result in plan.results:
+            if result and views[result.slot] is None:
+                made = poisoned(result)
+                slots[result.slot] = made if isinstance(arrays[0], np.ndarray) else cpu.wrap(made)
+                views[result.slot] = made
+        self._launch(plan, [*views, *map(poisoned, plan.scratch)])
+        return tuple(slots[len(arrays) :]) if outs[1:] else slots[-1]
 
-    def describe(self, remote):
-        array = remote.array
-        strides = [stride // array.itemsize for stride in array.strides]
-        return array.ctypes.data, array.shape, strides, _dtypes.name_of(array.dtype)
-
-    def empty(self, shape, dtype):
-        return self.poisoned(shape, dtype)
-
-    def upload(self, values):
-        return self(values)
-
-    def launch(self, plan, arrays):
-        arrays = [*arrays, *(self.empty(tensor.shape, tensor.dtype) for tensor in plan.scratch)]
-        images = [Image(np.empty(0) if remote is None else remote.array) for remote in arrays]
+    def _launch(self, plan, arrays):
+        images = [Image(np.empty(0) if array is None else array) for array in arrays]
         request = [numbers(len(images))]
         request += [numbers(image.misalignment) + text(image.data) for image in images]
         request += [numbers(len(plan.dispatches))]

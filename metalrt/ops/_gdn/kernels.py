@@ -1,0 +1,328 @@
+"""Written by scripts/kernels from the sources of family `gdn`. Do not edit it."""
+# fmt: off
+
+from typing import Final, NamedTuple
+
+from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.layout import Layout
+from metalrt.ops._shared.kernels import BatchParams
+
+AHEAD: Final = 8
+BY_CHANNEL: Final = 1
+BY_INPUT: Final = 2
+CHUNK: Final = 32
+CHUNK_THREADS: Final = 128
+CHUNK_VECTORS: Final = 4
+GRID_ROWS: Final = 32768
+SCATTERED: Final = 0
+SIDE: Final = 32
+SPAN: Final = 128
+TAPS: Final = 4
+TEAMS: Final = 16
+THREADS: Final = 128
+TILE: Final = 16
+
+class GatingParams(NamedTuple):
+    a: Layout | None = None
+    b: Layout | None = None
+    decay: Layout | None = None
+    dt_bias: Layout | None = None
+    g: Layout | None = None
+    beta: Layout | None = None
+    rows: int = 0
+    heads: int = 0
+    decay_is_log: int = 0
+    log_decay: int = 0
+
+class ConvParams(NamedTuple):
+    batch: BatchParams = BatchParams()
+    channels: int = 0
+    width: int = 0
+    history: int = 0
+    silu: int = 0
+    in_place: int = 0
+    outputs: int = 0
+    x: Layout | None = None
+    y: Layout | None = None
+    weight: Layout | None = None
+    bias: Layout | None = None
+    state: Layout | None = None
+    state_out: Layout | None = None
+
+class DeltaRuleParams(NamedTuple):
+    batch: BatchParams = BatchParams()
+    key_heads: int = 0
+    value_heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+    scale: float = 0
+    qk_l2norm: int = 0
+    tiled: int = 0
+    in_place: int = 0
+    outputs: int = 0
+    method: int = 0
+    chunked_from: int = 0
+    q: Layout | None = None
+    k: Layout | None = None
+    v: Layout | None = None
+    o: Layout | None = None
+    g: Layout | None = None
+    beta: Layout | None = None
+    state: Layout | None = None
+    state_out: Layout | None = None
+
+class LayerParams(NamedTuple):
+    batch: BatchParams = BatchParams()
+    key_heads: int = 0
+    value_heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+    channels: int = 0
+    width: int = 0
+    history: int = 0
+    scale: float = 0
+    eps: float = 0
+    tiled: int = 0
+    in_place: int = 0
+    conv_in_place: int = 0
+    outputs: int = 0
+    chunked_from: int = 0
+    qkv: Layout | None = None
+    z: Layout | None = None
+    y: Layout | None = None
+    a: Layout | None = None
+    b: Layout | None = None
+    conv: Layout | None = None
+    a_log: Layout | None = None
+    dt_bias: Layout | None = None
+    norm: Layout | None = None
+    conv_state: Layout | None = None
+    conv_state_out: Layout | None = None
+    state: Layout | None = None
+    state_out: Layout | None = None
+
+class TokenRuns(NamedTuple):
+    shift: int = 0
+    per_sequence: int = 0
+
+class ConvRunParams(NamedTuple):
+    runs: TokenRuns = TokenRuns()
+    only_from: int = 0
+    state_form: int = 0
+    state_out_form: int = 0
+    conv: ConvParams = ConvParams()
+
+class LayerFinishParams(NamedTuple):
+    norm_groups: int = 0
+    spread_shift: int = 0
+    runs: TokenRuns = TokenRuns()
+    value_heads: int = 0
+    value_dim: int = 0
+    chunked_from: int = 0
+    state_form: int = 0
+    eps: float = 0
+    inverse_dim: float = 0
+    conv: ConvParams = ConvParams()
+    z: Layout | None = None
+    y: Layout | None = None
+    norm: Layout | None = None
+
+class DeltaStepParams(NamedTuple):
+    group_size: int = 0
+    slice_shift: int = 0
+    loads_vectors: int = 0
+    stores_vectors: int = 0
+    state_form: int = 0
+    rule: DeltaRuleParams = DeltaRuleParams()
+    conv: ConvParams = ConvParams()
+    a_log: Layout | None = None
+    dt_bias: Layout | None = None
+
+class DeltaChunkParams(NamedTuple):
+    rule: DeltaRuleParams = DeltaRuleParams()
+    queries: Layout | None = None
+    keys: Layout | None = None
+    converts: int = 0
+    spare: int = 0
+    spacing: int = 0
+
+class TokenSteps(NamedTuple):
+    token: int = 0
+    head: int = 0
+
+class DeltaDecodeParams(NamedTuple):
+    slot_step: int = 0
+    head_step: int = 0
+    slice_shift: int = 0
+    in_place: int = 0
+    batch: BatchParams = BatchParams()
+    head_inverse: int = 0
+    tiled: int = 0
+    key_heads: int = 0
+    value_dim: int = 0
+    qk_l2norm: int = 0
+    outputs: int = 0
+    scale: float = 0
+    g_dtype: int = 0
+    beta_dtype: int = 0
+    inputs: tuple[TokenSteps, ...] = (TokenSteps(),) * 3
+    g_steps: TokenSteps = TokenSteps()
+    beta_steps: TokenSteps = TokenSteps()
+    o_steps: TokenSteps = TokenSteps()
+    state_form: int = 0
+    conv_slot_step: int = 0
+    conv_channel_step: int = 0
+    conv_past_step: int = 0
+    history: int = 0
+    a_log_step: int = 0
+    a_log_dtype: int = 0
+    dt_bias_step: int = 0
+    dt_bias_dtype: int = 0
+    key_dim: int = 0
+    line: int = 0
+    dtypes: tuple[int, ...] = ()
+    whole_vectors: int = 0
+    width: int = 0
+    weight_channel_step: int = 0
+    tap_step: int = 0
+    weight_dtype: int = 0
+    conv_dtype: int = 0
+
+class ConvDecodeParams(NamedTuple):
+    slot_step: int = 0
+    channel_step: int = 0
+    past_step: int = 0
+    history: int = 0
+    state_form: int = 0
+    in_place: int = 0
+    channels: int = 0
+    x_step: int = 0
+    y_step: int = 0
+    silu: int = 0
+    outputs: int = 0
+    has_bias: int = 0
+    bias_step: int = 0
+    bias_dtype: int = 0
+    batch: BatchParams = BatchParams()
+
+class FinishDecodeParams(NamedTuple):
+    norm_groups: int = 0
+    value_heads: int = 0
+    value_dim: int = 0
+    eps: float = 0
+    inverse_dim: float = 0
+    z_steps: TokenSteps = TokenSteps()
+    y_steps: TokenSteps = TokenSteps()
+    conv: ConvDecodeParams = ConvDecodeParams()
+
+def conv_rows(p: Dispatches, params: ConvRunParams, groups: Grid, threads: int, *, Type: int | str,
+        Out: int | str, Silu: bool, advanced: Layout | None) -> None:
+    pointers = [params.conv.x, params.conv.weight, params.conv.bias, params.conv.state, advanced,
+        params.conv.batch.offsets, params.conv.batch.lengths, params.conv.batch.slots,
+        params.conv.batch.fresh, params.conv.batch.keep, params.conv.y]
+    p.launch("conv_rows", [Type, Out, Silu], params, pointers, groups, threads)
+
+def conv_tiles(p: Dispatches, params: ConvRunParams, groups: Grid, threads: int, *, Type: int | str,
+        Out: int | str, Silu: bool, advanced: Layout | None) -> None:
+    pointers = [params.conv.x, params.conv.weight, params.conv.bias, params.conv.state, advanced,
+        params.conv.batch.offsets, params.conv.batch.lengths, params.conv.batch.slots,
+        params.conv.batch.fresh, params.conv.batch.keep, params.conv.y]
+    p.launch("conv_tiles", [Type, Out, Silu], params, pointers, groups, threads)
+
+def conv_decode(p: Dispatches, params: ConvDecodeParams, groups: Grid, threads: int, *,
+        Type: int | str, Whole: bool, x: Layout | None, state: Layout | None,
+        state_out: Layout | None, weight: Layout | None, y: Layout | None,
+        bias: Layout | None) -> None:
+    pointers = [x, state, state_out, weight, y, bias, params.batch.offsets, params.batch.lengths,
+        params.batch.slots, params.batch.fresh, params.batch.keep]
+    p.launch("conv_decode", [Type, Whole], params, pointers, groups, threads)
+
+def finish_decode(p: Dispatches, params: FinishDecodeParams, groups: Grid, threads: int, *,
+        Type: int | str, Whole: bool, o: Layout | None, z: Layout | None, norm: Layout | None,
+        y: Layout | None, x: Layout | None, state: Layout | None, state_out: Layout | None) -> None:
+    pointers = [o, z, norm, y, x, state, state_out, params.conv.batch.offsets,
+        params.conv.batch.lengths, params.conv.batch.slots, params.conv.batch.fresh,
+        params.conv.batch.keep]
+    p.launch("finish_decode", [Type, Whole], params, pointers, groups, threads)
+
+def conv_lanes(p: Dispatches, params: ConvRunParams, groups: Grid, threads: int, *, Type: int | str,
+        Out: int | str, Silu: bool, advanced: Layout | None) -> None:
+    pointers = [params.conv.x, params.conv.weight, params.conv.bias, params.conv.state, advanced,
+        params.conv.batch.offsets, params.conv.batch.lengths, params.conv.batch.slots,
+        params.conv.batch.fresh, params.conv.batch.keep, params.conv.y]
+    p.launch("conv_lanes", [Type, Out, Silu], params, pointers, groups, threads)
+
+def delta_decode(p: Dispatches, params: DeltaDecodeParams, groups: Grid, threads: int, *,
+        Type: int | str, Keys: int | str, Line: int | str, Columns: int | str, AlongK: bool,
+        Fused: bool, Whole: bool, state: Layout | None, state_out: Layout | None, q: Layout | None,
+        k: Layout | None, v: Layout | None, g: Layout | None, beta: Layout | None, o: Layout | None,
+        weight: Layout | None, conv_state: Layout | None, a_log: Layout | None,
+        dt_bias: Layout | None) -> None:
+    pointers = [state, state_out, q, k, v, g, beta, o, weight, conv_state, a_log, dt_bias,
+        params.batch.offsets, params.batch.lengths, params.batch.slots, params.batch.fresh,
+        params.batch.keep]
+    p.launch("delta_decode", [Type, Keys, Line, Columns, AlongK, Fused, Whole],
+        params, pointers, groups, threads)
+
+def delta_prepare(p: Dispatches, params: DeltaChunkParams, groups: Grid, threads: int, *,
+        Factor: str, Width: int | str, Matrix: bool, q_copy: Layout | None, k_copy: Layout | None,
+        mixes: Layout | None, vectors: Layout | None) -> None:
+    pointers = [params.rule.q, params.rule.k, params.rule.g, params.rule.beta,
+        params.rule.batch.offsets, params.rule.batch.lengths, params.rule.batch.slots,
+        params.rule.batch.fresh, params.rule.batch.keep, q_copy, k_copy, mixes, vectors]
+    p.launch("delta_prepare", [Factor, Width, Matrix], params, pointers, groups, threads)
+
+def delta_scan(p: Dispatches, params: DeltaChunkParams, groups: Grid, threads: int, *, T: str,
+        Factor: str, Width: int | str, Step: int | str, Matrix: bool, Ahead: bool, Paired: bool,
+        mixes: Layout | None, vectors: Layout | None) -> None:
+    pointers = [params.queries, params.keys, params.rule.v, params.rule.state,
+        params.rule.batch.offsets, params.rule.batch.lengths, params.rule.batch.slots,
+        params.rule.batch.fresh, params.rule.batch.keep, mixes, vectors, params.rule.state_out,
+        params.rule.o]
+    p.launch("delta_scan", [T, Factor, Width, Step, Matrix, Ahead, Paired],
+        params, pointers, groups, threads)
+
+def delta_steps(p: Dispatches, params: DeltaStepParams, groups: Grid, threads: int, *,
+        Type: int | str, Keys: int | str, Line: int | str, Columns: int | str, Tokens: int | str,
+        AlongK: bool, Fused: bool, q_from: Layout | None, k_from: Layout | None,
+        v_from: Layout | None, conv_state: Layout | None) -> None:
+    pointers = [q_from, k_from, v_from, params.rule.g, params.rule.beta, params.rule.state,
+        params.rule.state_out, params.conv.weight, conv_state, params.a_log, params.dt_bias,
+        params.rule.batch.offsets, params.rule.batch.lengths, params.rule.batch.slots,
+        params.rule.batch.fresh, params.rule.batch.keep, params.rule.o]
+    p.launch("delta_steps", [Type, Keys, Line, Columns, Tokens, AlongK, Fused],
+        params, pointers, groups, threads)
+
+def gdn_finish(p: Dispatches, params: LayerFinishParams, groups: Grid, threads: int, *,
+        Type: int | str, Tokens: int | str, stepped: Layout | None, chunked: Layout | None) -> None:
+    pointers = [stepped, chunked, params.z, params.norm, params.y, params.conv.x, params.conv.state,
+        params.conv.state_out, params.conv.batch.offsets, params.conv.batch.lengths,
+        params.conv.batch.slots, params.conv.batch.fresh, params.conv.batch.keep]
+    p.launch("gdn_finish", [Type, Tokens], params, pointers, groups, threads)
+
+def gdn_gating(p: Dispatches, params: GatingParams, groups: Grid, threads: int) -> None:
+    pointers = [params.a, params.b, params.decay, params.dt_bias, params.g, params.beta]
+    p.launch("gdn_gating", [], params, pointers, groups, threads)
+
+def cpu_causal_conv1d(p: Dispatches, params: ConvParams) -> None:
+    pointers = [params.x, params.weight, params.bias, params.state, params.state_out,
+        params.batch.offsets, params.batch.lengths, params.batch.slots, params.batch.fresh,
+        params.batch.keep, params.y]
+    p.call("causal_conv1d", params, pointers, [4, 10])
+
+def cpu_gated_delta_rule(p: Dispatches, params: DeltaRuleParams) -> None:
+    pointers = [params.q, params.k, params.v, params.g, params.beta, params.state, params.state_out,
+        params.batch.offsets, params.batch.lengths, params.batch.slots, params.batch.fresh,
+        params.batch.keep, params.o]
+    p.call("gated_delta_rule", params, pointers, [6, 12])
+
+def cpu_gdn_gating(p: Dispatches, params: GatingParams) -> None:
+    pointers = [params.a, params.b, params.decay, params.dt_bias, params.g, params.beta]
+    p.call("gdn_gating", params, pointers, [4, 5])
+
+def cpu_gdn_layer(p: Dispatches, params: LayerParams) -> None:
+    pointers = [params.qkv, params.z, params.a, params.b, params.conv, params.a_log, params.dt_bias,
+        params.norm, params.conv_state, params.conv_state_out, params.state, params.state_out,
+        params.batch.offsets, params.batch.lengths, params.batch.slots, params.batch.fresh,
+        params.batch.keep, params.y]
+    p.call("gdn_layer", params, pointers, [9, 11, 17])

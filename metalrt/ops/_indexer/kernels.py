@@ -1,0 +1,50 @@
+"""Written by scripts/kernels from the sources of family `indexer`. Do not edit it."""
+# fmt: off
+
+from typing import Final, NamedTuple
+
+from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.layout import Layout
+
+MOST_SIMDS: Final = 8
+TILE: Final = 16
+
+class IndexerParams(NamedTuple):
+    q: Layout | None = None
+    keys: Layout | None = None
+    weights: Layout | None = None
+    start_pos: Layout | None = None
+    page_table: Layout | None = None
+    result: Layout | None = None
+    batch: int = 0
+    queries: int = 0
+    heads: int = 0
+    dim: int = 0
+    length: int = 0
+    pool: int = 0
+    page_size: int = 0
+    ratio: int = 0
+    selecting: int = 0
+    k: int = 0
+    offset: int = 0
+    first_query: int = 0
+    group_queries: int = 0
+    key_groups: int = 0
+
+def indexer_scores(p: Dispatches, params: IndexerParams, groups: Grid, threads: int, *, T: str,
+        Matrix: bool, Steps: int | str, KeyTiles: int | str, Direct: bool,
+        Threads: int | str) -> None:
+    pointers = [params.q, params.keys, params.weights, params.start_pos, params.page_table,
+        params.result]
+    p.launch("indexer_scores", [T, Matrix, Steps, KeyTiles, Direct, Threads],
+        params, pointers, groups, threads)
+
+def indexer_scores_plain(p: Dispatches, params: IndexerParams, groups: Grid, threads: int) -> None:
+    pointers = [params.q, params.keys, params.weights, params.start_pos, params.page_table,
+        params.result]
+    p.launch("indexer_scores_plain", [], params, pointers, groups, threads)
+
+def cpu_indexer(p: Dispatches, params: IndexerParams) -> None:
+    pointers = [params.q, params.keys, params.weights, params.start_pos, params.page_table,
+        params.result]
+    p.call("indexer", params, pointers, [5])

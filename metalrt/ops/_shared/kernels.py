@@ -1,0 +1,20 @@
+"""Written by scripts/kernels from the sources of family `common`. Do not edit it."""
+# ruff: noqa: F401, I001
+# fmt: off
+
+from typing import Final, NamedTuple
+
+from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.layout import Layout
+
+class BatchParams(NamedTuple):
+    offsets: Layout | None = None
+    lengths: Layout | None = None
+    slots: Layout | None = None
+    fresh: Layout | None = None
+    keep: Layout | None = None
+    sequences: int = 0
+    tokens: int = 0
+    max_tokens: int = 0
+    pool: int = 0
+    all_fresh: int = 0
