@@ -25,7 +25,7 @@ cdef extern from "numpy/arrayobject.h":
     int PyArray_SetBaseObject(cnp.ndarray, object) except -1
 
 cdef int64_t _NOWHERE = <int64_t>1 << 60
-cdef dict _UNSIGNED = {size: np.dtype(f"u{size}") for size in _dtypes.SIZES.values()}
+cdef dict _UNSIGNED = {1: np.dtype("u1"), 2: np.dtype("u2"), 4: np.dtype("u4"), 8: np.dtype("i8")}
 
 
 cdef Buffer viewing(Queue queue, Memory memory, const View *layout, int64_t offset):

@@ -1,5 +1,4 @@
 """Written by scripts/kernels from the sources of family `linear`. Do not edit it."""
-# ruff: noqa: F401, I001
 # fmt: off
 
 from typing import Final, NamedTuple
