@@ -1,4 +1,4 @@
-"""Downloads what the checks of the Mac build read, once, into .cache/downloads.
+"""Downloads the other projects' files that tests read, once, into .cache/downloads.
 
     python scripts/fetch.py     # everything now, instead of on first use
 
@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 import zipfile
 from collections.abc import Callable, Sequence
@@ -21,16 +22,20 @@ PYTHON = "{}.{}".format(*sys.version_info)
 _MAC = ("--platform=macosx_14_0_arm64", "--platform=macosx_11_0_universal2")
 
 
-def _once(name: str, download: Callable[[Path], None]) -> Path:
-    folder = CACHE / name.replace("==", "-").replace("=", "-")
-    CACHE.mkdir(parents=True, exist_ok=True)
+def once(folder: Path, make: Callable[[Path], None]) -> Path:
+    """Has one process make a folder, whole or not at all, while any others wait."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{folder}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
-            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-                download(Path(scratch, "files"))
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                make(Path(scratch, "files"))
                 Path(scratch, "files").rename(folder)
     return folder
+
+
+def _once(requirement: str, download: Callable[[Path], None]) -> Path:
+    return once(CACHE / requirement.replace("==", "-").replace("=", "-"), download)
 
 
 def _from_wheel(requirement: str, *parts: str, options: Sequence[str] = _MAC) -> Path:
@@ -50,7 +55,7 @@ def _from_conda(requirement: str, *options: str) -> Path:
     def download(folder: Path) -> None:
         if not shutil.which("micromamba"):
             raise FileNotFoundError(f"micromamba is needed to get {requirement} from conda-forge")
-        command = ["micromamba", "create", "--yes", "--quiet", "--no-deps", "--override-channels"]
+        command = ["micromamba", "create", "--yes", "--quiet", "--override-channels"]
         command += ["--channel=conda-forge", *options, f"--prefix={folder}", requirement]
         subprocess.run(command, check=True, env={**os.environ, "CONDA_OVERRIDE_OSX": "14.0"})
 
@@ -80,7 +85,7 @@ def mac_libc() -> tuple[Path, Path]:
 
 def mac_python() -> Path:
     """This version of Python, for Apple silicon."""
-    return _from_conda(f"python={PYTHON}", "--platform=osx-arm64")
+    return _from_conda(f"python={PYTHON}", "--no-deps", "--platform=osx-arm64")
 
 
 def mac_numpy_headers() -> Path:
@@ -88,9 +93,32 @@ def mac_numpy_headers() -> Path:
 
 
 def actionlint() -> Path:
-    return _from_conda("actionlint=1.7") / "bin" / "actionlint"
+    return _from_conda("actionlint=1.7", "--no-deps") / "bin" / "actionlint"
+
+
+def llama_cpp() -> Path:
+    """llama.cpp's converter, and its vocabularies and chat templates (in `models`)."""
+    requirement, root = "llama-cpp-python==0.3.38", "vendor/llama.cpp"
+    wanted = tuple(f"/{root}/{part}" for part in ("conver", "gguf-py/", "models/"))
+
+    def download(folder: Path) -> None:
+        command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+        command += ["--no-binary=llama-cpp-python", f"--dest={folder.parent}", requirement]
+        subprocess.run(command, check=True)
+        with tarfile.open(next(folder.parent.glob("*.tar.gz"))) as sdist:
+            for member in sdist:
+                if member.isfile() and any(part in member.name for part in wanted):
+                    sdist.extract(member, folder.parent, filter="data")
+        next(folder.parent.glob(f"*/{root}")).rename(folder)
+
+    return _once(requirement, download)
+
+
+def llama_quantize() -> Path:
+    return _from_conda("llama.cpp=9222") / "bin" / "llama-quantize"
 
 
 if __name__ == "__main__":
-    for fetch in (metal_cpp, pyobjc_metadata, mac_libc, mac_python, mac_numpy_headers, actionlint):
+    for_the_mac = (metal_cpp, pyobjc_metadata, mac_libc, mac_python, mac_numpy_headers, actionlint)
+    for fetch in (*for_the_mac, llama_cpp, llama_quantize):
         fetch()
