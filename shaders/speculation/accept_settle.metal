@@ -1,55 +1,28 @@
 // accept, second stage, one threadgroup a lane: each SIMD group judges one row from its summaries,
 // and then all of them draw the last token from the first row that did not accept.
-#include "accept_draw.h"
+#include "accept_round.h"
+#include "sampling/draw.h"
 
-// A thread reads this many summaries at once, which covers a real vocabulary in one wait.
-enum SettleBatch { BATCH = 8 };
+// What is left to draw from at a row that did not accept: a Distribution, for all lanes at once.
+struct Residual {
+    float best, total;
+    int candidates[MAX_CANDIDATES]; // each token at most once, and otherwise -1
+    float masses[MAX_CANDIDATES];
+};
 
 struct SettleShared {
     int accepted[WAVE_ROWS];
     int tokens[WAVE_ROWS]; // each row's first best, or -1 if that is not finite
-    Distribution rows[WAVE_ROWS];
+    Residual residuals[WAVE_ROWS];
     SearchShared search;
 };
 
-// The order key of a row's best logit, and its first position.
-inline uint2 row_best(const device uint4 *summaries, int segments, Place at) {
-    uint key = LOWEST_KEY, position = 0;
-    for (int first = 0; first < segments; first += 32 * BATCH) {
-        uint4 batch[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i)
-            batch[i] = summaries[min(first + 32 * i + int(at.lane), segments - 1)];
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-            position = batch[i].x > key ? batch[i].y : position;
-            key = max(key, batch[i].x);
-        }
-    }
-    const uint best = simd_max(key);
-    return uint2(best, simd_min(key == best ? position : 0xffffffffu));
-}
-
-// This thread's share of the mass of a row's tokens other than its candidates.
-inline float mass_of_others(Source source, int segments, float best, Place at) {
-    float sum = 0.0f;
-    for (int first = int(at.lane); first < segments; first += 32 * BATCH) {
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-            const uint4 summary = source.summaries[min(first + 32 * i, segments - 1)];
-            const float mass = other_mass(summary, best, source.sharpness);
-            sum += first + 32 * i < segments ? mass : 0.0f;
-        }
-    }
-    return sum;
-}
-
 // Rejection sampling at one row: whether `token` stands. That is the draft, or -1 at the row after
 // the last. Each thread brings one candidate (or -1) and its probability.
-inline bool judge_sampled(constant AcceptParams &p, Source source, float best, int token, float u,
-                          int candidate, float probability, threadgroup Distribution &row,
-                          Place at) {
-    const uint own = fetch_logit(p, source, candidate), drafted = fetch_logit(p, source, token);
+inline bool judge_sampled(constant AcceptParams &p, Row row, float best, int token, float u,
+                          int candidate, float probability, threadgroup Residual &rest, Place at) {
+    const uint own = fetch_logit(p.sampling, row, candidate);
+    const uint drafted = fetch_logit(p.sampling, row, token);
 
     // A token that is listed twice gets both shares, in its first place.
     float q = 0.0f, drafted_q = 0.0f;
@@ -64,59 +37,70 @@ inline bool judge_sampled(constant AcceptParams &p, Source source, float best, i
             counts = counts && !(other == candidate && first + which < int(at.lane));
         }
     }
-    const float others = mass_of_others(source, p.segments, best, at);
-    const float weight =
-        counts ? weight_of(decode(own, p.logits.dtype), best, source.sharpness) : 0.0f;
+    const float others = share_of_mass(row, p.sampling.segments, best, at);
+    const float weight = counts ? token_weight(row, candidate, own, best) : 0.0f;
     const float whole = simd_sum(others + weight);
     const float residual = max(weight - q * whole, 0.0f);
     const float left = simd_sum(others + residual);
 
-    row.candidates[at.lane] = counts ? candidate : -1;
-    row.masses[at.lane] = left > 0.0f ? residual : weight;
+    rest.candidates[at.lane] = counts ? candidate : -1;
+    rest.masses[at.lane] = left > 0.0f ? residual : weight;
     if (at.lane == 0) {
-        row.best = best;
-        row.total = left > 0.0f ? left : whole;
+        rest.best = best;
+        rest.total = left > 0.0f ? left : whole;
     }
-    const float drafted_weight = weight_of(decode(drafted, p.logits.dtype), best, source.sharpness);
-    return token >= 0 && u * drafted_q * whole < drafted_weight;
+    return token >= 0 && u * drafted_q * whole < token_weight(row, token, drafted, best);
 }
 
-inline Source source_of(constant AcceptParams &p, const device uchar *logits,
-                        const device uint4 *summaries, int lane, int row, float sharpness) {
-    const Source source = {logits, summaries + summary_row(p, lane, row),
-                           lane * p.logits.stride[0] + row * p.logits.stride[1], sharpness};
-    return source;
+// Where the earlier stages have left a wave's rows.
+struct Wave {
+    const device uchar *logits;
+    const device float *copies;
+    const device uint4 *summaries;
+    const device uint2 *cuts;
+};
+
+inline Row row_of(constant AcceptParams &p, Wave wave, int lane, int row, float sharpness) {
+    const long index = wave_index(p, lane, row);
+    Row found = copied_row(p.sampling, wave.copies, wave.summaries, index, sharpness);
+    if (p.has_cuts)
+        found.cut = make_entry(wave.cuts[index].x, wave.cuts[index].y);
+    const bool copied = (p.has_cuts || p.sampling.counts.present) && found.summaries[0].w != 0u;
+    return copied ? found : uncopied(p.sampling, found, wave.logits, row_start(p, lane, row));
 }
 
-// Needs 32 * WAVE_ROWS threads. The last wave writes the results, and any other its progress.
+// Needs DRAW_THREADS threads. The last wave writes the results, and any other its progress.
 KERNEL void accept_settle(constant AcceptParams &p, const device uchar *logits,
                           const device int *drafted, const device int *candidates,
                           const device uchar *probabilities, const device uchar *temperature,
                           const device uchar *uniforms, const device int *rows,
-                          const device uint4 *summaries, const device int2 *progress,
+                          const device uint4 *summaries, const device float *copies,
+                          const device uint2 *cuts, const device int2 *progress,
                           device int2 *progress_out, device int *keep, device int *tokens,
                           device int *anchors, threadgroup SettleShared &shared, Place at) {
+    constant SampleParams &s = p.sampling;
+    const Wave wave = {logits, copies, summaries, cuts};
     const int lane = int(at.group.x), column = int(at.index), own = int(at.lane);
     const int row = p.first_row + min(int(at.simd), p.wave_rows - 1);
 
-    const Fetched fetched =
-        fetch_lane(p, drafted, candidates, temperature, rows, progress, lane, row, at);
+    const Fetched fetched = fetch_lane(p, drafted, candidates, rows, progress, lane, row, at);
     const int row_draft = draft_at(p, drafted, lane, row);
-    const bool sampling = p.uniforms.present != 0;
-    const long uniform_row = lane * p.uniforms.stride[0], uniform_step = p.uniforms.stride[1];
+    const bool sampling = s.uniforms.present != 0;
+    const uint heat = fetch_setting(temperature, s.temperature, lane);
+    const long uniform_row = lane * s.uniforms.stride[0], uniform_step = s.uniforms.stride[1];
     const uint u =
-        fetch_any(sampling, uniforms, p.uniforms.dtype, uniform_row + row * uniform_step);
+        fetch_any(sampling, uniforms, s.uniforms.dtype, uniform_row + row * uniform_step);
     const uint last_u =
-        fetch_any(sampling, uniforms, p.uniforms.dtype, uniform_row + p.drafts * uniform_step);
+        fetch_any(sampling, uniforms, s.uniforms.dtype, uniform_row + p.drafts * uniform_step);
     const uint probability =
         fetch_any(sampling && row < p.drafts && own < p.width, probabilities, p.probabilities.dtype,
                   lane * p.probabilities.stride[0] + row * p.probabilities.stride[1] +
                       own * p.probabilities.stride[2]);
     // Found before it is known whether the scan reached the row; if not, it goes unused.
-    const uint2 first = row_best(summaries + summary_row(p, lane, row),
-                                 int(at.simd) < p.wave_rows ? p.segments : 0, at);
+    const uint2 first = row_best(summaries + wave_index(p, lane, row) * s.segments,
+                                 int(at.simd) < p.wave_rows ? s.segments : 0, at);
 
-    const float sharpness = sharpness_of(decode(fetched.temperature, p.temperature.dtype));
+    const float sharpness = sampling ? sharpness_of(decode(heat, s.temperature.dtype)) : 0.0f;
     const int tried = drafts_tried(p, fetched, at);
     int2 outcome = fetched.progress;
     const int count = outcome.x ? 0 : min(p.wave_rows, tried + 1 - p.first_row);
@@ -126,10 +110,9 @@ KERNEL void accept_settle(constant AcceptParams &p, const device uchar *logits,
         bool accepted = isfinite(best) && int(first.y) == token;
         if (sharpness > 0.0f && isfinite(best))
             accepted = judge_sampled(
-                p, source_of(p, logits, summaries, lane, row, sharpness), best, token,
-                to_unit(decode(u, p.uniforms.dtype)),
-                row < tried && is_token(p, fetched.candidate) ? fetched.candidate : -1,
-                to_unit(decode(probability, p.probabilities.dtype)), shared.rows[at.simd], at);
+                p, row_of(p, wave, lane, row, sharpness), best, token,
+                to_unit(decode(u, s.uniforms.dtype)), candidate_of(p, fetched, row, tried),
+                to_unit(decode(probability, p.probabilities.dtype)), shared.residuals[at.simd], at);
         if (own == 0) {
             shared.accepted[at.simd] = accepted ? 1 : 0;
             shared.tokens[at.simd] = isfinite(best) ? int(first.y) : -1;
@@ -140,10 +123,13 @@ KERNEL void accept_settle(constant AcceptParams &p, const device uchar *logits,
     const int stop = simd_min(own < count && !shared.accepted[own] ? own : int(WAVE_ROWS));
     if (stop < WAVE_ROWS) {
         outcome = int2(p.first_row + stop + 1, shared.tokens[stop]);
-        if (sharpness > 0.0f && outcome.y >= 0)
-            outcome.y = draw(
-                p, source_of(p, logits, summaries, lane, p.first_row + stop, sharpness),
-                shared.rows[stop], to_unit(decode(last_u, p.uniforms.dtype)), shared.search, at);
+        if (sharpness > 0.0f && outcome.y >= 0) {
+            const threadgroup Residual &rest = shared.residuals[stop];
+            const Distribution from = {rest.best, rest.total, p.width, rest.candidates[own],
+                                       rest.masses[own]};
+            outcome.y = draw(s, row_of(p, wave, lane, p.first_row + stop, sharpness), from,
+                             to_unit(decode(last_u, s.uniforms.dtype)), shared.search, at);
+        }
     }
 
     if (!p.keep.present) {
@@ -153,7 +139,7 @@ KERNEL void accept_settle(constant AcceptParams &p, const device uchar *logits,
     }
     const int draft = at.simd == 0 ? fetched.drafts.x : fetched.drafts.y;
     if (column <= p.drafts)
-        tokens[lane * p.tokens.stride[0] + column * p.tokens.stride[1]] =
+        tokens[lane * s.tokens.stride[0] + column * s.tokens.stride[1]] =
             column + 1 < outcome.x ? draft : (column + 1 == outcome.x ? outcome.y : -1);
     if (column == 0) {
         keep[lane * p.keep.stride[0]] = outcome.x;

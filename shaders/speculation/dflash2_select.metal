@@ -1,7 +1,7 @@
 // dflash2_select after its top-k. selector_edges makes every choice that a lane could face: one for
 // each position and each candidate before it. selector_walk then follows the choices.
 #include "params.h"
-#include "sampling.h"
+#include "sampling/settings.h"
 #include "topk/topk_merge.h"
 
 // A SIMD group scores TILE predecessors against TILE successors, and a threadgroup has TILE of

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/operand.h"
+#include "sampling/params.h"
 
 // The limits that the ops of a speculative round share (ops/_round.py checks them).
 
@@ -34,19 +34,17 @@ struct VerifyRowsParams {
     int32_t every_row, lookahead;
 };
 
-// A row of logits is summarised in segments, so that a draw reads only one of them again.
-enum AcceptSizes { SEGMENT = 1024 };
+// A threadgroup that settles a lane has a SIMD group for each row of a wave.
+enum AcceptSizes { WAVE_ROWS = 16 };
 
 struct AcceptParams {
-    Operand logits;                    // [lanes, drafts + 1, vocabulary], rows dense
-    Operand drafted;                   // [lanes, drafts]
+    SampleParams sampling; // its logits, uniforms and tokens have drafts + 1 rows a lane
+    Operand drafted;       // [lanes, drafts]
     Operand candidates, probabilities; // [lanes, drafts, width]
-    Operand temperature;               // [lanes], or absent
-    Operand uniforms;                  // [lanes, drafts + 1], or absent
     Operand rows;                      // [lanes], or absent
-    Operand keep, tokens, anchors;     // [lanes], [lanes, drafts + 1], [lanes]
-    int32_t lanes, drafts, width, vocabulary;
-    int32_t segments;             // in a row
+    Operand keep, anchors;             // [lanes]
+    int32_t drafts, width;
     int32_t first_row, wave_rows; // the rows that this dispatch covers; GPU only
     int32_t scan_stride;          // SIMD groups that share a row; GPU only
+    int32_t has_cuts;             // whether accept_filter has run; GPU only
 };

@@ -1,3 +1,6 @@
-"""The sampling family."""
+"""Drawing tokens from logits, and the random numbers for it."""
 
-__all__: list[str] = []
+from metalrt.ops._sampling.sample import sample
+from metalrt.ops._sampling.uniforms import uniforms
+
+__all__ = ["sample", "uniforms"]

@@ -1,3 +1,152 @@
-"""The sampling family."""
+"""Float64 references for drawing tokens."""
 
-__all__: list[str] = []
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+__all__ = ["sample", "uniforms"]
+
+_LEAST_NORMAL = float(np.finfo(np.float32).tiny)
+
+
+def floats(values: ArrayLike) -> np.ndarray:
+    return np.asarray(values).astype(np.float64)
+
+
+def without_nan(values: np.ndarray, replacement: float) -> np.ndarray:
+    return np.where(np.isnan(values), replacement, values)
+
+
+def unit(values: ArrayLike) -> np.ndarray:
+    return np.clip(without_nan(floats(values), 0.0), 0.0, 1.0)
+
+
+def _per_lane(values: ArrayLike | None, lanes: int, neutral: float) -> np.ndarray:
+    return np.broadcast_to(floats(neutral if values is None else values), lanes)
+
+
+def temperatures_and_uniforms(
+    temperature: ArrayLike | None, uniforms: ArrayLike | None, shape: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each lane's temperature, 0 where it is greedy, and its uniforms."""
+    given = _per_lane(temperature, shape[0], 0)
+    temperatures = np.where(given >= _LEAST_NORMAL, np.minimum(given, 1e30), 0.0)
+    if uniforms is None and temperatures.any():
+        raise ValueError("temperature must be 0 unless uniforms are given")
+    return temperatures, np.broadcast_to(unit(0 if uniforms is None else uniforms), shape)
+
+
+def draw(probabilities: np.ndarray, uniform: float) -> int:
+    """The first index whose running sum exceeds `uniform`, or else the last that has any mass."""
+    (beyond,) = np.nonzero(np.cumsum(probabilities) > uniform)
+    return int(beyond[0] if beyond.size and uniform < 1 else np.flatnonzero(probabilities)[-1])
+
+
+class Lane(NamedTuple):
+    """One lane's settings."""
+
+    temperature: float
+    top_k: float
+    top_p: float
+    min_p: float
+    counts: np.ndarray  # [vocabulary]
+    presence: float
+    repetition: float
+
+    def distribution(self, logits: np.ndarray, seen: Sequence[int] = ()) -> np.ndarray | None:
+        """Each token's chance, or None if the best logit is not finite. `seen` is penalised too."""
+        row = without_nan(floats(logits), -np.inf)
+        penalised = self.counts > 0
+        penalised[list(seen)] = True
+        scaled = np.where(row > 0, row / self.repetition, row * self.repetition)
+        row = np.where(penalised, scaled - self.presence, row)
+        if not np.isfinite(row.max(initial=-np.inf)):
+            return None
+        if not self.temperature:
+            return floats(np.arange(row.size) == row.argmax())
+
+        ranked = np.argsort(-row, kind="stable")
+        weights = np.exp((row[ranked] - row.max()) / self.temperature)
+        if self.top_k > 0:
+            weights[int(self.top_k) :] = 0
+        if self.top_p < 1:
+            running = np.cumsum(weights)
+            weights[np.argmax(running >= self.top_p * running[-1]) + 1 :] = 0
+        weights[weights < self.min_p] = 0
+        row[ranked] = weights / weights.sum()
+        return row
+
+
+def lanes_of(
+    temperatures: np.ndarray,
+    vocabulary: int,
+    top_k: ArrayLike | None,
+    top_p: ArrayLike | None,
+    min_p: ArrayLike | None,
+    counts: ArrayLike | None,
+    presence_penalty: ArrayLike | None,
+    repetition_penalty: ArrayLike | None,
+) -> list[Lane]:
+    """A setting that is absent, or makes no sense, gets its neutral value."""
+    lanes = len(temperatures)
+    presence = _per_lane(presence_penalty, lanes, 0)
+    repetition = _per_lane(repetition_penalty, lanes, 1)
+    columns = (
+        temperatures,
+        _per_lane(top_k, lanes, 0),
+        _per_lane(top_p, lanes, 1),
+        unit(_per_lane(min_p, lanes, 0)),
+        np.broadcast_to(np.asarray(0 if counts is None else counts), (lanes, vocabulary)),
+        np.where(np.isfinite(presence), presence, 0.0),
+        np.where(np.isfinite(repetition) & (repetition >= _LEAST_NORMAL), repetition, 1.0),
+    )
+    return [Lane(*settings) for settings in zip(*columns, strict=True)]
+
+
+def sample(
+    logits: ArrayLike,  # [L, vocabulary]
+    *,
+    temperature: ArrayLike | None = None,  # a number or [L], like every setting
+    uniforms: ArrayLike | None = None,  # [L]
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    counts: ArrayLike | None = None,  # [L, vocabulary]
+    presence_penalty: ArrayLike | None = None,
+    repetition_penalty: ArrayLike | None = None,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """Penalties, temperature, top-k, top-p and min-p, and then a draw in token order."""
+    rows = np.asarray(logits)
+    temperatures, draws = temperatures_and_uniforms(temperature, uniforms, rows.shape[:1])
+    settings = (top_k, top_p, min_p, counts, presence_penalty, repetition_penalty)
+    tokens = np.empty(len(rows), np.int32) if out is None else out
+    for index, lane in enumerate(lanes_of(temperatures, rows.shape[1], *settings)):
+        chances = lane.distribution(rows[index])
+        tokens[index] = -1 if chances is None else draw(chances, draws[index])
+    return tokens
+
+
+def uniforms(
+    seeds: ArrayLike,  # a number or [L]
+    positions: ArrayLike,  # a number or [L]
+    count: int,
+    *,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """Threefry-2x32-20 (Salmon et al., 2011) of (position, draw), with the seed as its key."""
+    wide, places = np.broadcast_arrays(np.atleast_1d(seeds).astype(np.int64), np.asarray(positions))
+    low, high = wide.astype(np.uint32)[:, None], (wide >> 32).astype(np.uint32)[:, None]
+    keys = (low, high, low ^ high ^ 0x1BD11BDA)
+    first = places.astype(np.uint32)[:, None] + low
+    second = np.arange(count, dtype=np.uint32) + high
+    for stage in range(1, 6):
+        for distance in (13, 15, 26, 6) if stage % 2 else (17, 29, 16, 24):
+            first = first + second
+            second = (second << distance | second >> (32 - distance)) ^ first
+        first, second = first + keys[stage % 3], second + keys[(stage + 1) % 3] + stage
+    values = np.empty(first.shape) if out is None else out
+    values[...] = (first >> 8) / 2**24
+    return values

@@ -7,17 +7,10 @@ import numpy as np
 from metalrt import _dtypes
 from metalrt._cases import Case
 from metalrt.ops import Draft
+from metalrt.ops._sampling.cases import peaked_logits, shaping
 
 _LANES, _ROWS, _WIDTH = 3, 4, 16
 _TEMPERATURES = np.array([0.0, 0.7, 1.3], np.float32)
-
-
-def _logits(rng: np.random.Generator, vocabulary: int, dtype: str) -> np.ndarray:
-    """Rows whose mass lies in a few tokens, so that no draw is decided by rounding."""
-    logits = rng.standard_normal((_LANES, _ROWS, vocabulary)) - 12
-    for row in logits.reshape(-1, vocabulary):
-        row[rng.choice(vocabulary, 24, replace=False)] = rng.permutation(24) / 8
-    return logits.astype(_dtypes.to_numpy(dtype))
 
 
 def _selector(rng: np.random.Generator, vocabulary: int, rank: int, dtype: str) -> Case:
@@ -28,13 +21,13 @@ def _selector(rng: np.random.Generator, vocabulary: int, rank: int, dtype: str) 
     return Case(
         "dflash2_select",
         dtype,
-        (_logits(rng, vocabulary, dtype), *factors, anchors),
+        (peaked_logits(rng, (_LANES, _ROWS, vocabulary), dtype), *factors, anchors),
         {"temperature": _TEMPERATURES, "uniforms": uniforms},
     )
 
 
 def _accept(rng: np.random.Generator, vocabulary: int, dtype: str) -> Case:
-    logits = _logits(rng, vocabulary, dtype)
+    logits = peaked_logits(rng, (_LANES, _ROWS, vocabulary), dtype)
     ranked = np.argsort(-logits[:, :-1].astype(np.float32), kind="stable").astype(np.int32)
     tokens = ranked[..., 0].copy()
     tokens[0, -1] = ranked[0, -1, 1]
@@ -45,6 +38,8 @@ def _accept(rng: np.random.Generator, vocabulary: int, dtype: str) -> Case:
         "uniforms": rng.random((_LANES, _ROWS), np.float32),
         "rows": np.array([_ROWS, _ROWS, 2], np.int32),
     }
+    if dtype == "float32":
+        options |= shaping(rng, vocabulary)
     return Case("accept", dtype, (logits, draft), options)
 
 

@@ -6,14 +6,9 @@ from metalrt._plan.declaration import Floats, SmallFloats, SmallInts
 from metalrt._plan.layout import ceil_div
 from metalrt._plan.planner import Planner
 from metalrt._types import A, Array, Ints, Numbers
+from metalrt.ops._sampling.settings import check_count, check_sampling, require_greedy
 from metalrt.ops._speculation import kernels
-from metalrt.ops._speculation.round import (
-    Draft,
-    check_count,
-    check_logits,
-    check_sampling,
-    require_greedy,
-)
+from metalrt.ops._speculation.round import Draft, check_logits
 from metalrt.ops._topk.plan import partial_topk
 
 _WALK_THREADS = 256
@@ -44,7 +39,8 @@ def _select(
     per_item(anchors, lanes)
     p.bound(anchors, 0, vocabulary - 1)
     drafts, width = rows - 1, within("candidates", candidates, 1, kernels.MAX_CANDIDATES)
-    check_sampling(p, temperature, uniforms, lanes, drafts)
+    p.match(uniforms, "L", drafts)
+    check_sampling(p, temperature, uniforms, lanes)
     path, lists = (lanes, drafts), (lanes, drafts, width)
     results = p.results((path, "int32"), (lists, "int32"), (lists, "float32"), (path, "float32"))
 

@@ -5,12 +5,12 @@ from typing import Final, NamedTuple
 
 from metalrt._plan.dispatches import Dispatches, Grid
 from metalrt._plan.layout import Layout
+from metalrt.ops._sampling.kernels import SampleParams
 
 MAX_CANDIDATES: Final = 32
 MAX_DRAFTS: Final = 4096
 MAX_RANK: Final = 4096
 MAX_ROWS: Final = 64
-SEGMENT: Final = 1024
 THREADS: Final = 512
 TILE: Final = 4
 WAVE_ROWS: Final = 16
@@ -47,36 +47,43 @@ class VerifyRowsParams(NamedTuple):
     lookahead: int = 0
 
 class AcceptParams(NamedTuple):
-    logits: Layout | None = None
+    sampling: SampleParams = SampleParams()
     drafted: Layout | None = None
     candidates: Layout | None = None
     probabilities: Layout | None = None
-    temperature: Layout | None = None
-    uniforms: Layout | None = None
     rows: Layout | None = None
     keep: Layout | None = None
-    tokens: Layout | None = None
     anchors: Layout | None = None
-    lanes: int = 0
     drafts: int = 0
     width: int = 0
-    vocabulary: int = 0
-    segments: int = 0
     first_row: int = 0
     wave_rows: int = 0
     scan_stride: int = 0
+    has_cuts: int = 0
+
+def accept_filter(p: Dispatches, params: AcceptParams, groups: Grid, threads: int, *,
+        progress: Layout | None, summaries: Layout | None, copies: Layout | None,
+        kept: Layout | None, cuts: Layout | None) -> None:
+    pointers = [params.drafted, params.candidates, params.sampling.temperature,
+        params.sampling.top_k, params.sampling.top_p, params.sampling.min_p,
+        params.sampling.presence_penalty, params.sampling.repetition_penalty, params.rows, progress,
+        summaries, copies, kept, cuts]
+    p.launch("accept_filter", [], params, pointers, groups, threads)
 
 def accept_scan(p: Dispatches, params: AcceptParams, groups: Grid, threads: int, *, T: str,
-        progress: Layout | None, summaries: Layout | None) -> None:
-    pointers = [params.logits, params.drafted, params.candidates, params.temperature, params.rows,
-        progress, summaries]
+        progress: Layout | None, summaries: Layout | None, copies: Layout | None) -> None:
+    pointers = [params.sampling.logits, params.drafted, params.candidates,
+        params.sampling.temperature, params.sampling.top_k, params.sampling.top_p,
+        params.sampling.min_p, params.sampling.counts, params.sampling.presence_penalty,
+        params.sampling.repetition_penalty, params.rows, progress, summaries, copies]
     p.launch("accept_scan", [T], params, pointers, groups, threads)
 
 def accept_settle(p: Dispatches, params: AcceptParams, groups: Grid, threads: int, *,
-        summaries: Layout | None, progress: Layout | None, progress_out: Layout | None) -> None:
-    pointers = [params.logits, params.drafted, params.candidates, params.probabilities,
-        params.temperature, params.uniforms, params.rows, summaries, progress, progress_out,
-        params.keep, params.tokens, params.anchors]
+        summaries: Layout | None, copies: Layout | None, cuts: Layout | None,
+        progress: Layout | None, progress_out: Layout | None) -> None:
+    pointers = [params.sampling.logits, params.drafted, params.candidates, params.probabilities,
+        params.sampling.temperature, params.sampling.uniforms, params.rows, summaries, copies, cuts,
+        progress, progress_out, params.keep, params.sampling.tokens, params.anchors]
     p.launch("accept_settle", [], params, pointers, groups, threads)
 
 def selector_edges(p: Dispatches, params: SelectorParams, groups: Grid, threads: int, *, H: str,
@@ -99,10 +106,12 @@ def verify_rows(p: Dispatches, params: VerifyRowsParams, groups: Grid, threads: 
     p.launch("verify_rows", [Slots], params, pointers, groups, threads)
 
 def cpu_accept(p: Dispatches, params: AcceptParams) -> None:
-    pointers = [params.logits, params.drafted, params.candidates, params.probabilities,
-        params.temperature, params.uniforms, params.rows, params.keep, params.tokens,
-        params.anchors]
-    p.call("accept", params, pointers, [7, 8, 9])
+    pointers = [params.sampling.logits, params.drafted, params.candidates, params.probabilities,
+        params.sampling.temperature, params.sampling.uniforms, params.rows, params.sampling.top_k,
+        params.sampling.top_p, params.sampling.min_p, params.sampling.counts,
+        params.sampling.presence_penalty, params.sampling.repetition_penalty, params.keep,
+        params.sampling.tokens, params.anchors]
+    p.call("accept", params, pointers, [13, 14, 15])
 
 def cpu_dflash2_select(p: Dispatches, params: SelectorParams) -> None:
     pointers = [params.logits, params.hidden, params.predecessor, params.successor, params.anchors,

@@ -3,10 +3,17 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from metalrt.ops._sampling.reference import (
+    draw,
+    floats,
+    lanes_of,
+    temperatures_and_uniforms,
+    unit,
+    without_nan,
+)
 from metalrt.ops._speculation.round import Draft, Verdict
-
-_SMALLEST_TEMPERATURE = float(np.finfo(np.float32).tiny)
 
 
 def _deliver(out: Any, *results: np.ndarray) -> tuple[Any, ...]:
@@ -20,40 +27,13 @@ def _deliver(out: Any, *results: np.ndarray) -> tuple[Any, ...]:
     return targets
 
 
-def _floats(values: Any) -> np.ndarray:
-    return np.asarray(values).astype(np.float64)
-
-
-def _without_nan(values: np.ndarray, replacement: float) -> np.ndarray:
-    return np.where(np.isnan(values), replacement, values)
-
-
-def _unit(values: Any) -> np.ndarray:
-    return np.clip(_without_nan(_floats(values), 0.0), 0.0, 1.0)
-
-
 def _row_counts(counts: Any, lanes: int, rows: int) -> np.ndarray:
     return np.clip(np.broadcast_to(rows if counts is None else np.asarray(counts), lanes), 1, rows)
-
-
-def _sampling(temperature: Any, uniforms: Any, shape: tuple[int, int]) -> tuple[Any, Any]:
-    """Each lane's temperature, 0 where it is greedy, and its uniforms."""
-    given = np.broadcast_to(_floats(0 if temperature is None else temperature), shape[0])
-    temperatures = np.where(given >= _SMALLEST_TEMPERATURE, np.minimum(given, 1e30), 0.0)
-    if uniforms is None and temperatures.any():
-        raise ValueError("temperature must be 0 unless uniforms are given")
-    return temperatures, np.zeros(shape) if uniforms is None else _unit(uniforms)
 
 
 def _softmax(scores: np.ndarray, temperature: float = 1.0) -> np.ndarray:
     weights = np.exp((scores - scores.max()) / temperature)
     return weights / weights.sum()
-
-
-def _draw(probabilities: np.ndarray, uniform: float) -> int:
-    """The first index whose running sum exceeds `uniform`, or else the last that has any mass."""
-    (beyond,) = np.nonzero(np.cumsum(probabilities) > uniform)
-    return int(beyond[0] if beyond.size and uniform < 1 else np.flatnonzero(probabilities)[-1])
 
 
 def dflash2_select(
@@ -74,23 +54,23 @@ def dflash2_select(
     )
     lanes, rows, vocabulary = logits.shape
     shape = (lanes, rows - 1)
-    temperatures, uniforms = _sampling(temperature, uniforms, shape)
+    temperatures, uniforms = temperatures_and_uniforms(temperature, uniforms, shape)
     tokens, confidence = np.full(shape, -1, np.int32), np.zeros(shape)
     shortlist = np.full((*shape, candidates), -1, np.int32)
     probabilities = np.zeros((*shape, candidates))
 
     for lane, previous in enumerate(np.broadcast_to(np.asarray(anchors), lanes)):
         for p in range(rows - 1):
-            row = _floats(logits[lane, p + 1])
+            row = floats(logits[lane, p + 1])
             best = np.argsort(-row, kind="stable")[:candidates]  # NaN sorts last
             best = best[~np.isnan(row[best])]
             shortlist[lane, p, : best.size] = best
             if not 0 <= previous < vocabulary:
                 continue
             with np.errstate(invalid="ignore"):
-                context = _floats(predecessor[previous]) * _floats(hidden[lane, p + 1])
-                scores = row[best] + (_floats(successor[best]) * context).sum(-1)
-            scores = _without_nan(scores, -np.inf)
+                context = floats(predecessor[previous]) * floats(hidden[lane, p + 1])
+                scores = row[best] + (floats(successor[best]) * context).sum(-1)
+            scores = without_nan(scores, -np.inf)
             if not np.isfinite(scores.max(initial=-np.inf)):
                 previous = -1
                 continue
@@ -99,7 +79,7 @@ def dflash2_select(
                 q[:] = _softmax(scores, temperatures[lane])
             else:
                 q[scores.argmax()] = 1.0
-            previous = tokens[lane, p] = best[_draw(q, uniforms[lane, p])]
+            previous = tokens[lane, p] = best[draw(q, uniforms[lane, p])]
             confidence[lane, p] = _softmax(scores).max()
     return Draft(*_deliver(out, tokens, shortlist, probabilities, confidence))
 
@@ -116,21 +96,21 @@ def verify_rows(
     out: Any = None,
 ) -> np.ndarray:
     """Takes drafts in order of survival while the expected tokens per unit of cost rise."""
-    sure = np.clip(_unit(confidence), 1e-6, 1 - 1e-6)
+    sure = np.clip(unit(confidence), 1e-6, 1 - 1e-6)
     lanes, drafts = sure.shape
     maximum = _row_counts(maximum, lanes, drafts + 1)
     if every_row or not sure.size:
         return _deliver(out, maximum.astype(np.int32))[0]
 
-    logit = slope * np.log(sure / (1 - sure)) + _floats(0 if intercept is None else intercept)
+    logit = slope * np.log(sure / (1 - sure)) + floats(0 if intercept is None else intercept)
     with np.errstate(over="ignore"):
-        survival = np.cumprod(_without_nan(1 / (1 + np.exp(-logit)), 0.0), axis=1)
+        survival = np.cumprod(without_nan(1 / (1 + np.exp(-logit)), 0.0), axis=1)
     lane, position = np.nonzero(np.arange(drafts) < maximum[:, None] - 1)
     order = np.argsort(-survival[lane, position], kind="stable")
     offers = survival[lane, position][order]
 
     gain = lanes + np.concatenate([[0.0], np.cumsum(offers)])
-    price = _floats(cost)[lanes : lanes + gain.size]
+    price = floats(cost)[lanes : lanes + gain.size]
     if lookahead:
         taken = np.argmax(gain / price)
     else:
@@ -148,28 +128,35 @@ def accept(
     temperature: Any = None,  # a number or [L]
     uniforms: Any = None,  # [L, R]
     rows: Any = None,  # [L]
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    counts: ArrayLike | None = None,  # [L, vocabulary]
+    presence_penalty: ArrayLike | None = None,
+    repetition_penalty: ArrayLike | None = None,
     out: Any = None,
 ) -> Verdict[np.ndarray]:
     """Rejection sampling, as in Leviathan et al. and Chen et al. (2023)."""
     logits, drafted, candidates = map(np.asarray, (target_logits, draft.tokens, draft.candidates))
-    probabilities = _unit(draft.probabilities)
+    probabilities = unit(draft.probabilities)
     lanes, all_rows, vocabulary = logits.shape
-    temperatures, uniforms = _sampling(temperature, uniforms, (lanes, all_rows))
+    temperatures, uniforms = temperatures_and_uniforms(temperature, uniforms, (lanes, all_rows))
+    shaping = (top_k, top_p, min_p, counts, presence_penalty, repetition_penalty)
+    settings = lanes_of(temperatures, vocabulary, *shaping)
     keep, tokens = np.ones(lanes, np.int32), np.full((lanes, all_rows), -1, np.int32)
 
     for lane, count in enumerate(_row_counts(rows, lanes, all_rows)):
         for p in range(count):
             keep[lane] = p + 1
-            row = _without_nan(_floats(logits[lane, p]), -np.inf)
-            if not np.isfinite(row.max(initial=-np.inf)):
+            mass = settings[lane].distribution(logits[lane, p], tokens[lane, :p].tolist())
+            if mass is None:
                 break
             token = drafted[lane, p] if p + 1 < count else -1
             if not temperatures[lane]:
-                tokens[lane, p] = row.argmax()
+                tokens[lane, p] = mass.argmax()
                 if tokens[lane, p] == token:
                     continue
                 break
-            mass = _softmax(row, temperatures[lane])
             if 0 <= token < vocabulary:
                 real = (candidates[lane, p] >= 0) & (candidates[lane, p] < vocabulary)
                 q = np.bincount(candidates[lane, p, real], probabilities[lane, p, real], vocabulary)
@@ -179,6 +166,6 @@ def accept(
                 residual = np.maximum(mass - q, 0.0)
                 if residual.any():
                     mass = residual / residual.sum()
-            tokens[lane, p] = _draw(mass, uniforms[lane, -1])
+            tokens[lane, p] = draw(mass, uniforms[lane, -1])
             break
     return Verdict(*_deliver(out, keep, tokens, tokens[np.arange(lanes), keep - 1]))

@@ -1,19 +1,13 @@
-"""What the three ops of a speculative round share: their records, limits and sampling arguments."""
+"""What the three ops of a speculative round share: their records and limits."""
 
 from dataclasses import dataclass
 from typing import Generic
 
-import numpy as np
-
-from metalrt._plan.checks import per_item, refuse
 from metalrt._plan.layout import Layout
 from metalrt._plan.planner import Planner
 from metalrt._types import A
+from metalrt.ops._sampling.settings import MAX_LANES, MAX_VOCABULARY, check_count
 from metalrt.ops._speculation import kernels
-
-MAX_LANES = 4096
-MAX_VOCABULARY = 2**30
-FLOAT32_MAX = 3.4028234663852886e38
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +36,6 @@ class Verdict(Generic[A]):
     """[L] int32: the last new token, which the next round starts from."""
 
 
-def check_count(array: Layout, what: str, count: int, low: int, high: int) -> None:
-    if not low <= count <= high:
-        refuse(array, f"have {low} to {high} {what}", count)
-
-
 def check_logits(p: Planner, logits: Layout) -> tuple[int, int, int]:
     """Checks an [L, R, vocabulary] argument against the limits, and returns its shape."""
     lanes, rows, vocabulary = p.match(logits, "L", "R", "vocabulary")
@@ -54,26 +43,3 @@ def check_logits(p: Planner, logits: Layout) -> tuple[int, int, int]:
     check_count(logits, "rows a lane", rows, 1, kernels.MAX_ROWS)
     check_count(logits, "tokens in its vocabulary", vocabulary, 0, MAX_VOCABULARY)
     return lanes, rows, vocabulary
-
-
-def check_sampling(
-    p: Planner, temperature: Layout | None, uniforms: Layout | None, lanes: int, draws: int
-) -> None:
-    per_item(temperature, lanes)
-    p.match(uniforms, "L", draws)
-    p.bound(uniforms, 0.0, 1 - 2**-53, "be in [0, 1)")
-    if uniforms is None:
-        p.bound(temperature, 0.0, 0.0, "be 0 unless uniforms are given")
-    else:
-        p.bound(temperature, 0.0, FLOAT32_MAX, "be finite and not negative")
-
-
-def require_greedy(op: str, temperature: object) -> None:
-    """For a call without uniforms: refuses an array that could ask for sampling.
-
-    The plan's bounds see numbers and lists, but never an array's values.
-    """
-    if isinstance(temperature, np.generic) or not hasattr(temperature, "shape"):
-        return
-    if not isinstance(temperature, np.ndarray) or temperature.any():
-        raise ValueError(f"{op}: uniforms must be given with an array of temperatures, got None")

@@ -7,8 +7,8 @@ from metalrt._plan.checks import per_item, refuse
 from metalrt._plan.declaration import Floats, SmallFloats, SmallInts
 from metalrt._plan.planner import Planner
 from metalrt._types import A, Array, Ints, Numbers
+from metalrt.ops._sampling.settings import FLOAT32_MAX, MAX_LANES, check_count
 from metalrt.ops._speculation import kernels
-from metalrt.ops._speculation.round import FLOAT32_MAX, MAX_LANES, check_count
 
 _SMALLEST_COST = 1.2e-38  # GPUs flush anything less to zero
 _SLOTS = (1, 2, kernels.MAX_DRAFTS // kernels.THREADS)  # the drafts that a thread may hold

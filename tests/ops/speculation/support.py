@@ -4,19 +4,8 @@ import numpy as np
 
 from metalrt import ops, reference
 from metalrt._cases import map_arrays
+from tests.ops.sampling.support import ROUNDING, floats, ints
 from tests.support.arrays import assert_close, get, normal
-
-BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
-# How far a float32 running sum may stray from the exact one.
-_ROUNDING = 4e-6
-
-
-def ints(values):
-    return np.array(values, np.int32)
-
-
-def floats(values):
-    return np.array(values, np.float32)
 
 
 def selector_inputs(rng, lanes, rows, vocabulary, rank, dtypes=("float32",) * 4):
@@ -94,7 +83,7 @@ def check_accept(put, logits, draft, lay=_as_given, **options):
         last = np.arange(logits.shape[1]) == logits.shape[1] - 1
         low, high = (
             reference.accept(logits, draft, **options | {"uniforms": options["uniforms"] + shift})
-            for shift in (-_ROUNDING * last, _ROUNDING * last)
+            for shift in (-ROUNDING * last, ROUNDING * last)
         )
     np.testing.assert_array_equal(verdict.keep, expected.keep)
     np.testing.assert_array_equal(verdict.tokens, np.clip(verdict.tokens, low.tokens, high.tokens))

@@ -5,15 +5,8 @@ import pytest
 
 from metalrt import ops
 from metalrt.ops._speculation import accept as planning
-from tests.ops.speculation.support import (
-    BELOW_ONE,
-    certain_draft,
-    check_accept,
-    floats,
-    ints,
-    likely_draft,
-    sampling,
-)
+from tests.ops.sampling.support import BELOW_ONE, floats, ints
+from tests.ops.speculation.support import certain_draft, check_accept, likely_draft, sampling
 from tests.support.arrays import FLOATS, Guarded, cast, normal
 
 
@@ -65,6 +58,8 @@ def test_rows_taken_in_several_waves(gpu, rng, monkeypatch):
     options = sampling(rng, 9, 9) | {"rows": ints([9, 1, 2, 3, 4, 9, 7, 8, 9])}
     draft.tokens[3, 1] = draft.candidates[3, 1, 5]
     assert {1, 2, 9} < set(check_accept(put, logits, draft, **options).keep)
+    shaping = {"top_k": [0, 0, 3] * 3, "counts": ints(logits[:, 4] > 15), "presence_penalty": 2}
+    assert check_accept(put, logits, draft, **options, **shaping).keep.max() > 4
     put.check()
 
 

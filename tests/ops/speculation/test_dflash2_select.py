@@ -5,14 +5,8 @@ import numpy as np
 import pytest
 
 from metalrt import ops
-from tests.ops.speculation.support import (
-    BELOW_ONE,
-    check_select,
-    floats,
-    ints,
-    sampling,
-    selector_inputs,
-)
+from tests.ops.sampling.support import BELOW_ONE, floats, ints
+from tests.ops.speculation.support import check_select, sampling, selector_inputs
 from tests.support.arrays import FLOATS, assert_close, assert_same_bits, get
 
 

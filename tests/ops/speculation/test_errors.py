@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from metalrt import ops
-from tests.ops.speculation.support import certain_draft, floats
+from tests.ops.sampling.support import floats
+from tests.ops.speculation.support import certain_draft
 
 
 def zeros(*shape, dtype="float32"):
@@ -73,6 +74,8 @@ REFUSALS = [
     (accept, {"width": 33}, "draft.candidates must have 1 to 32 candidates a position, got 33"),
     (accept, {"draft": certain_draft([[0]] * 2)}, "draft.tokens must have shape [L, 2]"),
     (accept, {"rows": [0, 1]}, "rows must be in 1..3, got 0"),
+    (accept, {"top_p": 2}, "top_p must be in [0, 1], got 2"),
+    (accept, {"repetition_penalty": 2}, "counts must be given with repetition_penalty"),
     (accept, {"uniforms": zeros(2, 2)}, "uniforms must have shape [L, 3]"),
 ]
 

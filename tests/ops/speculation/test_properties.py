@@ -7,11 +7,11 @@ import pytest
 
 from metalrt import ops
 from metalrt._cases import map_arrays
+from tests.ops.sampling.support import ints, random_shaping
 from tests.ops.speculation.support import (
     check_accept,
     check_rows,
     check_select,
-    ints,
     likely_draft,
     selector_inputs,
 )
@@ -112,4 +112,6 @@ def test_accept(put, seed):
     options = random_sampling(rng, lanes, rows) | {
         "rows": None if seed % 3 else garbage(rng, lanes)
     }
+    if seed >= 8:
+        options |= random_shaping(rng, lanes, vocabulary)
     in_odd_layouts(check_accept, put, rng, logits, draft, **options)

@@ -4,7 +4,8 @@ import numpy as np
 
 from metalrt import ops, reference
 from metalrt._cases import arrays_in
-from tests.ops.speculation.support import floats, ints, sampling, selector_inputs
+from tests.ops.sampling.support import floats, ints
+from tests.ops.speculation.support import sampling, selector_inputs
 from tests.support.arrays import get
 
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from metalrt import ops
-from tests.ops.speculation.support import check_rows, floats, ints
+from tests.ops.sampling.support import floats, ints
+from tests.ops.speculation.support import check_rows
 from tests.support.arrays import FLOATS, cast, get
 
 INTERCEPT = [0, -0.35, -0.8, -0.75, -0.75, -0.85, -0.45]

@@ -2,8 +2,8 @@
 // only the edges that leave the token that it chose.
 #include "cpu/kernel.h"
 
+#include "cpu/kernels/sampling/settings.h"
 #include "cpu/kernels/topk/select.h"
-#include "sampling.h"
 #include "speculation/params.h"
 
 namespace {

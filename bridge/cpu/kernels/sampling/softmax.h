@@ -1,26 +1,9 @@
-// How the speculative ops read temperatures and uniforms, whatever a buffer holds.
+// Logits as weights, and a draw by running sum.
 #pragma once
 
 #include "cpu/kernel.h"
 
 namespace {
-
-// The factor that turns a difference of logits into a power of two, or 0 for a greedy lane.
-inline float sharpness_of(const void *temperature, const Operand &layout, const Operand &uniforms,
-                          int64_t lane) {
-    if (!layout.present || !uniforms.present)
-        return 0.f;
-    const float value = load_any(temperature, layout.dtype, lane * layout.stride[0]);
-    return value >= 0x1p-126f ? LOG2_E / min(value, 1e30f) : 0.f;
-}
-
-// A uniform or a probability, held to [0, 1]. NaN counts as 0.
-inline float load_unit(const void *base, const Operand &layout, int64_t lane, int64_t row,
-                       int64_t column = 0) {
-    const int64_t *stride = layout.stride;
-    const int64_t index = lane * stride[0] + row * stride[1] + column * stride[2];
-    return min(max(load_any(base, layout.dtype, index), 0.f), 1.f);
-}
 
 // Turns logits into shares of a softmax, relative to that of the best. NaN has none. Each step is
 // taken for all N vectors before the next: one long chain alone leaves the multipliers idle.
