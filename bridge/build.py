@@ -30,6 +30,14 @@ _INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
     "x86_64": {"avx2": _AVX2, "avx512": _AVX512},
     "arm64": {"neon": ()},
 }
+# Kernels in these folders also use integer dot products, where the set has them as an extension.
+# A processor without it runs them from the set before. Every Mac with Apple silicon has sdot.
+_DOT_FAMILIES = ("linear",)
+_DOT_FLAGS = {
+    ("linux", "avx512"): ("-mavx512vnni", "-DMRT_NEEDS_DOT"),
+    ("darwin", "avx512"): ("-mavx512vnni", "-DMRT_NEEDS_DOT"),
+    ("linux", "neon"): ("-march=armv8.2-a+dotprod", "-DMRT_NEEDS_DOT"),
+}
 
 
 class Unit(NamedTuple):
@@ -81,7 +89,10 @@ def library_units(system: str, machine: str) -> list[Unit]:
     units += [_unit(source, table) for source in _find("bridge/cpu/*.c", "bridge/cpu/*.cpp")]
     for isa, flags in {"baseline": (), **extra}.items():
         defines = (f"-DMRT_ISA={isa}", f"-DMRT_ISA_{isa.upper()}", "-fno-math-errno")
-        units += [_unit(source, (*flags, *defines), isa) for source in kernels]
+        for source in kernels:
+            dot = Path(source).parent.name in _DOT_FAMILIES
+            extension = _DOT_FLAGS.get((system, isa), ()) if dot else ()
+            units.append(_unit(source, (*flags, *extension, *defines), isa))
     if system == "darwin":
         return units + metal_units()
     return units + [_unit(source) for source in _find("bridge/cuda/*.c")]

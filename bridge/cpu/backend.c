@@ -114,7 +114,8 @@ static mrt_status pipeline_create(mrt_pipeline *pipeline, const void *code, size
     const int set = find_set(pipeline->device->info.architecture, sizeof sets / sizeof *sets);
     for (size_t i = 0; i < sizeof kernels / sizeof *kernels; i++) {
         if (strcmp(kernels[i].name, pipeline->name) == 0) {
-            pipeline->state = (void *)kernels[i].builds[set];
+            const bool unusable = kernels[i].builds[set]->needs_dot && !mrt_cpu_has_dot();
+            pipeline->state = (void *)kernels[i].builds[set - unusable];
             pipeline->max_threads = 1;
             return MRT_OK;
         }

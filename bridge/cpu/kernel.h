@@ -103,6 +103,12 @@ struct FlushSubnormals {
     ~FlushSubnormals() { mrt_fp_set_mode(MRT_FP_IEEE); }
 };
 
+#ifdef MRT_NEEDS_DOT
+constexpr bool NEEDS_DOT = true;
+#else
+constexpr bool NEEDS_DOT = false;
+#endif
+
 template <typename Function>
 struct Signature;
 
@@ -122,7 +128,7 @@ struct Signature<mrt_status(Cpu, const Params &, Pointers...)> {
     template <Function *function>
     static constexpr mrt_cpu_kernel kernel() {
         static_assert(sizeof...(Pointers) < MRT_MAX_ARGUMENTS && sizeof(Params) <= MRT_MAX_BYTES);
-        return {sizeof(Params), sizeof...(Pointers), call<function>};
+        return {sizeof(Params), sizeof...(Pointers), call<function>, NEEDS_DOT};
     }
 };
 

@@ -11,6 +11,7 @@
 #include <sys/sysctl.h>
 #else
 #include <sched.h>
+#include <sys/auxv.h>
 #endif
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -30,6 +31,17 @@ int mrt_cpu_avx_level(void) {
     return (b & avx512) == avx512 && (saved & 0xe0) == 0xe0 ? 2 : 1;
 #else
     return 0;
+#endif
+}
+
+bool mrt_cpu_has_dot(void) {
+#if defined(__x86_64__)
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (c & bit_AVX512VNNI);
+#elif defined(__aarch64__) && !defined(__APPLE__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+    return true;
 #endif
 }
 

@@ -18,6 +18,7 @@ typedef struct mrt_cpu_kernel {
     size_t params_size;
     uint32_t pointer_count;
     mrt_status (*run)(int threads, const void *params, void *const *pointers);
+    bool needs_dot; /* it may run only if mrt_cpu_has_dot() */
 } mrt_cpu_kernel;
 
 /* One thread's view of a job's parts. */
@@ -53,6 +54,8 @@ uint64_t mrt_cpu_workspace_bytes(void);
 mrt_status mrt_cpu_describe(mrt_device_info *info);
 /* 2 if AVX-512 can be used, 1 if only AVX2, and otherwise 0. */
 int mrt_cpu_avx_level(void);
+/* Whether there is AVX-512 VNNI, or Arm's sdot. */
+bool mrt_cpu_has_dot(void);
 
 /* This thread's rounding, trapping and flushing. MRT_FP_IEEE is how a process starts. */
 #if defined(__x86_64__)

@@ -112,7 +112,7 @@ cdef class Program:
 
     cdef int _check_exactly(self, str name, int first, int second, int64_t distance) except -1:
         if self.disjoint is None or len(self.disjoint) >= _MOST_DISJOINT:
-            self.disjoint = {}
+            self.disjoint = {(*slots, 0): None for slots in self.plan.in_place}
         if (first, second, distance) not in self.disjoint:
             written, other = self.tensors[first], self.tensors[second]
             if overlap(written, other, distance):

@@ -62,3 +62,4 @@ class Plan(NamedTuple):
     scratch: tuple[Layout, ...]
     written: tuple[int, ...]  # the arguments and results that the op writes
     bounds: tuple[Bound, ...]
+    in_place: tuple[tuple[int, int], ...] = ()  # a result, and an argument that may be the same

@@ -32,7 +32,7 @@ class Planner(Dispatches):
         self._arrays = arrays  # the arguments, then what came as `out`
         self._result_names = results
         self._staging = staging
-        self._reads_results = False
+        self._in_place: tuple[tuple[int, int], ...] = ()
         self._results: list[Layout | None] = [None] * len(results)
         self._written: list[Layout] = []
         self._scratch: list[Layout] = []
@@ -46,12 +46,15 @@ class Planner(Dispatches):
             self._bounds.append(Bound(slot, low, high, expectation or f"be in {low}..{high}"))
 
     def results(
-        self, *forms: Form, states: Iterable[Layout | None] = (), read: bool = False
+        self,
+        *forms: Form,
+        states: Iterable[Layout | None] = (),
+        over: Sequence[str] = (),
     ) -> tuple[Layout, ...]:
         """The op's results, in their declared order, or none for a call without outputs.
 
-        `states` are the arguments that it writes. With `read` it also reads what `out` held. If
-        nothing has an element to write, this does not return: the plan is complete.
+        `states` are the arguments that it writes. `out` may be the very array given as one named
+        in `over`. If nothing has an element to write, this does not return: the plan is complete.
         """
         first = len(self._arrays) - len(self._results)
         if not forms and any(self._arrays[first:]):
@@ -64,7 +67,12 @@ class Planner(Dispatches):
         if not any(array.size for array in self._written):
             self.dispatches, self._scratch = [], []
             raise NothingToWrite
-        self._reads_results = read
+        self._in_place = tuple(
+            (result.slot, array.slot)
+            for result in results
+            for array in filter(None, self._arrays[:first])
+            if array.name in over and _placement(array) == _placement(result)
+        )
         return tuple(map(self.addressable, results))
 
     def output(
@@ -99,7 +107,7 @@ class Planner(Dispatches):
         is_result = any(array.slot == other.slot for other in (*self._written, *stand_ins))
         if is_result:
             self._copies_out.append((stand_in, array))
-        if not is_result or self._reads_results:
+        else:
             self.copy(array, stand_in)
         return stand_in
 
@@ -130,7 +138,12 @@ class Planner(Dispatches):
             tuple(self._scratch),
             tuple(array.slot for array in self._written),
             tuple(self._bounds),
+            self._in_place,
         )
+
+
+def _placement(array: Layout) -> tuple[object, ...]:
+    return array.shape, array.byte_strides, array.dtype
 
 
 def _check_written(array: Layout) -> None:

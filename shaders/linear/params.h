@@ -27,3 +27,54 @@ struct WeightPart {
     WeightLayout layout;
     int32_t tiles; // each expert's
 };
+
+// The rest is for the CPU alone.
+
+enum WeightFormat {
+    FORMAT_FLOATS,
+    FORMAT_SMALL_BLOCKS, // GGUF's types with 32 weights a block
+    FORMAT_Q2_K,
+    FORMAT_Q3_K,
+    FORMAT_Q4_K_OR_Q5_K,
+    FORMAT_Q6_K,
+    FORMAT_IQ3_S,
+    FORMAT_IQ4_XS,
+    FORMAT_MLX
+};
+
+struct PackParams {
+    Operand data, scales, minimums; // bytes, as [experts, rows, bytes]; the last two are MLX's
+    WeightPart part;
+    int64_t first_tile, tiles; // those to pack, counted through the experts
+    int32_t row_bytes;
+    int32_t span_bytes;  // that 256 weights take in `data`
+    int32_t format;      // one of WeightFormat
+    int32_t float_dtype; // with FORMAT_FLOATS
+};
+
+struct RowsParams {
+    Operand tokens, y; // [rows], [rows, width]
+    WeightPart table;
+    int32_t rows, width;
+};
+
+struct ProductsParams {
+    Operand x, norm;           // [rows, width] with a unit stride; [width]
+    Operand bias, residual, y; // [N], [rows, N], [rows, N]
+    WeightPart parts[8], up;
+    int32_t part_count, rows, width;
+    float eps;
+};
+
+struct FeedForwardParts {
+    WeightPart gate, up, down;
+};
+
+struct ExpertsParams {
+    Operand x, norm, vector; // [rows, width] with a unit stride; [width]; [width]
+    Operand residual, y;     // [rows, width]
+    WeightPart router;
+    FeedForwardParts routed, shared;
+    int32_t rows, width, k, normalize;
+    float eps;
+};

@@ -1,3 +1,7 @@
-"""The linear family."""
+"""Packed weights, and the products with them."""
 
-__all__: list[str] = []
+from metalrt.ops._linear.experts import moe
+from metalrt.ops._linear.products import embedding, linear, swiglu
+from metalrt.ops._linear.weight import Weight
+
+__all__ = ["Weight", "embedding", "linear", "moe", "swiglu"]

@@ -1,15 +1,29 @@
 """What a planner knows of a Weight. shaders/linear/layout.h explains the bytes."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-TILE_ROWS, BLOCK = 16, 32
-CODES_4, CODES_TABLE, CODES_5, CODES_6, CODES_8, CODES_F16, CODES_BF16, CODES_F32 = range(8)
-_BITS = (4, 4, 5, 6, 8, 16, 16, 32)
-_PART_ALIGNMENT = 128
+from metalrt._dtypes import CODES, SIZES
+from metalrt._plan.layout import Layout
+from metalrt.ops._linear import kernels
+
+TILE_ROWS, BLOCK = kernels.TILE_ROWS, kernels.BLOCK
+_BITS = {
+    kernels.CODES_4: 4,
+    kernels.CODES_TABLE: 4,
+    kernels.CODES_5: 5,
+    kernels.CODES_6: 6,
+    kernels.CODES_8: 8,
+    kernels.CODES_F16: 16,
+    kernels.CODES_BF16: 16,
+    kernels.CODES_F32: 32,
+}
 
 
-class Layout(NamedTuple):
+class Encoding(NamedTuple):
+    """The fields of `struct WeightLayout` from which the others follow."""
+
     codes: int
     affine: bool = False
     subs: int = 0
@@ -18,11 +32,11 @@ class Layout(NamedTuple):
 
     @property
     def dense(self) -> bool:
-        return self.codes >= CODES_F16
+        return self.codes >= kernels.CODES_F16
 
     @property
     def head_bytes(self) -> int:
-        row = (4 if self.scale_dtype == "float32" else 2) + (self.subs << self.group_shift)
+        row = SIZES[self.scale_dtype] + (self.subs << self.group_shift)
         return 0 if self.dense else TILE_ROWS * row << self.affine
 
     @property
@@ -36,13 +50,20 @@ class Layout(NamedTuple):
 class Part(NamedTuple):
     """Rows that have one layout. `rows` and `tiles` are each expert's."""
 
-    layout: Layout
+    layout: Encoding
     offset: int
     tile_bytes: int
     first_row: int
     rows: int
     first_tile: int
     tiles: int
+
+    def struct(self) -> kernels.WeightPart:
+        fields = self.layout._asdict() | {"scale_dtype": CODES[self.layout.scale_dtype]}
+        layout = kernels.WeightLayout(
+            **fields, head_bytes=self.layout.head_bytes, group_bytes=self.layout.group_bytes
+        )
+        return kernels.WeightPart(**self._asdict() | {"layout": layout})
 
 
 class Packing(NamedTuple):
@@ -63,3 +84,43 @@ class Packing(NamedTuple):
     @property
     def width(self) -> int:
         return self.shape[-1]
+
+
+class Packed(NamedTuple):
+    """A Weight, as an argument of a plan."""
+
+    data: Layout  # uint8 [nbytes]
+    packing: Packing
+
+
+class Shared(NamedTuple):
+    """The shared expert of `moe`."""
+
+    gate: Packed
+    up: Packed
+    down: Packed
+    vector: Layout  # floats [K]
+
+
+def arrange(matrices: Sequence[tuple[Encoding, tuple[int, ...]]]) -> Packing:
+    """Lays matrices of one width end to end, each with its layout and shape.
+
+    Neighbours of one layout become one part, unless padding would lie between them.
+    """
+    *experts, _, width = matrices[0][1]
+    parts: list[Part] = []
+    end = Part(matrices[0][0], 0, 0, 0, 0, 0, 0)
+    for layout, shape in matrices:
+        rows, tile_bytes = shape[-2], layout.tile_bytes(width)
+        tiles = -(-rows // TILE_ROWS)
+        part = Part(layout, end.offset, tile_bytes, end.first_row, rows, end.first_tile, tiles)
+        end = end._replace(
+            offset=end.offset + math.prod(experts) * tiles * tile_bytes,
+            first_row=end.first_row + rows,
+            first_tile=end.first_tile + tiles,
+        )
+        if parts and parts[-1].layout == layout and parts[-1].rows % TILE_ROWS == 0:
+            last = parts.pop()
+            part = last._replace(rows=last.rows + rows, tiles=last.tiles + tiles)
+        parts.append(part)
+    return Packing((*experts, end.first_row, width), tuple(parts), end.offset)

@@ -1,0 +1,76 @@
+// linear, and with `up`, swiglu.
+#include "multiply.h"
+
+namespace {
+
+// A part of the job is at least this much work, counted in bytes of weights times rows.
+constexpr int64_t LEAST_PART = 32 << 10;
+
+struct Products {
+    const ProductsParams &p;
+    const uint8_t *weight, *up;
+    Outputs outputs;
+
+    // Pairs are numbered through all the parts.
+    void run_pair(int64_t pair, const Inputs &in, int64_t first_row, float *sums) const {
+        const WeightPart *part = p.parts;
+        for (; pair >= pairs_of(*part); ++part)
+            pair -= pairs_of(*part);
+        multiply(part->layout, TilePair(weight, *part, pair), in, sums);
+        if (up) {
+            float *const ups = sums + in.rows * PAIR;
+            multiply(p.up.layout, TilePair(up, p.up, pair), in, ups);
+            for (int row = 0; row < in.rows; ++row) {
+                F32 y[PAIR / LANES];
+                activate(sums + row * PAIR, ups + row * PAIR, y);
+                __builtin_memcpy(sums + row * PAIR, y, sizeof y);
+            }
+        }
+        const int64_t column = part->first_row + pair * PAIR;
+        const int count = min<int64_t>(PAIR, part->rows - pair * PAIR);
+        for (int row = 0; row < in.rows; ++row)
+            for (int i = 0; i < count; i += LANES)
+                outputs.write(first_row + row, column + i, load(sums + row * PAIR + i), count - i);
+    }
+};
+
+mrt_status run(Cpu cpu, const ProductsParams &p, const void *x, const void *norm,
+               const uint8_t *weight, const uint8_t *up, const void *bias, const void *residual,
+               void *y) {
+    Forms forms;
+    int64_t pairs = 0, bytes = 0;
+    for (int i = 0; i < p.part_count; ++i) {
+        forms.add(p.parts[i]);
+        pairs += pairs_of(p.parts[i]), bytes += int64_t(p.parts[i].tiles) * p.parts[i].tile_bytes;
+    }
+    if (up)
+        forms.add(p.up), bytes += int64_t(p.up.tiles) * p.up.tile_bytes;
+
+    const int chunk = ceil_div(p.rows, ceil_div(p.rows, CHUNK_ROWS));
+    const int threads = cpu.threads_for(bytes * nanoseconds_a_byte(chunk));
+    Arena arena;
+    Inputs::take(arena, forms, chunk, p.width);
+    const Workspace workspace(arena.size(), threads, 2 * chunk * PAIR * sizeof(float));
+    if (!workspace)
+        return MRT_ERROR_ALLOCATION;
+    arena = Arena(workspace.shared());
+    const Inputs room = Inputs::take(arena, forms, chunk, p.width);
+
+    const Activations activations{x, norm, p.x, p.norm, p.width, p.eps};
+    const Products products{p, weight, up, {y, bias, residual, p.y, p.bias, p.residual}};
+    const int64_t run = ceil_div(LEAST_PART * pairs, bytes * chunk);
+    for (int64_t first = 0; first < p.rows; first += chunk) {
+        const Inputs in = room.slice(0, min<int64_t>(chunk, p.rows - first));
+        activations.for_rows(cpu, in.rows,
+                             [&](int row) { activations.prepare(first + row, in, row); });
+        parallel(threads, ceil_div(pairs, run), [&](int64_t part, int thread) {
+            for (int64_t pair = part * run; pair < min(pairs, (part + 1) * run); ++pair)
+                products.run_pair(pair, in, first, static_cast<float *>(workspace.of(thread)));
+        });
+    }
+    return MRT_OK;
+}
+
+} // namespace
+
+MRT_KERNEL(products, run)

@@ -1,0 +1,128 @@
+"""embedding, linear and swiglu."""
+
+from typing import overload
+
+import numpy as np
+
+from metalrt._core.buffer import Buffer
+from metalrt._op import op
+from metalrt._plan.checks import refuse
+from metalrt._plan.declaration import Floats
+from metalrt._plan.planner import Planner
+from metalrt._types import A, Array, Ints
+from metalrt.ops._linear import gpu, kernels
+from metalrt.ops._linear.checks import check_input, packed, single
+from metalrt.ops._linear.layout import Packing
+from metalrt.ops._linear.rows import look_up
+from metalrt.ops._linear.sources import Bytes
+from metalrt.ops._linear.weight import Weight, require_weight
+
+
+@overload
+def embedding(tokens: A, table: Weight, *, out: A | None = None) -> A: ...
+@overload
+def embedding(tokens: Ints, table: Weight, *, out: Buffer | None = None) -> Buffer: ...
+def embedding(tokens: Ints, table: Weight, *, out: Array | None = None) -> Array:
+    """Returns the rows of `table` [N, K] that `tokens` [...] name, as float32 [..., K].
+
+    A token out of range gives zeros if it is in an array, int32 or int64, and is refused in a list.
+    """
+    require_weight("embedding: table", table)
+    if isinstance(tokens, int | np.integer | list | tuple | range):
+        ids = np.asarray(tokens)
+        if ids.size and ids.dtype.kind not in "iu":
+            raise TypeError(f"embedding: tokens must be integers, got {ids.dtype}")
+        for token in ids[(ids < 0) | (ids >= table.shape[-2])][:1]:
+            refuse("embedding: tokens", f"be in 0..{table.shape[-2] - 1}", token)
+        tokens = table._data.device.array(ids, "int32", storage=table._data.storage)
+    return look_up.run((tokens, table._data), (table._packing,), out)
+
+
+@op("linear", results=("y",))
+def _linear(
+    p: Planner,
+    x: Floats,
+    weight: Bytes,
+    bias: Floats | None,
+    residual: Floats | None,
+    norm: Floats | None,
+    *,
+    packing: Packing,
+    eps: float,
+) -> None:
+    check_input(p, x, norm, eps)
+    matrix = packed(p, weight, packing, "N", "K")
+    p.match(bias, "N")
+    p.match(residual, *x.shape[:-1], "N")
+    (y,) = p.results(((*x.shape[:-1], packing.rows), x.dtype), over=("residual",))
+
+    x, y = p.dense_rows(p.matrix(x)), p.matrix(y)
+    residual = residual and p.matrix(residual)
+    if not p.target.is_cpu:
+        return gpu.linear(p, x, matrix, y, bias=bias, residual=residual, norm=norm, eps=eps)
+    params = kernels.ProductsParams(
+        x, norm, bias, residual, y, rows=x.shape[0], width=packing.width, eps=eps
+    )
+    for first in range(0, len(packing.parts), kernels.MAX_PARTS):
+        parts = tuple(part.struct() for part in packing.parts[first : first + kernels.MAX_PARTS])
+        some = params._replace(parts=parts + params.parts[len(parts) :], part_count=len(parts))
+        kernels.cpu_products(p, some, weight=weight, up=None)
+
+
+def linear(
+    x: A,
+    weight: Weight,
+    *,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    norm: Array | None = None,
+    eps: float = 1e-6,
+    out: A | None = None,
+) -> A:
+    """Returns x [..., K] times the transpose of `weight` [N, K], plus `bias` [N] and `residual`.
+
+    The result is [..., N], in x's dtype, and `out` may be `residual`. With `norm` [K], x first goes
+    through `rms_norm` with that weight and `eps`.
+    """
+    require_weight("linear: weight", weight)
+    return _linear.run((x, weight._data, bias, residual, norm), (weight._packing, eps), out)
+
+
+@op("swiglu", results=("y",))
+def _swiglu(
+    p: Planner,
+    x: Floats,
+    gate: Bytes,
+    up: Bytes,
+    norm: Floats | None,
+    *,
+    of_gate: Packing,
+    of_up: Packing,
+    eps: float,
+) -> None:
+    check_input(p, x, norm, eps)
+    matrices = single(p, gate, of_gate, "N", "K"), single(p, up, of_up, "N", "K")
+    (y,) = p.results(((*x.shape[:-1], of_gate.rows), x.dtype))
+
+    x, y = p.dense_rows(p.matrix(x)), p.matrix(y)
+    if not p.target.is_cpu:
+        return gpu.swiglu(p, x, *matrices, y, norm=norm, eps=eps)
+    params = kernels.ProductsParams(x, norm, y=y, rows=x.shape[0], width=of_gate.width, eps=eps)
+    parts = (of_gate.parts[0].struct(), *params.parts[1:])
+    params = params._replace(parts=parts, part_count=1, up=of_up.parts[0].struct())
+    kernels.cpu_products(p, params, weight=gate, up=up)
+
+
+def swiglu(
+    x: A,
+    gate: Weight,
+    up: Weight,
+    *,
+    norm: Array | None = None,
+    eps: float = 1e-6,
+    out: A | None = None,
+) -> A:
+    """Returns SiLU(linear(x, gate)) * linear(x, up), in one pass. `norm` is as in `linear`."""
+    require_weight("swiglu: gate", gate)
+    require_weight("swiglu: up", up)
+    return _swiglu.run((x, gate._data, up._data, norm), (gate._packing, up._packing, eps), out)
