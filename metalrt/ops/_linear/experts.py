@@ -166,7 +166,9 @@ def moe(
     weights = (router, gate, up, down, *(shared[:3] if shared else ()))
     for name, weight in zip(_NAMES, weights, strict=False):
         require_weight(name, weight)
-    data, packings = [w._data for w in weights], [w._packing for w in weights]
-    last = (_as_array(shared[3]),) if shared else (None,) * 4
-    options = _Packings(*packings[:4], shared=tuple(packings[4:])), k, normalize, eps
-    return _moe.run((x, *data, *last, residual, norm), options, out)
+    rest: list[object] = [weight._data for weight in weights]
+    rest += [_as_array(shared[3])] if shared else [None] * 4
+    of_shared = tuple(weight._packing for weight in weights[4:])
+    packings = _Packings(router._packing, gate._packing, up._packing, down._packing, of_shared)
+    rest += residual, norm
+    return _moe.run((x, *rest), (packings, k, normalize, eps), out)

@@ -59,11 +59,24 @@ class Part(NamedTuple):
     tiles: int
 
     def struct(self) -> kernels.WeightPart:
-        fields = self.layout._asdict() | {"scale_dtype": CODES[self.layout.scale_dtype]}
-        layout = kernels.WeightLayout(
-            **fields, head_bytes=self.layout.head_bytes, group_bytes=self.layout.group_bytes
+        layout = self.layout
+        return kernels.WeightPart(
+            self.offset,
+            self.tile_bytes,
+            self.first_row,
+            self.rows,
+            self.first_tile,
+            kernels.WeightLayout(
+                layout.codes,
+                layout.affine,
+                layout.subs,
+                layout.group_shift,
+                CODES[layout.scale_dtype],
+                layout.head_bytes,
+                layout.group_bytes,
+            ),
+            self.tiles,
         )
-        return kernels.WeightPart(**self._asdict() | {"layout": layout})
 
 
 class Packing(NamedTuple):

@@ -1,5 +1,6 @@
 """embedding, linear and swiglu."""
 
+from collections.abc import Sequence
 from typing import overload
 
 import numpy as np
@@ -19,16 +20,18 @@ from metalrt.ops._linear.weight import Weight, require_weight
 
 
 @overload
-def embedding(tokens: A, table: Weight, *, out: A | None = None) -> A: ...
+def embedding(
+    tokens: int | Sequence[Ints], table: Weight, *, out: Buffer | None = None
+) -> Buffer: ...
 @overload
-def embedding(tokens: Ints, table: Weight, *, out: Buffer | None = None) -> Buffer: ...
+def embedding(tokens: A, table: Weight, *, out: A | None = None) -> A: ...
 def embedding(tokens: Ints, table: Weight, *, out: Array | None = None) -> Array:
     """Returns the rows of `table` [N, K] that `tokens` [...] name, as float32 [..., K].
 
     A token out of range gives zeros if it is in an array, int32 or int64, and is refused in a list.
     """
     require_weight("embedding: table", table)
-    if isinstance(tokens, int | np.integer | list | tuple | range):
+    if isinstance(tokens, int | np.integer | Sequence):
         ids = np.asarray(tokens)
         if ids.size and ids.dtype.kind not in "iu":
             raise TypeError(f"embedding: tokens must be integers, got {ids.dtype}")

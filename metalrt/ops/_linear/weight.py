@@ -11,6 +11,7 @@ from metalrt._core.buffer import Buffer
 from metalrt._core.sink import outside_capture
 from metalrt._device import Device
 from metalrt._plan.checks import refuse
+from metalrt._types import Array
 from metalrt.ops._linear import sources
 from metalrt.ops._linear.layout import TILE_ROWS, Packing, arrange
 from metalrt.ops._linear.rows import look_up
@@ -160,12 +161,14 @@ def _fill(target: Buffer, source: Source) -> int:
     device, packing = target.device, arrange([(source.type.layout, source.shape)])
     tile_bytes = packing.parts[0].tile_bytes
     tiles = packing.nbytes // tile_bytes
-    data, scales, minimums = (*source.arrays, None, None)[:3]
+    data, *factors = source.arrays
+    # The first argument chooses the CPU device that does the work.
+    rows: Array = device.wrap(data) if device.kind == "cpu" else data
+    scales, minimums = factors or (None, None)
 
     def pack(first: int, count: int, out: NDArray[np.generic]) -> None:
-        # The first argument chooses the CPU device that does the work.
-        arrays = (device.wrap(data) if device.kind == "cpu" else data, scales, minimums)
-        sources.pack_tiles.run(arrays, (source.type, first, count), out[: count * tile_bytes])
+        options = source.type, first, count
+        sources.pack_tiles.run((rows, scales, minimums), options, out[: count * tile_bytes])
 
     if target.storage == "shared":
         pack(0, tiles, target._host_view())
