@@ -1,0 +1,44 @@
+import functools
+import json
+import shutil
+
+from metalrt.models._source import locate
+from metalrt.models._text import load_tokenizer
+from scripts import fetch
+from tests.models.checkpoints import SMOLLM2
+
+TEXTS = [
+    "",
+    " Hello,  world!\n\n\tIt's 12345 o'CLOCK ",
+    "naïve cafe\u0301 你好 🦙🚀 ก่อน \ufffd!",
+    "def f(x):\r\n    return x ** 2  # <not a token>",
+]
+
+
+def vocabulary_file(name):
+    return fetch.llama_cpp() / "models" / f"ggml-vocab-{name}.gguf"
+
+
+@functools.cache
+def gguf_tokenizer(name):
+    return load_tokenizer(vocabulary_file(name))
+
+
+def template(name):
+    return (fetch.llama_cpp() / "models" / "templates" / f"{name}.jinja").read_text()
+
+
+def smol_folder(folder, **settings):
+    """SmolLM2's tokenizer, with changes to its config. None removes a setting."""
+    source = locate(SMOLLM2, tensors=False)
+    folder.mkdir(exist_ok=True)
+    shutil.copy(source / "tokenizer.json", folder)
+    config = json.loads((source / "tokenizer_config.json").read_text()) | settings
+    config = {name: value for name, value in config.items() if value is not None}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def streamed(tokenizer, ids):
+    stream = tokenizer._stream()
+    return [*map(stream.push, ids), stream.finish()]

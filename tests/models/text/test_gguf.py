@@ -1,0 +1,119 @@
+"""GGUF vocabularies, against the ids that llama.cpp keeps beside its own test files."""
+
+import gguf
+import pytest
+
+from metalrt.models._text import load_tokenizer
+from tests.models.text.support import TEXTS, gguf_tokenizer, streamed, vocabulary_file
+
+NAMES = ("llama-bpe", "qwen2", "qwen35", "starcoder", "gpt-2", "mpt", "llama-spm")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_ids_are_llama_cpps_and_decode_to_the_text(name):
+    tokenizer, path = gguf_tokenizer(name), vocabulary_file(name)
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(lines) > 40
+    for text, line in zip(texts[:-1], lines, strict=True):
+        ids = [int(word) for word in line.split()]
+        assert tokenizer.encode(text) == ids, text
+        assert tokenizer.decode(ids) == "".join(streamed(tokenizer, ids)) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "control", "number", "stop_tokens"),
+    [
+        ("llama-bpe", "<|eot_id|>", 128009, (128001, 128009)),
+        ("qwen2", "<|im_end|>", 151645, (151643, 151645)),
+        ("llama-spm", "</s>", 2, (2,)),
+    ],
+)
+def test_control_tokens(name, control, number, stop_tokens):
+    tokenizer = gguf_tokenizer(name)
+    assert tokenizer.stop_tokens == stop_tokens
+    assert tokenizer.encode(control, special=True) == [number]
+    assert number not in tokenizer.encode(control)
+    assert tokenizer.decode(tokenizer.encode(f"a{control}b")) == f"a{control}b"
+
+
+def test_a_document_starts_as_in_training():
+    for name, first in (("llama-bpe", [128000]), ("llama-spm", [1]), ("qwen2", [])):
+        tokenizer = gguf_tokenizer(name)
+        assert tokenizer._document("Hi") == first + tokenizer.encode("Hi")
+
+
+def test_whole_words_and_no_normalisation():
+    assert gguf_tokenizer("llama-bpe").encode(" Việt") == [101798]  # which no merge reaches
+    qwen = gguf_tokenizer("qwen2")
+    assert qwen.encode("e\u0301") != qwen.encode("\u00e9")
+
+
+@pytest.mark.parametrize("name", ["qwen2", "llama-spm"])
+def test_streams_hold_back_parts_of_characters(name):
+    tokenizer = gguf_tokenizer(name)
+    for text in TEXTS:
+        assert "".join(streamed(tokenizer, tokenizer.encode(text))) == text
+    ids = tokenizer.encode("a𓀀")
+    *pieces, rest = streamed(tokenizer, ids)
+    assert (pieces[0], set(pieces[1:-1]), pieces[-1], rest) == ("a", {""}, "𓀀", "")
+    *pieces, rest = streamed(tokenizer, ids[:-1])
+    assert "".join(pieces) == "a" and set(rest) == {"\ufffd"}
+    after_damage = streamed(tokenizer, [*ids, ids[-1], *tokenizer.encode("next")])
+    assert "".join(after_damage).startswith("a𓀀\ufffd") and after_damage[-2].endswith("next")
+
+
+def small_file(path, **changes):
+    keys = {
+        "ggml.model": "gpt2",
+        "ggml.pre": "qwen2",
+        "ggml.tokens": ["a", "b", "ab", "<think>", "<s>", "<|im_end|>"],
+        "ggml.token_type": [1, 1, 1, 4, 3, 4],
+        "ggml.merges": ["a b"],
+        "ggml.bos_token_id": 4,
+    } | {f"ggml.{name}" if "." not in name else name[1:]: v for name, v in changes.items()}
+    writer = gguf.GGUFWriter(path, "unheard-of")
+    for name, value in keys.items():
+        if value is not None:
+            writer.add_key_value(f"tokenizer.{name}", value, gguf.GGUFValueType.get_type(value))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+def test_templates_and_kinds_of_token(tmp_path):
+    templates = {
+        ".chat_template": "{{ bos_token + messages[0].content }}<|im_end|>",
+        ".chat_template.tool_use": "{{ tools[0] }}",
+    }
+    tokenizer = load_tokenizer(small_file(tmp_path / "a.gguf", **templates))
+    messages = [{"role": "user", "content": "ab<think>"}]
+    assert tokenizer.chat(messages) == [4, 2, 3, 5]
+    assert tokenizer.chat(messages, tools=["b"]) == [1]
+    assert tokenizer.stop_tokens == (5,)
+    assert 5 not in tokenizer.encode("<|im_end|>")  # though this file calls it user-defined
+
+
+def test_a_file_without_a_vocabulary(tmp_path):
+    assert load_tokenizer(small_file(tmp_path / "a.gguf", model="none")) is None
+    assert load_tokenizer(small_file(tmp_path / "b.gguf", model=None)) is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model": "bert"}, "tokenizer model 'bert'"),
+        ({"pre": "falcon"}, "pre-tokenizer 'falcon'"),
+        ({"pre": None}, "pre-tokenizer 'default'"),
+        ({"tokens": None}, "tokens must hold"),
+        ({"tokens": [1, 2]}, "tokens must hold some items of type str"),
+        ({"token_type": [1]}, "token_type must hold 6"),
+        ({"merges": ["a c"]}, "`c` out of vocabulary"),
+        ({"bos_token_id": "4"}, "bos_token_id must be of type int"),
+        ({"model": "llama"}, "scores must hold"),
+    ],
+)
+def test_refusals_name_the_file_and_the_cause(tmp_path, changes, words):
+    with pytest.raises(ValueError, match=rf"bad\.gguf: .*{words}"):
+        load_tokenizer(small_file(tmp_path / "bad.gguf", **changes))
