@@ -13,7 +13,6 @@ struct GatingParams {
     int32_t log_decay;    // g <= 0; otherwise its sign is flipped
 };
 
-// Pointers: x, weight, bias, state, state_out, offsets, lengths, slots, fresh, keep, y.
 struct ConvParams {
     BatchParams batch;
     int32_t channels;
@@ -30,19 +29,15 @@ struct ConvParams {
     Operand state, state_out;
 };
 
-enum DeltaMethod { METHOD_AUTO, METHOD_RECURRENT, METHOD_CHUNKED };
-
-// Pointers: q, k, v, g, beta, state, state_out, offsets, lengths, slots, fresh, keep, o.
 struct DeltaRuleParams {
     BatchParams batch;
     int32_t key_heads, value_heads;
     int32_t key_dim, value_dim; // K is in 1..256
     float scale;
     int32_t qk_l2norm;
-    int32_t tiled;    // value head h reads key head h % Hk; otherwise h / (Hv / Hk)
-    int32_t in_place; // state_out is state
-    int32_t outputs;  // otherwise o is absent
-    int32_t method;
+    int32_t tiled;        // value head h reads key head h % Hk; otherwise h / (Hv / Hk)
+    int32_t in_place;     // state_out is state
+    int32_t outputs;      // otherwise o is absent
     int32_t chunked_from; // sequences of at least this many tokens take the chunked form; >= 1
     // Any float types, and a unit stride along the last axis. o has v's dtype.
     Operand q, k;             // [B, T, Hk, K]
@@ -51,8 +46,6 @@ struct DeltaRuleParams {
     Operand state, state_out; // [pool, Hv, K, V], float32, each with a unit stride along K or V
 };
 
-// Pointers: qkv, z, a, b, conv, a_log, dt_bias, norm, conv_state, conv_state_out, state, state_out,
-// offsets, lengths, slots, fresh, keep, y.
 struct LayerParams {
     BatchParams batch;
     int32_t key_heads, value_heads;
@@ -173,21 +166,15 @@ struct DeltaDecodeParams {
     int32_t width, weight_channel_step, tap_step, weight_dtype, conv_dtype;
 };
 
-struct ConvDecodeParams {
-    int64_t slot_step; // of both states, in elements
-    int32_t channel_step, past_step;
-    int32_t history, state_form, in_place;
-    int32_t channels;
-    int32_t x_step, y_step; // from token to token
-    int32_t silu, outputs;
-    int32_t has_bias, bias_step, bias_dtype;
-    BatchParams batch;
-};
-
 struct FinishDecodeParams {
     int32_t norm_groups; // along the grid's x axis; the rest advance the conv state
     int32_t value_heads, value_dim;
     float eps, inverse_dim;
     TokenSteps z_steps, y_steps;
-    ConvDecodeParams conv;
+    int64_t slot_step; // of both conv states, in elements
+    int32_t channel_step, past_step;
+    int32_t history, state_form, in_place;
+    int32_t channels;
+    int32_t x_step; // from token to token
+    BatchParams batch;
 };

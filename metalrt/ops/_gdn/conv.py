@@ -9,7 +9,7 @@ from metalrt._plan.declaration import Floats, State
 from metalrt._plan.layout import Layout
 from metalrt._plan.planner import Planner
 from metalrt._types import A, Array
-from metalrt.ops._gdn import kernels, schedule
+from metalrt.ops._gdn import kernels, runs
 from metalrt.ops._shared.sequences import (
     MAX_AXIS,
     WHOLE_ROWS,
@@ -77,7 +77,7 @@ def _causal_conv1d(
     if p.target.is_cpu:
         kernels.cpu_causal_conv1d(p, conv)
     else:
-        schedule.add_conv(p, conv)
+        runs.add_conv(p, conv)
 
 
 def causal_conv1d(

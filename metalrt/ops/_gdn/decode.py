@@ -145,60 +145,15 @@ def add_step(p: Planner, rule: DeltaRuleParams, fusion: Fusion | None) -> None:
     )
 
 
-def _conv_fits(conv: ConvParams) -> bool:
-    return conv.history <= kernels.TAPS and _fits(conv, conv.x, conv.y, conv.bias)
-
-
-def _conv_params(conv: ConvParams) -> kernels.ConvDecodeParams:
-    return kernels.ConvDecodeParams(
-        slot_step=given(conv.state).strides[0],
-        channel_step=given(conv.state).strides[1],
-        past_step=given(conv.state).strides[2],
-        history=conv.history,
-        state_form=tuned.state_form(conv.state_out),
-        in_place=conv.in_place,
-        channels=conv.channels,
-        x_step=_steps(conv.x).token,
-        y_step=_steps(conv.y).token,
-        silu=conv.silu,
-        outputs=conv.outputs,
-        has_bias=conv.bias is not None,
-        bias_step=conv.bias.strides[0] if conv.bias else 0,
-        bias_dtype=_dtype(conv.bias),
-        batch=conv.batch,
-    )
-
-
-def takes_conv(conv: ConvParams) -> bool:
-    token_major = all(array.unit_stride(2) for array in (conv.x, conv.y) if array)
-    return token_major and tuned.has_usual_filters(conv) and _conv_fits(conv)
-
-
-def add_conv(p: Planner, conv: ConvParams) -> None:
-    kernels.conv_decode(
-        p,
-        _conv_params(conv),
-        _grid(conv.batch, ceil_div(conv.channels, THREADS)),
-        THREADS,
-        Type=given(conv.x).dtype.upper(),
-        Whole=_is_whole(conv),
-        x=conv.x,
-        state=conv.state,
-        state_out=conv.state_out,
-        weight=conv.weight,
-        y=conv.y,
-        bias=conv.bias,
-    )
-
-
 def takes_finish(layer: LayerParams, conv: ConvParams) -> bool:
     norm = given(layer.norm)
     tuned_norm = norm.dtype == given(layer.z).dtype and tuned.holds_vectors(norm, 0, 4)
-    fits = _conv_fits(conv) and _fits(conv, layer.z, layer.y)
+    fits = conv.history <= kernels.TAPS and _fits(conv, conv.x, layer.z, layer.y)
     return fits and tuned_norm and tuned.finish_type(layer, conv) != ANY_FLOAT
 
 
 def add_finish(p: Planner, layer: LayerParams, conv: ConvParams, o: Layout | None) -> None:
+    slot_step, channel_step, past_step = given(conv.state).strides
     params = kernels.FinishDecodeParams(
         norm_groups=tuned.norm_groups(layer),
         value_heads=layer.value_heads,
@@ -207,7 +162,15 @@ def add_finish(p: Planner, layer: LayerParams, conv: ConvParams, o: Layout | Non
         inverse_dim=1 / layer.value_dim,
         z_steps=_steps(layer.z),
         y_steps=_steps(layer.y),
-        conv=_conv_params(conv),
+        slot_step=slot_step,
+        channel_step=channel_step,
+        past_step=past_step,
+        history=conv.history,
+        state_form=tuned.state_form(conv.state_out),
+        in_place=conv.in_place,
+        channels=conv.channels,
+        x_step=_steps(conv.x).token,
+        batch=conv.batch,
     )
     kernels.finish_decode(
         p,

@@ -83,7 +83,6 @@ def _gated_delta_rule(
     q, k, v = map(p.dense_rows, (q, k, v))
     rule = rule._replace(q=q, k=k, v=v, g=g, beta=beta, o=o and p.dense_rows(o), outputs=outputs)
     rule = rule._replace(batch=batch, key_heads=key_heads, qk_l2norm=qk_l2norm)
-    rule = rule._replace(method=("auto", "recurrent", "chunked").index(method))
     if scale is not None:
         rule = rule._replace(scale=scale)
     if p.target.is_cpu:

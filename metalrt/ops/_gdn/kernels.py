@@ -60,7 +60,6 @@ class DeltaRuleParams(NamedTuple):
     tiled: int = 0
     in_place: int = 0
     outputs: int = 0
-    method: int = 0
     chunked_from: int = 0
     q: Layout | None = None
     k: Layout | None = None
@@ -188,23 +187,6 @@ class DeltaDecodeParams(NamedTuple):
     weight_dtype: int = 0
     conv_dtype: int = 0
 
-class ConvDecodeParams(NamedTuple):
-    slot_step: int = 0
-    channel_step: int = 0
-    past_step: int = 0
-    history: int = 0
-    state_form: int = 0
-    in_place: int = 0
-    channels: int = 0
-    x_step: int = 0
-    y_step: int = 0
-    silu: int = 0
-    outputs: int = 0
-    has_bias: int = 0
-    bias_step: int = 0
-    bias_dtype: int = 0
-    batch: BatchParams = BatchParams()
-
 class FinishDecodeParams(NamedTuple):
     norm_groups: int = 0
     value_heads: int = 0
@@ -213,7 +195,15 @@ class FinishDecodeParams(NamedTuple):
     inverse_dim: float = 0
     z_steps: TokenSteps = TokenSteps()
     y_steps: TokenSteps = TokenSteps()
-    conv: ConvDecodeParams = ConvDecodeParams()
+    slot_step: int = 0
+    channel_step: int = 0
+    past_step: int = 0
+    history: int = 0
+    state_form: int = 0
+    in_place: int = 0
+    channels: int = 0
+    x_step: int = 0
+    batch: BatchParams = BatchParams()
 
 def conv_rows(p: Dispatches, params: ConvRunParams, groups: Grid, threads: int, *, Type: int | str,
         Out: int | str, Silu: bool, advanced: Layout | None) -> None:
@@ -228,29 +218,6 @@ def conv_tiles(p: Dispatches, params: ConvRunParams, groups: Grid, threads: int,
         params.conv.batch.offsets, params.conv.batch.lengths, params.conv.batch.slots,
         params.conv.batch.fresh, params.conv.batch.keep, params.conv.y]
     p.launch("conv_tiles", [Type, Out, Silu], params, pointers, groups, threads)
-
-def conv_decode(p: Dispatches, params: ConvDecodeParams, groups: Grid, threads: int, *,
-        Type: int | str, Whole: bool, x: Layout | None, state: Layout | None,
-        state_out: Layout | None, weight: Layout | None, y: Layout | None,
-        bias: Layout | None) -> None:
-    pointers = [x, state, state_out, weight, y, bias, params.batch.offsets, params.batch.lengths,
-        params.batch.slots, params.batch.fresh, params.batch.keep]
-    p.launch("conv_decode", [Type, Whole], params, pointers, groups, threads)
-
-def finish_decode(p: Dispatches, params: FinishDecodeParams, groups: Grid, threads: int, *,
-        Type: int | str, Whole: bool, o: Layout | None, z: Layout | None, norm: Layout | None,
-        y: Layout | None, x: Layout | None, state: Layout | None, state_out: Layout | None) -> None:
-    pointers = [o, z, norm, y, x, state, state_out, params.conv.batch.offsets,
-        params.conv.batch.lengths, params.conv.batch.slots, params.conv.batch.fresh,
-        params.conv.batch.keep]
-    p.launch("finish_decode", [Type, Whole], params, pointers, groups, threads)
-
-def conv_lanes(p: Dispatches, params: ConvRunParams, groups: Grid, threads: int, *, Type: int | str,
-        Out: int | str, Silu: bool, advanced: Layout | None) -> None:
-    pointers = [params.conv.x, params.conv.weight, params.conv.bias, params.conv.state, advanced,
-        params.conv.batch.offsets, params.conv.batch.lengths, params.conv.batch.slots,
-        params.conv.batch.fresh, params.conv.batch.keep, params.conv.y]
-    p.launch("conv_lanes", [Type, Out, Silu], params, pointers, groups, threads)
 
 def delta_decode(p: Dispatches, params: DeltaDecodeParams, groups: Grid, threads: int, *,
         Type: int | str, Keys: int | str, Line: int | str, Columns: int | str, AlongK: bool,
@@ -292,6 +259,13 @@ def delta_steps(p: Dispatches, params: DeltaStepParams, groups: Grid, threads: i
         params.rule.batch.fresh, params.rule.batch.keep, params.rule.o]
     p.launch("delta_steps", [Type, Keys, Line, Columns, Tokens, AlongK, Fused],
         params, pointers, groups, threads)
+
+def finish_decode(p: Dispatches, params: FinishDecodeParams, groups: Grid, threads: int, *,
+        Type: int | str, Whole: bool, o: Layout | None, z: Layout | None, norm: Layout | None,
+        y: Layout | None, x: Layout | None, state: Layout | None, state_out: Layout | None) -> None:
+    pointers = [o, z, norm, y, x, state, state_out, params.batch.offsets, params.batch.lengths,
+        params.batch.slots, params.batch.fresh, params.batch.keep]
+    p.launch("finish_decode", [Type, Whole], params, pointers, groups, threads)
 
 def gdn_finish(p: Dispatches, params: LayerFinishParams, groups: Grid, threads: int, *,
         Type: int | str, Tokens: int | str, stepped: Layout | None, chunked: Layout | None) -> None:

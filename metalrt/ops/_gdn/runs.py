@@ -14,7 +14,6 @@ _NORM_RUN = 8
 # a core takes at once.
 _CONVS = {
     kernels.conv_rows: (4 * THREADS, kernels.AHEAD, 64, 4),
-    kernels.conv_lanes: (2 * THREADS, kernels.AHEAD, 128, 4),
     kernels.conv_tiles: (kernels.SIDE, kernels.SIDE, 256, 8),
 }
 
@@ -32,15 +31,15 @@ def _cut(batch: BatchParams, tokens: int, outputs: int) -> tuple[kernels.TokenRu
     return kernels.TokenRuns(shift, per_sequence=each), each * batch.sequences
 
 
-def add_conv(p: Planner, conv: ConvParams, only_from: int) -> None:
+def add_conv(p: Planner, conv: ConvParams, only_from: int = 0) -> None:
+    """ConvRunParams explains `only_from`."""
     x = given(conv.x)
     y = conv.y or x
     kind = tuned.conv_type(conv) if tuned.holds_vectors(y, 2, 4) else ANY_FLOAT
     kernel = kernels.conv_rows
     long = conv.outputs and conv.batch.max_tokens > kernels.SIDE // 2
     if kind == ANY_FLOAT and long and conv.width <= kernels.TAPS:
-        token_major = x.unit_stride(2) and y.unit_stride(2)
-        kernel, kind = kernels.conv_lanes if token_major else kernels.conv_tiles, x.dtype.upper()
+        kernel, kind = kernels.conv_tiles, x.dtype.upper()
     channels, shortest, longest, resident = _CONVS[kernel]
     blocks = ceil_div(conv.channels, channels)
     # Long runs load the taps less often, but there must be enough to fill the GPU.

@@ -1,7 +1,7 @@
 """Says which shapes run which kernels on a GPU.
 
 A sequence of at least `chunked_from` tokens takes the chunked form, and a shorter one is stepped
-through. Each stepping kernel has a twin for one token a sequence, which gives the same bits.
+through. The stepping kernels have twins for one token a sequence, which give the same bits.
 """
 
 from typing import Literal
@@ -35,14 +35,6 @@ def _add_short(p: Planner, rule: DeltaRuleParams, fusion: Fusion | None = None) 
     (decode.add_step if decode.takes_step(rule, fusion) else steps.add_steps)(p, rule, fusion)
 
 
-def add_conv(p: Planner, conv: ConvParams, only_from: int = 0) -> None:
-    """ConvRunParams explains `only_from`."""
-    if decode.takes_conv(conv):
-        decode.add_conv(p, conv)
-    else:
-        runs.add_conv(p, conv, only_from)
-
-
 def add_rule(p: Planner, rule: DeltaRuleParams, method: Method) -> None:
     dtypes = {given(x).dtype for x in (rule.q, rule.k, rule.v)}
     dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
@@ -66,7 +58,7 @@ def add_layer(p: Planner, layer: LayerParams, conv: ConvParams, rule: DeltaRuleP
     of_long = outputs(any_long)
     if any_long:
         mixed = p.scratch(qkv.shape, "float32")
-        add_conv(p, conv._replace(y=mixed, outputs=True, in_place=False), rule.chunked_from)
+        runs.add_conv(p, conv._replace(y=mixed, outputs=True, in_place=False), rule.chunked_from)
         g, beta = p.scratch(a.shape, "float32"), p.scratch(a.shape, "float32")
         add_gating(p, (a, b, a_log, dt_bias), (g, beta))
         keys, values = (rule.key_heads, rule.key_dim), (rule.value_heads, rule.value_dim)

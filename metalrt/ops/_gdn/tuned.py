@@ -37,16 +37,12 @@ def state_form(state: Layout | None) -> int:
     return kernels.BY_INPUT if holds_vectors(state, 1, 4) else kernels.SCATTERED
 
 
-def has_usual_filters(conv: ConvParams) -> bool:
-    """Whether the weight is a contiguous [C, TAPS], and it and the state have x's dtype."""
-    alike = len({array.dtype for array in (conv.x, conv.weight, conv.state) if array}) == 1
-    return alike and conv.width == kernels.TAPS and given(conv.weight).contiguous
-
-
 def conv_type(conv: ConvParams) -> str:
     """The `Type` for a kernel that reads these ConvParams; conv_channel.h has the conditions."""
+    alike = len({array.dtype for array in (conv.x, conv.weight, conv.state) if array}) == 1
+    usual = alike and conv.width == kernels.TAPS and given(conv.weight).contiguous
     aligned = holds_vectors(conv.weight, 1, kernels.TAPS) and holds_vectors(conv.x, 2, 4)
-    return given(conv.x).dtype.upper() if has_usual_filters(conv) and aligned else ANY_FLOAT
+    return given(conv.x).dtype.upper() if usual and aligned else ANY_FLOAT
 
 
 def finish_type(layer: LayerParams, conv: ConvParams) -> str:

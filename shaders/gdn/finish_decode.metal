@@ -1,16 +1,14 @@
-// The convolution's decode step, alone and as the end of the layer's. See decode.h.
+// The end of the layer's decode step: the norm, and the conv state. See decode.h.
 #include "common/common.h"
 #include "common/gates.h"
 #include "conv_channel.h"
-#include "conv_output.h"
 #include "decode.h"
 
-// Advances one channel's state, of TAPS - 1 or TAPS inputs. Returns the bits of the filter's
-// inputs.
+// Advances one channel's state, of TAPS - 1 or TAPS inputs.
 template <int Type>
-inline uint4 shift_channel(constant ConvDecodeParams &p, const device uchar *x,
-                           const device uchar *state, device uchar *state_out, Sequence sequence,
-                           int channel) {
+inline void shift_channel(constant FinishDecodeParams &p, const device uchar *x,
+                          const device uchar *state, device uchar *state_out, Sequence sequence,
+                          int channel) {
     const int size = float_size(Type);
     const long step = long(p.past_step) * size;
     const long start = (sequence.slot * p.slot_step + long(channel) * p.channel_step) * size;
@@ -26,49 +24,17 @@ inline uint4 shift_channel(constant ConvDecodeParams &p, const device uchar *x,
             at += i >= spare && i < TAPS - 1 ? step : 0;
         }
     }
-    const uint4 inputs = uint4(past.y, past.z, past.w, newest);
     if (!writes_state(sequence, p.in_place != 0))
-        return inputs;
-    const uint4 kept = sequence.kept > 0 ? inputs : past;
+        return;
+    const uint4 kept = sequence.kept > 0 ? uint4(past.y, past.z, past.w, newest) : past;
     if (p.state_form == BY_CHANNEL) {
         store_quad_bits<Type>(state_out + start, kept);
-        return inputs;
+        return;
     }
 #pragma unroll
     for (int i = 0; i < TAPS; ++i)
         if (i >= spare)
             store_bits(state_out + (start + (i - spare) * step), Type, kept[i]);
-    return inputs;
-}
-
-// Of the tuned layout's conditions, this needs neither alignment nor whole vectors of channels.
-template <int Type, bool Whole>
-KERNEL void
-conv_decode(constant ConvDecodeParams &p, const device uchar *x, const device uchar *state,
-            device uchar *state_out, const device uchar *weight, device uchar *y,
-            const device uchar *bias, const device int *offsets, const device int *lengths,
-            const device int *slots, const device int *fresh, const device int *keep, Place at) {
-    const Sequence sequence =
-        decode_sequence<Whole>(p.batch, offsets, lengths, slots, fresh, keep, at);
-    const int channel = int(at.group.x * at.threads + at.index);
-    if (channel >= p.channels)
-        return;
-    const int size = float_size(Type);
-    const Strand filters = {weight, 0, TAPS * size, size, Type};
-    const uint4 tap_bits = gather_bits(filters, channel, TAPS);
-    const float offset =
-        p.has_bias ? load_any(bias, p.bias_dtype, long(channel) * p.bias_step) : 0.0f;
-    const float4 inputs =
-        from_bits(shift_channel<Type>(p, x, state, state_out, sequence, channel), Type);
-    if (!Whole && !p.outputs)
-        return;
-    const float sum = dot_onto(offset, from_bits(tap_bits, Type), inputs);
-    if (sequence.length > 0)
-        store_output<Type>(y, long(sequence.row + sequence.start) * p.y_step + channel,
-                           p.silu ? silu(sum) : sum);
-#pragma unroll(1)
-    for (int i = 0; i < gap_count(sequence); ++i)
-        store_output<Type>(y, long(gap_token(sequence, i)) * p.y_step + channel, 0.0f);
 }
 
 // gdn_finish for a decode step. `o` is packed [B, T, Hv, V], and V is at most 128.
@@ -80,11 +46,11 @@ KERNEL void finish_decode(constant FinishDecodeParams &p, const device float *o,
                           const device int *slots, const device int *fresh, const device int *keep,
                           Place at) {
     const Sequence sequence =
-        decode_sequence<Whole>(p.conv.batch, offsets, lengths, slots, fresh, keep, at);
+        decode_sequence<Whole>(p.batch, offsets, lengths, slots, fresh, keep, at);
     if (int(at.group.x) >= p.norm_groups) {
         const int channel = (int(at.group.x) - p.norm_groups) * int(at.threads) + int(at.index);
-        if (channel < p.conv.channels)
-            shift_channel<Type>(p.conv, x, state, state_out, sequence, channel);
+        if (channel < p.channels)
+            shift_channel<Type>(p, x, state, state_out, sequence, channel);
         return;
     }
     const int head = int(at.group.x * (at.threads / 32) + at.simd);
