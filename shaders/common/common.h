@@ -12,6 +12,15 @@ using namespace metal;
 // `threadgroup` struct, and a Place.
 #define KERNEL inline
 
+// Before a loop.
+#ifdef __CUDACC_RTC__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+#else
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable)")
+#endif
+
 // Where a thread stands. Threadgroups are one-dimensional, and made of whole 32-lane SIMD groups.
 struct Place {
     uint3 group;  // the threadgroup's position in the grid
@@ -78,12 +87,30 @@ inline int float_size(int dtype) {
     return dtype == FLOAT32 ? 4 : 2;
 }
 
-// Small operands choose their float type at run time, so that they add no instantiations.
+// Small operands choose their float type at run time, so that they add no instantiations. A thread
+// stalls at the first use of a load, so a kernel that reads many loads all their bits, and only
+// then converts them.
+inline uint load_bits(const device uchar *at, int dtype) {
+    return dtype == FLOAT32 ? *(const device uint *)at : uint(*(const device ushort *)at);
+}
+
+// An element's bits, or those of 0 if it is not `wanted`.
+inline uint load_bits(const device uchar *base, int dtype, long index, bool wanted) {
+    uint bits = 0;
+    if (wanted && dtype == FLOAT32)
+        bits = ((const device uint *)base)[index];
+    if (wanted && dtype != FLOAT32)
+        bits = ((const device ushort *)base)[index];
+    return bits;
+}
+
+inline float from_bits(uint bits, int dtype) {
+    const float wide = as_type<float>(bits << (dtype == FLOAT32 ? 0 : 16));
+    return dtype == FLOAT16 ? float(as_type<half>(ushort(bits))) : wide;
+}
+
 inline float load_any(const device uchar *base, int dtype, long index) {
-    if (dtype == FLOAT32)
-        return ((const device float *)base)[index];
-    const ushort bits = ((const device ushort *)base)[index];
-    return dtype == FLOAT16 ? float(as_type<half>(bits)) : to_float(bits);
+    return from_bits(load_bits(base, dtype, index, true), dtype);
 }
 
 inline void store_any(device uchar *base, int dtype, long index, float x) {

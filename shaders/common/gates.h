@@ -9,9 +9,8 @@ inline float softplus(float x) {
     const float e = exp(-fabs(x));
     const float s = fast::divide(e, 2.0f + e);
     float series = 2.0f / 13.0f;
-#pragma unroll
-    for (int power = 11; power > 0; power -= 2)
-        series = fma(series, s * s, 2.0f / float(power));
+    UNROLL for (int power = 11; power > 0; power -= 2) series =
+        fma(series, s * s, 2.0f / float(power));
     return fma(series, s, max(x, 0.0f));
 }
 

@@ -50,9 +50,8 @@ inline Sequence sequence_at(constant BatchParams &batch, const device int *offse
     if (batch.offsets_step >= 0) {
         int start = 0;
 #ifdef KERNEL
-#pragma unroll(1)
-        for (int earlier = lane; earlier <= i; earlier += 32)
-            start = max(start, offsets[long(earlier) * batch.offsets_step]);
+        ROLLED for (int earlier = lane; earlier <= i; earlier += 32) start =
+            max(start, offsets[long(earlier) * batch.offsets_step]);
         start = min(simd_max(start), batch.tokens);
 #else
         for (long earlier = lane; earlier <= i; ++earlier)

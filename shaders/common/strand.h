@@ -32,10 +32,6 @@ inline Strand strand(const device uchar *base, constant Operand &operand, long f
     return strand<ANY_FLOAT>(base, operand, first, axis, axis);
 }
 
-inline uint load_bits(const device uchar *at, int dtype) {
-    return dtype == FLOAT32 ? *(const device uint *)at : uint(*(const device ushort *)at);
-}
-
 inline void store_bits(device uchar *at, int dtype, uint bits) {
     if (dtype == FLOAT32)
         *(device uint *)at = bits;
@@ -47,11 +43,6 @@ inline uint bits_at(Strand run, long index) {
     return load_bits(run.base + (run.start + index * run.step), run.dtype);
 }
 
-inline float from_bits(uint bits, int dtype) {
-    const float wide = as_type<float>(bits << (dtype == FLOAT32 ? 0 : 16));
-    return dtype == FLOAT16 ? float(as_type<half>(ushort(bits))) : wide;
-}
-
 inline float value_at(Strand run, long index) {
     return from_bits(bits_at(run, index), run.dtype);
 }
@@ -60,8 +51,7 @@ inline float value_at(Strand run, long index) {
 inline uint4 gather_bits(Strand run, long index, int count) {
     const device uchar *at = run.base + (run.start + index * run.step);
     uint4 bits;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    UNROLL for (int i = 0; i < 4; ++i) {
         bits[i] = load_bits(at, run.dtype);
         at += i + 1 < count ? run.gap : 0;
     }
@@ -111,8 +101,6 @@ inline void store_quad(device uchar *array, int dtype, long at, long gap, float4
         store4((device half *)array + at, values);
     if (Type == BFLOAT16)
         store4((device bf16 *)array + at, values);
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-        if (Type == ANY_FLOAT && i < count)
-            store_any(array, dtype, at + i * gap, values[i]);
+    UNROLL for (int i = 0; i < 4; ++i) if (Type == ANY_FLOAT && i < count)
+        store_any(array, dtype, at + i * gap, values[i]);
 }

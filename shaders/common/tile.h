@@ -22,14 +22,6 @@
 
 #include "common.h"
 
-#ifdef __CUDACC_RTC__
-#define UNROLL _Pragma("unroll")
-#define ROLLED _Pragma("unroll 1")
-#else
-#define UNROLL _Pragma("clang loop unroll(full)")
-#define ROLLED _Pragma("clang loop unroll(disable)")
-#endif
-
 #define TILE 16
 
 // A lane's share of four 8 x 8 blocks. Element i + 2 lies eight rows below element i, and element

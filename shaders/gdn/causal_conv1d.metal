@@ -19,9 +19,8 @@ inline void filter_run(constant ConvParams &p, ConvChannel source, uint4 bias_bi
                        int count, device uchar *y, long to) {
     const FilterBits filter_bits = fetch_filter<Type>(source, run.first, count);
     uint4 ahead[AHEAD];
-#pragma unroll
-    for (int t = 0; t < AHEAD; ++t)
-        ahead[t] = quad_bits<Type>(source.tokens, min(run.first + t, run.last - 1), count);
+    UNROLL for (int t = 0; t < AHEAD; ++t) ahead[t] =
+        quad_bits<Type>(source.tokens, min(run.first + t, run.last - 1), count);
     Filter filter = start_filter<Type>(source, filter_bits, run.first);
     const float4 bias = from_bits(bias_bits, p.bias.dtype);
 
@@ -29,20 +28,15 @@ inline void filter_run(constant ConvParams &p, ConvChannel source, uint4 bias_bi
     Strand next = source.tokens;
     next.start += (run.first + AHEAD) * next.step;
     to += run.first * p.y.stride[1];
-#pragma unroll(1)
-    for (int left = run.last - run.first; left > 0; left -= AHEAD) {
+    ROLLED for (int left = run.last - run.first; left > 0; left -= AHEAD) {
         uint4 bits[AHEAD];
-#pragma unroll
-        for (int t = 0; t < AHEAD; ++t)
-            bits[t] = ahead[t];
-#pragma unroll
-        for (int t = 0; t < AHEAD; ++t) {
+        UNROLL for (int t = 0; t < AHEAD; ++t) bits[t] = ahead[t];
+        UNROLL for (int t = 0; t < AHEAD; ++t) {
             if (t + AHEAD < left)
                 ahead[t] = quad_bits<Type>(next, 0, count);
             next.start += next.step;
         }
-#pragma unroll
-        for (int t = 0; t < AHEAD; ++t) {
+        UNROLL for (int t = 0; t < AHEAD; ++t) {
             if (t >= left)
                 break;
             const float4 sums = advance_filter(filter, from_quad<Type>(bits[t], next.dtype), bias);
@@ -87,10 +81,8 @@ KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const de
     }
     if (p.only_from)
         return;
-#pragma unroll(1)
-    for (int i = 0; conv.outputs && i < zero_count(run); ++i)
-        store_outputs<Out>(conv, y, to + zero_position(run, i) * conv.y.stride[1], float4(0.0f),
-                           count);
+    ROLLED for (int i = 0; conv.outputs && i < zero_count(run); ++i) store_outputs<Out>(
+        conv, y, to + zero_position(run, i) * conv.y.stride[1], float4(0.0f), count);
     if (run.leads)
         advance_states<Type, 4>(conv, p.state_out_form, x, state, advanced, sequence, channel,
                                 count);
@@ -134,19 +126,14 @@ inline void load_cells(threadgroup ConvTile &tile, const device uchar *x, long a
     const Strand source = {x, at * size, cells.step * size, 0, Type};
     uint bits[CELLS_EACH];
     if (cells.count >= CELLS_EACH) {
-#pragma unroll
-        for (int i = 0; i < CELLS_EACH; ++i)
-            bits[i] = bits_at(source, i);
+        UNROLL for (int i = 0; i < CELLS_EACH; ++i) bits[i] = bits_at(source, i);
     } else {
-#pragma unroll
-        for (int i = 0; i < CELLS_EACH; ++i)
-            bits[i] = i < cells.count ? bits_at(source, i) : 0u;
+        UNROLL for (int i = 0; i < CELLS_EACH; ++i) bits[i] =
+            i < cells.count ? bits_at(source, i) : 0u;
     }
     threadgroup float *target = tile.inputs[cells.channel] + TAPS - 1 + cells.token;
     const int step = cells.by_channel ? TAPS - 1 + SIDE : 1;
-#pragma unroll
-    for (int i = 0; i < CELLS_EACH; ++i)
-        target[i * step] = from_bits(bits[i], Type);
+    UNROLL for (int i = 0; i < CELLS_EACH; ++i) target[i * step] = from_bits(bits[i], Type);
 }
 
 template <int Out>
@@ -154,13 +141,11 @@ inline void store_cells(threadgroup ConvTile &tile, device uchar *y, long at, Ce
     const threadgroup float *source = tile.outputs[cells.channel] + cells.token;
     const int step = cells.by_channel ? SIDE + 1 : 1;
     if (cells.count >= CELLS_EACH) {
-#pragma unroll
-        for (int i = 0; i < CELLS_EACH; ++i)
+        UNROLL for (int i = 0; i < CELLS_EACH; ++i)
             store_output<Out>(y, at + i * cells.step, source[i * step]);
         return;
     }
-#pragma unroll(1)
-    for (int i = 0; i < cells.count; ++i)
+    ROLLED for (int i = 0; i < cells.count; ++i)
         store_output<Out>(y, at + i * cells.step, source[i * step]);
 }
 
@@ -191,9 +176,7 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
     const ConvChannel mine =
         conv_channel<ANY_FLOAT>(conv, x, weight, past, sequence, base + own, SCATTERED);
     float taps[TAPS];
-#pragma unroll
-    for (int i = 0; i < TAPS; ++i)
-        taps[i] = value_at(mine.taps, max(i - padding, 0));
+    UNROLL for (int i = 0; i < TAPS; ++i) taps[i] = value_at(mine.taps, max(i - padding, 0));
     const float offset =
         conv.bias.present ? value_at(strand(bias, conv.bias, 0, 0), base + own) : 0.0f;
 
@@ -203,42 +186,33 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
         tile.inputs[at.lane][part] = from_bits(before, input_dtype(mine, position));
     }
 
-#pragma unroll(1)
-    for (int first = run.first; first < run.last; first += SIDE) {
+    ROLLED for (int first = run.first; first < run.last; first += SIDE) {
         const int tokens = min(SIDE, run.last - first);
         const Cells in = cells_of(conv.x, channels, tokens, at);
         load_cells<Type>(tile, x, from + first * conv.x.stride[1] + in.first, in);
         threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);
 
         float window[TAPS - 1 + CELLS_EACH];
-#pragma unroll
-        for (int i = 0; i < TAPS - 1 + CELLS_EACH; ++i)
-            window[i] = tile.inputs[at.lane][part * CELLS_EACH + i];
-#pragma unroll
-        for (int i = 0; i < CELLS_EACH; ++i) {
+        UNROLL for (int i = 0; i < TAPS - 1 + CELLS_EACH; ++i) window[i] =
+            tile.inputs[at.lane][part * CELLS_EACH + i];
+        UNROLL for (int i = 0; i < CELLS_EACH; ++i) {
             float sum = offset;
-#pragma unroll
-            for (int tap = 0; tap < TAPS; ++tap)
-                if (tap >= padding)
-                    sum = fma(taps[tap], window[i + tap], sum);
+            UNROLL for (int tap = 0; tap < TAPS; ++tap) if (tap >= padding) sum =
+                fma(taps[tap], window[i + tap], sum);
             tile.outputs[at.lane][part * CELLS_EACH + i] = Silu ? silu(sum) : sum;
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
         // The last SIMD group holds the inputs before the next tile.
-#pragma unroll
-        for (int i = 0; i < TAPS - 1; ++i)
-            if (part == SIDE / CELLS_EACH - 1)
-                tile.inputs[at.lane][i] = window[CELLS_EACH + i];
+        UNROLL for (int i = 0; i < TAPS - 1; ++i) if (part == SIDE / CELLS_EACH - 1)
+            tile.inputs[at.lane][i] = window[CELLS_EACH + i];
         const Cells out = cells_of(conv.y, channels, tokens, at);
         store_cells<Out>(tile, y, to + first * conv.y.stride[1] + out.first, out);
     }
     if (p.only_from || int(at.lane) >= channels)
         return;
-#pragma unroll(1)
-    for (int i = part; i < zero_count(run); i += SIDE / CELLS_EACH)
-        store_output<Out>(y, to + zero_position(run, i) * conv.y.stride[1] + own * conv.y.stride[2],
-                          0.0f);
+    ROLLED for (int i = part; i < zero_count(run); i += SIDE / CELLS_EACH) store_output<Out>(
+        y, to + zero_position(run, i) * conv.y.stride[1] + own * conv.y.stride[2], 0.0f);
     if (run.leads && part == 0)
         advance_states<ANY_FLOAT, 1>(conv, SCATTERED, x, state, advanced, sequence, base + own, 1);
 }

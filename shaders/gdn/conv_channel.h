@@ -57,8 +57,7 @@ inline uint4 inputs_bits(ConvChannel channel, int position, int count) {
 
 // `sums` plus the outputs of `count` neighbours at a position, for a filter of any width.
 inline float4 convolve(ConvChannel channel, int position, int count, float4 sums) {
-#pragma unroll(1)
-    for (int tap = 0; tap < channel.width; ++tap) {
+    ROLLED for (int tap = 0; tap < channel.width; ++tap) {
         const int source = position + tap + 1 - channel.width;
         sums =
             fma(from_bits(gather_bits(channel.taps, tap, count), channel.taps.dtype),
@@ -82,33 +81,25 @@ inline FilterBits fetch_filter(ConvChannel channel, int position, int count) {
     const int padding = TAPS - channel.width;
     if (Type != ANY_FLOAT)
         channel.taps.step = TAPS * float_size(Type);
-#pragma unroll
-    for (int i = 0; i < TAPS; ++i)
-        bits.taps[i] = i >= padding ? quad_bits<Type>(channel.taps, i - padding, count) : uint4(0u);
-#pragma unroll
-    for (int i = 0; i < TAPS; ++i)
-        bits.before[i] = uint4(0u);
+    UNROLL for (int i = 0; i < TAPS; ++i) bits.taps[i] =
+        i >= padding ? quad_bits<Type>(channel.taps, i - padding, count) : uint4(0u);
+    UNROLL for (int i = 0; i < TAPS; ++i) bits.before[i] = uint4(0u);
     bits.form = position > 0 ? int(BY_INPUT) : channel.form;
     if (position == 0 && channel.fresh)
         return bits;
     if (bits.form == BY_CHANNEL) {
         const int size = float_size(Type);
         const Strand source = {channel.past.base, channel.past.start, TAPS * size, 0, Type};
-#pragma unroll
-        for (int c = 0; c < 4; ++c)
-            bits.before[c] = quad_bits<Type>(source, c - 1, count);
+        UNROLL for (int c = 0; c < 4; ++c) bits.before[c] = quad_bits<Type>(source, c - 1, count);
         return bits;
     }
     const Strand source = position > 0 ? channel.tokens : channel.past;
     if (Type != ANY_FLOAT && bits.form == BY_INPUT) {
-#pragma unroll
-        for (int i = 0; i < TAPS - 1; ++i)
-            bits.before[i] = quad_bits<Type>(source, position + i + 1 - TAPS, count);
+        UNROLL for (int i = 0; i < TAPS - 1; ++i) bits.before[i] =
+            quad_bits<Type>(source, position + i + 1 - TAPS, count);
     } else {
-#pragma unroll
-        for (int i = 0; i < TAPS - 1; ++i)
-            if (i >= padding)
-                bits.before[i] = gather_bits(source, position + i + 1 - TAPS, count);
+        UNROLL for (int i = 0; i < TAPS - 1; ++i) if (i >= padding) bits.before[i] =
+            gather_bits(source, position + i + 1 - TAPS, count);
     }
     return bits;
 }
@@ -123,35 +114,28 @@ template <int Type>
 inline Filter start_filter(ConvChannel channel, FilterBits bits, int position) {
     Filter filter;
     filter.padding = TAPS - channel.width;
-#pragma unroll
-    for (int i = 0; i < TAPS; ++i) {
+    UNROLL for (int i = 0; i < TAPS; ++i) {
         const float4 taps = from_quad<Type>(bits.taps[i], channel.taps.dtype);
-#pragma unroll
-        for (int j = 0; j < 4; ++j)
+        UNROLL for (int j = 0; j < 4; ++j)
             filter.taps[Type == ANY_FLOAT ? i : j][Type == ANY_FLOAT ? j : i] = taps[j];
     }
     const int dtype = input_dtype(channel, position - 1);
     if (bits.form == BY_CHANNEL) {
-#pragma unroll
-        for (int c = 0; c < 4; ++c) {
+        UNROLL for (int c = 0; c < 4; ++c) {
             const float4 inputs = from_quad<Type>(bits.before[c], dtype);
-#pragma unroll
-            for (int i = 0; i < TAPS - 1; ++i)
-                filter.before[i][c] = inputs[i + 1];
+            UNROLL for (int i = 0; i < TAPS - 1; ++i) filter.before[i][c] = inputs[i + 1];
         }
     } else {
-#pragma unroll
-        for (int i = 0; i < TAPS - 1; ++i)
-            filter.before[i] = bits.form == BY_INPUT ? from_quad<Type>(bits.before[i], dtype)
-                                                     : from_bits(bits.before[i], dtype);
+        UNROLL for (int i = 0; i < TAPS - 1; ++i) filter.before[i] =
+            bits.form == BY_INPUT ? from_quad<Type>(bits.before[i], dtype)
+                                  : from_bits(bits.before[i], dtype);
     }
     return filter;
 }
 
 // Takes the next inputs, and returns `sums` plus their outputs.
 inline float4 advance_filter(thread Filter &filter, float4 inputs, float4 sums) {
-#pragma unroll
-    for (int tap = 0; tap < TAPS - 1; ++tap) {
+    UNROLL for (int tap = 0; tap < TAPS - 1; ++tap) {
         sums = fma(filter.taps[tap], filter.before[tap], sums);
         // An input that has left a narrower filter is dropped: zero times NaN would not be zero.
         const float4 next = tap < TAPS - 2 ? filter.before[min(tap + 1, TAPS - 2)] : inputs;
@@ -175,23 +159,19 @@ inline void advance_states(constant ConvParams &p, int form, const device uchar 
     const Strand to =
         strand<Type>(x, p.state_out,
                      sequence.slot * p.state_out.stride[0] + channel * p.state_out.stride[1], 2, 1);
-#pragma unroll(1)
-    for (int first = 0; first < p.history; first += TAPS) {
+    ROLLED for (int first = 0; first < p.history; first += TAPS) {
         const int position = sequence.kept - p.history + first;
         const int last = min(TAPS, p.history - first) - 1;
         uint4 bits[TAPS];
-#pragma unroll
-        for (int i = 0; i < TAPS; ++i)
-            bits[i] = inputs_bits(from, position + min(i, last), count);
+        UNROLL for (int i = 0; i < TAPS; ++i) bits[i] =
+            inputs_bits(from, position + min(i, last), count);
         if (tuned && form == BY_CHANNEL) {
-#pragma unroll
-            for (int c = 0; c < Most; ++c)
+            UNROLL for (int c = 0; c < Most; ++c)
                 store_quad_bits<Type>(state_out + (to.start + c * to.gap),
                                       uint4(bits[0][c], bits[1][c], bits[2][c], bits[3][c]));
             return;
         }
-#pragma unroll
-        for (int i = 0; i < TAPS; ++i) {
+        UNROLL for (int i = 0; i < TAPS; ++i) {
             if (i > last)
                 break;
             device uchar *at = state_out + (to.start + (first + i) * to.step);
@@ -199,8 +179,7 @@ inline void advance_states(constant ConvParams &p, int form, const device uchar 
                 store_quad_bits<Type>(at, bits[i]);
                 continue;
             }
-#pragma unroll
-            for (int c = 0; c < Most; ++c) {
+            UNROLL for (int c = 0; c < Most; ++c) {
                 if (c < count && to.dtype == FLOAT32)
                     *(device float *)(at + c * to.gap) =
                         from_bits(bits[i][c], input_dtype(from, position + i));

@@ -65,9 +65,7 @@ inline void publish(constant DeltaDecodeParams &p, thread Fetched &fetched,
             Filter filter = start_filter<Type>(fetched.source, fetched.filter, 0);
             values = silu(advance_filter(filter, values, float4(0.0f)));
         }
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-            values[i] = i < fetched.count ? values[i] : 0.0f;
+        UNROLL for (int i = 0; i < 4; ++i) values[i] = i < fetched.count ? values[i] : 0.0f;
         const bool inside = 4 * lane < (feeder == VALUES ? Width : Keys);
         float factor = feeder == QUERIES ? p.scale : 1.0f;
         if (p.qk_l2norm && feeder != VALUES)
@@ -181,12 +179,10 @@ delta_decode(constant DeltaDecodeParams &p, const device float *state, device fl
     if (stores)
         store_share<AlongK>(share, state_out, place);
 
-#pragma unroll(1)
-    for (int i = me.member; !Whole && !Fused && outputs && i < gap_count(sequence); i += TEAM) {
+    ROLLED for (int i = me.member; !Whole && !Fused && outputs && i < gap_count(sequence);
+                i += TEAM) {
         const long out = place_of(p.o_steps, gap_token(sequence, i), head) + column;
-#pragma unroll
-        for (int c = 0; c < Columns; ++c)
-            if (c < columns)
-                store_any(o, out_type, out + c, 0.0f);
+        UNROLL for (int c = 0; c < Columns; ++c) if (c < columns)
+            store_any(o, out_type, out + c, 0.0f);
     }
 }

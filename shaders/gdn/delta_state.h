@@ -29,9 +29,8 @@ inline Teammate teammate(bool along_k, Place at) {
 }
 
 inline float team_sum(float x, Teammate me) {
-#pragma unroll
-    for (int distance = 1; distance < TEAM; distance *= 2)
-        x += simd_shuffle_xor(x, ushort(distance * me.stride));
+    UNROLL for (int distance = 1; distance < TEAM; distance *= 2) x +=
+        simd_shuffle_xor(x, ushort(distance * me.stride));
     return x;
 }
 
@@ -43,9 +42,8 @@ struct StateShare {
 
 template <int Keys, int Columns>
 inline void clear_share(thread StateShare<Keys, Columns> &share) {
-#pragma unroll
-    for (int i = 0; i < Columns * Keys / BAND; ++i)
-        share.rows[i % Columns][i / Columns] = float4(0.0f);
+    UNROLL for (int i = 0; i < Columns * Keys / BAND; ++i) share.rows[i % Columns][i / Columns] =
+        float4(0.0f);
 }
 
 // Where a lane's share lies in a state array.
@@ -63,13 +61,11 @@ inline void load_share(thread StateShare<Keys, Columns> &share, const device flo
     if (place.columns <= 0)
         return;
     if (place.vectors) {
-#pragma unroll
-        for (int band = 0; band < Keys / BAND; ++band) {
+        UNROLL for (int band = 0; band < Keys / BAND; ++band) {
             if (band * BAND >= place.rows)
                 continue;
             const device float *at = state + place.first;
-#pragma unroll
-            for (int i = 0; i < (AlongK ? Columns : 4); ++i) {
+            UNROLL for (int i = 0; i < (AlongK ? Columns : 4); ++i) {
                 if (AlongK) {
                     share.rows[i % Columns][band] = load4(at + i * place.column_step + band * BAND);
                     continue;
@@ -79,21 +75,16 @@ inline void load_share(thread StateShare<Keys, Columns> &share, const device flo
                                       : Columns == 2
                                           ? float4(*(const device float2 *)row, 0.0f, 0.0f)
                                           : float4(*row);
-#pragma unroll
-                for (int c = 0; c < Columns; ++c)
-                    share.rows[c][band][i] = values[c];
+                UNROLL for (int c = 0; c < Columns; ++c) share.rows[c][band][i] = values[c];
             }
         }
         return;
     }
-#pragma unroll
-    for (int i = 0; i < Keys / TEAM; ++i) {
+    UNROLL for (int i = 0; i < Keys / TEAM; ++i) {
         const int row = i / 4 * BAND + i % 4;
-#pragma unroll
-        for (int c = 0; c < Columns; ++c)
-            if (row < place.rows && c < place.columns)
-                share.rows[c][i / 4][i % 4] =
-                    state[place.first + row * place.row_step + c * place.column_step];
+        UNROLL for (int c = 0; c < Columns; ++c) if (row < place.rows && c < place.columns)
+            share.rows[c][i / 4][i % 4] =
+            state[place.first + row * place.row_step + c * place.column_step];
     }
 }
 
@@ -103,22 +94,18 @@ inline void store_share(thread StateShare<Keys, Columns> &share, device float *s
     if (place.columns <= 0)
         return;
     if (place.vectors) {
-#pragma unroll
-        for (int band = 0; band < Keys / BAND; ++band) {
+        UNROLL for (int band = 0; band < Keys / BAND; ++band) {
             if (band * BAND >= place.rows)
                 continue;
             device float *at = state + place.first;
-#pragma unroll
-            for (int i = 0; i < (AlongK ? Columns : 4); ++i) {
+            UNROLL for (int i = 0; i < (AlongK ? Columns : 4); ++i) {
                 if (AlongK) {
                     store4(at + i * place.column_step + band * BAND, share.rows[i % Columns][band]);
                     continue;
                 }
                 device float *row = at + (band * BAND + i) * place.row_step;
                 float4 values = float4(0.0f);
-#pragma unroll
-                for (int c = 0; c < Columns; ++c)
-                    values[c] = share.rows[c][band][i];
+                UNROLL for (int c = 0; c < Columns; ++c) values[c] = share.rows[c][band][i];
                 if (Columns == 4)
                     store4(row, values);
                 else if (Columns == 1)
@@ -129,14 +116,11 @@ inline void store_share(thread StateShare<Keys, Columns> &share, device float *s
         }
         return;
     }
-#pragma unroll
-    for (int i = 0; i < Keys / TEAM; ++i) {
+    UNROLL for (int i = 0; i < Keys / TEAM; ++i) {
         const int row = i / 4 * BAND + i % 4;
-#pragma unroll
-        for (int c = 0; c < Columns; ++c)
-            if (row < place.rows && c < place.columns)
-                state[place.first + row * place.row_step + c * place.column_step] =
-                    share.rows[c][i / 4][i % 4];
+        UNROLL for (int c = 0; c < Columns; ++c) if (row < place.rows && c < place.columns)
+            state[place.first + row * place.row_step + c * place.column_step] =
+                share.rows[c][i / 4][i % 4];
     }
 }
 
@@ -164,14 +148,12 @@ template <int Keys, int Columns, int Width>
 inline StepSums<Keys, Columns> member_sums(thread StateShare<Keys, Columns> &share,
                                            threadgroup Token<Keys, Width> &token, Teammate me) {
     StepSums<Keys, Columns> sums;
-#pragma unroll
-    for (int band = 0; band < Keys / BAND; ++band) {
+    UNROLL for (int band = 0; band < Keys / BAND; ++band) {
         const float4 q = token.inputs[band * TEAM + me.member];
         const float4 k = token.inputs[Keys / 4 + band * TEAM + me.member];
         sums.k[band] = k;
         sums.overlap = dot_onto(band ? sums.overlap : 0.0f, k, q);
-#pragma unroll
-        for (int c = 0; c < Columns; ++c) {
+        UNROLL for (int c = 0; c < Columns; ++c) {
             sums.recalled[c] = dot_onto(band ? sums.recalled[c] : 0.0f, share.rows[c][band], k);
             sums.read[c] = dot_onto(band ? sums.read[c] : 0.0f, share.rows[c][band], q);
         }
@@ -181,8 +163,7 @@ inline StepSums<Keys, Columns> member_sums(thread StateShare<Keys, Columns> &sha
 
 template <int Keys, int Columns>
 inline void add_by_shuffles(thread StepSums<Keys, Columns> &sums, Teammate me) {
-#pragma unroll
-    for (int c = 0; c < Columns; ++c) {
+    UNROLL for (int c = 0; c < Columns; ++c) {
         sums.recalled[c] = team_sum(sums.recalled[c], me);
         sums.read[c] = team_sum(sums.read[c], me);
     }
@@ -205,22 +186,19 @@ template <int Keys, int Columns, int Width>
 inline void add_through_memory(thread StepSums<Keys, Columns> &sums,
                                threadgroup TeamSums<Width> &all, Teammate me, bool answers) {
     const int column = me.team * Columns;
-#pragma unroll
-    for (int c = 0; c < Columns; ++c) {
+    UNROLL for (int c = 0; c < Columns; ++c) {
         all.recalled[me.member][column + c] = sums.recalled[c];
         all.read[me.member][column + c] = sums.read[c];
     }
     if (me.team == 0)
         all.overlap[me.member] = sums.overlap;
     threadgroup_barrier(mem_flags::mem_threadgroup);
-#pragma unroll
-    for (int c = 0; c < Columns; ++c)
-        sums.recalled[c] = tree_sum((const threadgroup float *)all.recalled + column + c, Width);
+    UNROLL for (int c = 0; c < Columns; ++c) sums.recalled[c] =
+        tree_sum((const threadgroup float *)all.recalled + column + c, Width);
     if (!answers)
         return;
-#pragma unroll
-    for (int c = 0; c < Columns; ++c)
-        sums.read[c] = tree_sum((const threadgroup float *)all.read + column + c, Width);
+    UNROLL for (int c = 0; c < Columns; ++c) sums.read[c] =
+        tree_sum((const threadgroup float *)all.read + column + c, Width);
     sums.overlap = tree_sum(all.overlap, 1);
 }
 
@@ -236,18 +214,15 @@ inline void finish_step(thread StateShare<Keys, Columns> &share,
     const threadgroup float *values =
         (const threadgroup float *)token.inputs + 2 * Keys + me.team * Columns;
     float deltas[Columns];
-#pragma unroll
-    for (int c = 0; c < Columns; ++c) {
+    UNROLL for (int c = 0; c < Columns; ++c) {
         deltas[c] = gates.y * fma(-decay, sums.recalled[c], values[c]);
         if (c < answers)
             store_any(o, dtype, at + c, fma(sums.overlap, deltas[c], decay * sums.read[c]));
     }
     if (!advances)
         return;
-#pragma unroll
-    for (int band = 0; band < Keys / BAND; ++band) {
-#pragma unroll
-        for (int c = 0; c < Columns; ++c)
-            share.rows[c][band] = fma(sums.k[band], float4(deltas[c]), share.rows[c][band] * decay);
+    UNROLL for (int band = 0; band < Keys / BAND; ++band) {
+        UNROLL for (int c = 0; c < Columns; ++c) share.rows[c][band] =
+            fma(sums.k[band], float4(deltas[c]), share.rows[c][band] * decay);
     }
 }

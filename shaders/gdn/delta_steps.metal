@@ -41,9 +41,8 @@ template <int Type, bool Fused, int Tokens>
 inline void fetch_feed(thread Feed<Tokens> &feed, int first, int tokens) {
     if (feed.count <= 0 || (Fused && feed.source.width > TAPS))
         return;
-#pragma unroll
-    for (int t = 0; t < Tokens; ++t)
-        feed.bits[t] = quad_bits<Type>(feed.source.tokens, first + min(t, tokens - 1), feed.count);
+    UNROLL for (int t = 0; t < Tokens; ++t) feed.bits[t] =
+        quad_bits<Type>(feed.source.tokens, first + min(t, tokens - 1), feed.count);
     if (Fused)
         feed.filter = fetch_filter<Type>(feed.source, first, feed.count);
 }
@@ -51,16 +50,13 @@ inline void fetch_feed(thread Feed<Tokens> &feed, int first, int tokens) {
 // The feed's value for each token, which is zero outside the head.
 template <int Type, bool Fused, int Tokens>
 inline void finish_feed(thread Feed<Tokens> &feed, int first, int tokens, thread float4 *values) {
-#pragma unroll
-    for (int t = 0; t < Tokens; ++t)
-        values[t] = float4(0.0f);
+    UNROLL for (int t = 0; t < Tokens; ++t) values[t] = float4(0.0f);
     if (feed.count <= 0)
         return;
     Filter filter;
     if (Fused && feed.source.width <= TAPS)
         filter = start_filter<Type>(feed.source, feed.filter, first);
-#pragma unroll
-    for (int t = 0; t < Tokens; ++t) {
+    UNROLL for (int t = 0; t < Tokens; ++t) {
         float4 value;
         if (Fused && feed.source.width > TAPS) {
             value = convolve(feed.source, first + min(t, tokens - 1), feed.count, float4(0.0f));
@@ -69,10 +65,8 @@ inline void finish_feed(thread Feed<Tokens> &feed, int first, int tokens, thread
             if (Fused)
                 value = advance_filter(filter, value, float4(0.0f));
         }
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-            if (i < feed.count)
-                values[t][i] = Fused ? silu(value[i]) : value[i];
+        UNROLL for (int i = 0; i < 4; ++i) if (i < feed.count) values[t][i] =
+            Fused ? silu(value[i]) : value[i];
     }
 }
 
@@ -147,16 +141,14 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q_from, const devic
     const long out = sequence.row * rule.o.stride[0] + head * rule.o.stride[2] + first_column;
     const int answers = rule.outputs && me.member == 0 ? own_columns : 0;
 
-#pragma unroll(1)
-    for (int first = 0; works; first += Tokens) {
+    ROLLED for (int first = 0; works; first += Tokens) {
         const int tokens = min(Tokens, steps - first);
         const bool feeds = tokens > 0 && feeder != GATES;
         const bool has_gates = lane < tokens && feeder == GATES;
         Feed<Tokens> feed[feeds_each];
         GateBits gates = {0u, 0u, 0u, 0u};
         if (feeds) {
-#pragma unroll
-            for (int i = 0; i < feeds_each; ++i) {
+            UNROLL for (int i = 0; i < feeds_each; ++i) {
                 const int element = 4 * (32 * i + lane);
                 const int inside = (feeder == VALUES ? columns : key_dim) - element;
                 feed[i].count = tuned && inside > 0 ? 4 : clamped(inside, 0, tuned ? 0 : 4);
@@ -189,31 +181,25 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q_from, const devic
 
         if (feeds) {
             float4 values[feeds_each][Tokens];
-#pragma unroll
-            for (int i = 0; i < feeds_each; ++i)
+            UNROLL for (int i = 0; i < feeds_each; ++i)
                 finish_feed<Type, Fused>(feed[i], first, tokens, values[i]);
             float factors[Tokens];
-#pragma unroll
-            for (int t = 0; t < Tokens; ++t)
-                factors[t] = feeder == QUERIES ? rule.scale : 1.0f;
+            UNROLL for (int t = 0; t < Tokens; ++t) factors[t] =
+                feeder == QUERIES ? rule.scale : 1.0f;
             if (rule.qk_l2norm && feeder != VALUES) {
-#pragma unroll
-                for (int t = 0; t < Tokens; ++t) {
+                UNROLL for (int t = 0; t < Tokens; ++t) {
                     float squares = 0.0f;
-#pragma unroll
-                    for (int i = 0; i < feeds_each; ++i)
-                        squares = dot_onto(squares, values[i][t], values[i][t]);
+                    UNROLL for (int i = 0; i < feeds_each; ++i) squares =
+                        dot_onto(squares, values[i][t], values[i][t]);
                     factors[t] *= l2norm_factor(squares);
                 }
             }
-#pragma unroll
-            for (int i = 0; i < feeds_each; ++i) {
+            UNROLL for (int i = 0; i < feeds_each; ++i) {
                 const int quad = 32 * i + lane;
                 if (4 * quad >= (feeder == VALUES ? slice_width : Keys))
                     continue;
-#pragma unroll
-                for (int t = 0; t < Tokens; ++t)
-                    window.tokens[t].inputs[feeder * (Keys / 4) + quad] = values[i][t] * factors[t];
+                UNROLL for (int t = 0; t < Tokens; ++t) window.tokens[t]
+                    .inputs[feeder * (Keys / 4) + quad] = values[i][t] * factors[t];
             }
         } else if (has_gates) {
             window.tokens[lane].gates = decay_and_beta<Fused>(
@@ -222,8 +208,7 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q_from, const devic
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
-#pragma unroll(1)
-        for (int t = 0;; ++t) {
+        ROLLED for (int t = 0;; ++t) {
             if (stores && first + t == sequence.kept) {
                 store_share<AlongK>(share, state_out,
                                     share_place<Type, Keys, Line, AlongK>(
@@ -244,8 +229,7 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q_from, const devic
     }
 
     const int gaps_end = !Fused && rule.outputs ? sequence.end - sequence.length : 0;
-#pragma unroll(1)
-    for (int t = sequence.begin + me.member; t < gaps_end; t += TEAM) {
+    ROLLED for (int t = sequence.begin + me.member; t < gaps_end; t += TEAM) {
         const int position = t < sequence.start ? t : t + sequence.length;
         for (int c = 0; c < own_columns; ++c)
             store_any(o, out_type, out + position * rule.o.stride[1] + c, 0.0f);

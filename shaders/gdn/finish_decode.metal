@@ -18,8 +18,7 @@ inline void shift_channel(constant FinishDecodeParams &p, const device uchar *x,
     uint4 past = uint4(0u);
     if (sequence.slot >= 0 && !sequence.fresh) {
         const device uchar *at = (p.in_place ? (const device uchar *)state_out : state) + start;
-#pragma unroll
-        for (int i = 0; i < TAPS; ++i) {
+        UNROLL for (int i = 0; i < TAPS; ++i) {
             past[i] = load_bits(at, Type);
             at += i >= spare && i < TAPS - 1 ? step : 0;
         }
@@ -31,10 +30,8 @@ inline void shift_channel(constant FinishDecodeParams &p, const device uchar *x,
         store_quad_bits<Type>(state_out + start, kept);
         return;
     }
-#pragma unroll
-    for (int i = 0; i < TAPS; ++i)
-        if (i >= spare)
-            store_bits(state_out + (start + (i - spare) * step), Type, kept[i]);
+    UNROLL for (int i = 0; i < TAPS; ++i) if (i >= spare)
+        store_bits(state_out + (start + (i - spare) * step), Type, kept[i]);
 }
 
 // gdn_finish for a decode step. `o` is packed [B, T, Hv, V], and V is at most 128.
@@ -73,8 +70,6 @@ KERNEL void finish_decode(constant FinishDecodeParams &p, const device float *o,
             store_quad<Type>(y, Type, place_of(p.y_steps, token, head) + column, 1,
                              values * factor * gain * gate, 4);
     }
-#pragma unroll(1)
-    for (int i = 0; inside && i < gap_count(sequence); ++i)
-        store_quad<Type>(y, Type, place_of(p.y_steps, gap_token(sequence, i), head) + column, 1,
-                         float4(0.0f), 4);
+    ROLLED for (int i = 0; inside && i < gap_count(sequence); ++i) store_quad<Type>(
+        y, Type, place_of(p.y_steps, gap_token(sequence, i), head) + column, 1, float4(0.0f), 4);
 }

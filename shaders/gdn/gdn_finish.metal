@@ -16,9 +16,7 @@ inline float4 head_columns(const device float *o, int column, int count) {
     if (Type != ANY_FLOAT)
         return count > 0 ? load4(o + column) : float4(0.0f);
     float4 values;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-        values[i] = i < count ? o[column + i] : 0.0f;
+    UNROLL for (int i = 0; i < 4; ++i) values[i] = i < count ? o[column + i] : 0.0f;
     return values;
 }
 
@@ -34,8 +32,7 @@ inline void gated_norm(constant LayerFinishParams &p, const device float *o, con
         sequence.row * p.y.stride[0] + sequence.start * p.y.stride[1] + head * p.y.stride[2];
     const long token_step = long(p.value_heads) * p.value_dim;
     float factors[Tokens];
-#pragma unroll(1)
-    for (int first = 0; first < (tuned ? 1 : p.value_dim); first += SPAN) {
+    ROLLED for (int first = 0; first < (tuned ? 1 : p.value_dim); first += SPAN) {
         const int left = p.value_dim - first - 4 * lane;
         // A lane past the end reads the first columns, and writes nothing.
         const int column = left > 0 ? first + 4 * lane : 0;
@@ -45,15 +42,13 @@ inline void gated_norm(constant LayerFinishParams &p, const device float *o, con
             const Strand gains = strand(norm, p.norm, 0, 0);
             float4 values[Tokens];
             uint4 gate_bits[Tokens];
-#pragma unroll
-            for (int t = 0; t < Tokens; ++t) {
+            UNROLL for (int t = 0; t < Tokens; ++t) {
                 const int token = min(run.first + t, run.last - 1);
                 values[t] = head_columns<Type>(o + token * token_step, column, left);
                 gate_bits[t] = quad_bits<Type>(gates, token, count);
             }
             const float4 gain = from_bits(gather_bits(gains, column, count), gains.dtype);
-#pragma unroll
-            for (int t = 0; t < Tokens; ++t) {
+            UNROLL for (int t = 0; t < Tokens; ++t) {
                 if (first == 0) {
                     const device float *row = o + min(run.first + t, run.last - 1) * token_step;
                     float squares = dot_onto(0.0f, values[t], values[t]);
@@ -69,8 +64,7 @@ inline void gated_norm(constant LayerFinishParams &p, const device float *o, con
                                      values[t] * factors[t] * gain * gate, count);
             }
         }
-#pragma unroll(1)
-        for (int i = 0; left > 0 && i < zero_count(run); ++i)
+        ROLLED for (int i = 0; left > 0 && i < zero_count(run); ++i)
             store_quad<Type>(y, p.y.dtype, to + zero_position(run, i) * p.y.stride[1] + column, 1,
                              float4(0.0f), count);
     }

@@ -19,8 +19,7 @@ struct Run {
 inline int run_owner(constant BatchParams &batch, const device int *offsets, int shift, int run,
                      int lane) {
     int after = batch.sequences;
-#pragma unroll(1)
-    for (int i = lane; i < batch.sequences; i += 32) {
+    ROLLED for (int i = lane; i < batch.sequences; i += 32) {
         const int offset = clamped(offsets[long(i) * batch.offsets_step], 0, batch.tokens);
         after = min(after, max(i, run - (offset >> shift) + 1));
     }

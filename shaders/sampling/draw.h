@@ -19,8 +19,7 @@ inline float2 listed_masses(int item, float mass, int index, int width, Place at
     if (!simd_any(uint(item - (index - 2 * int(at.lane))) < 64u))
         return sums;
     for (int first = 0; first < width; first += 8) {
-#pragma unroll
-        for (int which = 0; which < 8; ++which) {
+        UNROLL for (int which = 0; which < 8; ++which) {
             const int where = simd_shuffle(item, ushort(first + which));
             const float share = simd_shuffle(mass, ushort(first + which));
             sums.x = where == index ? max(sums.x, 0.0f) + share : sums.x;

@@ -113,8 +113,7 @@ inline float2 fill_bins(Row row, int segments, float best, Range range, Measure 
         float x[32];
         Walk walk = begin_walk();
         for (int segment; (segment = next_segment(walk, row, segments, range.low, x, at)) >= 0;) {
-#pragma unroll
-            for (int slot = 0; slot < 32; ++slot) {
+            UNROLL for (int slot = 0; slot < 32; ++slot) {
                 const uint token = uint(segment * SEGMENT + position_of(slot, at));
                 const int bin = count_token(range, order_key(x[slot]), token, shared);
                 if (bin >= 0 && measure == TOKEN_WEIGHTS)
@@ -208,8 +207,7 @@ inline Entry filter_row(constant SampleParams &p, Settings settings, Row row, ui
     for (int segment; (segment = next_segment(walk, row, p.segments, cut, x, at)) >= 0;) {
         uint4 summary = row.summaries[segment];
         uint skipped = slots_at(listed - segment * SEGMENT, at);
-#pragma unroll
-        for (int slot = 0; slot < 32; ++slot) {
+        UNROLL for (int slot = 0; slot < 32; ++slot) {
             const uint token = uint(segment * SEGMENT + position_of(slot, at));
             skipped |= make_entry(order_key(x[slot]), token) < cut ? 1u << slot : 0u;
         }

@@ -45,12 +45,12 @@ inline Row uncopied(constant SampleParams &p, Row row, const device uchar *logit
 }
 
 inline uint fetch_logit(constant SampleParams &p, Row row, int token) {
-    return fetch_any(is_token(p, token), row.logits, row.dtype, row.start + token);
+    return load_bits(row.logits, row.dtype, row.start + token, is_token(p, token));
 }
 
 // The weight, relative to `best`, of a token whose logit has been fetched.
 inline float token_weight(Row row, int token, uint fetched, float best) {
-    const float logit = decode(fetched, row.dtype);
+    const float logit = from_bits(fetched, row.dtype);
     const bool kept = make_entry(order_key(logit), uint(token)) >= row.cut;
     return kept ? weight_of(logit, best, row.sharpness) : 0.0f;
 }
@@ -65,11 +65,9 @@ inline uint2 row_best(const device uint4 *summaries, int segments, Place at) {
     uint key = LOWEST_KEY, position = 0;
     for (int first = 0; first < segments; first += 32 * BATCH) {
         uint4 batch[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i)
-            batch[i] = summaries[min(first + 32 * i + int(at.lane), segments - 1)];
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
+        UNROLL for (int i = 0; i < BATCH; ++i) batch[i] =
+            summaries[min(first + 32 * i + int(at.lane), segments - 1)];
+        UNROLL for (int i = 0; i < BATCH; ++i) {
             position = batch[i].x > key ? batch[i].y : position;
             key = max(key, batch[i].x);
         }
@@ -82,8 +80,7 @@ inline uint2 row_best(const device uint4 *summaries, int segments, Place at) {
 inline float share_of_mass(Row row, int segments, float best, Place at) {
     float sum = 0.0f;
     for (int first = int(at.lane); first < segments; first += 32 * BATCH) {
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
+        UNROLL for (int i = 0; i < BATCH; ++i) {
             const uint4 summary = row.summaries[min(first + 32 * i, segments - 1)];
             const float mass = segment_mass(summary, best, row.sharpness);
             sum += first + 32 * i < segments ? mass : 0.0f;

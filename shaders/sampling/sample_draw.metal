@@ -29,7 +29,7 @@ KERNEL void sample_draw(constant SampleParams &p, const device uchar *logits,
         }
         const float total = simd_sum(share_of_mass(row, p.segments, best, at));
         const Distribution all = {best, total, 0, -1, 0.0f};
-        token = draw(p, row, all, to_unit(decode(u, p.uniforms.dtype)), shared.search, at);
+        token = draw(p, row, all, to_unit(from_bits(u, p.uniforms.dtype)), shared.search, at);
     }
     if (at.index == 0)
         tokens[lane * p.tokens.stride[0]] = token;

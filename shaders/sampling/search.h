@@ -33,15 +33,13 @@ inline void offer(thread Search &search, int index, float2 mass, threadgroup Sea
         shared.sums[at.simd] = before + (mass.x + mass.y);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     float earlier = 0.0f, whole = 0.0f;
-#pragma unroll
-    for (uint part = 0; part < uint(DRAW_SIMDS); ++part) {
+    UNROLL for (uint part = 0; part < uint(DRAW_SIMDS); ++part) {
         earlier = part == at.simd ? whole : earlier;
         whole += shared.sums[part];
     }
     float rest = search.rest - (earlier + before);
     search.rest -= whole;
-#pragma unroll
-    for (int item = 0; item < 2; ++item) {
+    UNROLL for (int item = 0; item < 2; ++item) {
         const float own = item ? mass.y : mass.x;
         const uint place = 2 * uint(index + item);
         const uint rank = own > rest ? place : ~place;

@@ -18,8 +18,7 @@ template <typename T>
 inline void load_segment(const device T *logits, int length, bool aligned, thread float *x,
                          Place at) {
     if (aligned && length >= SEGMENT) {
-#pragma unroll
-        for (int slot = 0; slot < 32; slot += 4) {
+        UNROLL for (int slot = 0; slot < 32; slot += 4) {
             const float4 run = load4(logits + position_of(slot, at));
             x[slot] = run.x;
             x[slot + 1] = run.y;
@@ -28,8 +27,7 @@ inline void load_segment(const device T *logits, int length, bool aligned, threa
         }
         return;
     }
-#pragma unroll
-    for (int slot = 0; slot < 32; ++slot) {
+    UNROLL for (int slot = 0; slot < 32; ++slot) {
         const int position = position_of(slot, at);
         const float logit = to_float(logits[min(position, length - 1)]);
         x[slot] = position < length ? logit : -INFINITY;
@@ -39,22 +37,18 @@ inline void load_segment(const device T *logits, int length, bool aligned, threa
 // The order key of the best logit, and its first position.
 inline uint2 first_best(const thread float *x, Place at) {
     float best = -INFINITY;
-#pragma unroll
-    for (int slot = 0; slot < 32; ++slot)
-        best = fmax(best, x[slot]);
+    UNROLL for (int slot = 0; slot < 32; ++slot) best = fmax(best, x[slot]);
     best = simd_max(best);
 
     uint key = order_key(best);
     int first = SEGMENT;
     if (fabs(best) >= LEAST_NORMAL) {
-#pragma unroll
-        for (int slot = 31; slot >= 0; --slot)
-            first = x[slot] == best ? position_of(slot, at) : first;
+        UNROLL for (int slot = 31; slot >= 0; --slot) first =
+            x[slot] == best ? position_of(slot, at) : first;
     } else {
         // Comparisons flush subnormals, so near zero only the bits tell which is best.
         uint own = 0;
-#pragma unroll
-        for (int slot = 0; slot < 32; ++slot) {
+        UNROLL for (int slot = 0; slot < 32; ++slot) {
             const uint next = order_key(x[slot]);
             first = next > own ? position_of(slot, at) : first;
             own = max(own, next);
@@ -79,9 +73,8 @@ inline uint slots_at(int position, Place at) {
 // The summed weights of the logits, relative to `best`, but for the `skipped` slots.
 inline float mass_of(const thread float *x, uint skipped, float best, float sharpness) {
     float sum = 0.0f;
-#pragma unroll
-    for (int slot = 0; slot < 32; ++slot)
-        sum += (skipped >> slot) & 1u ? 0.0f : weight_of(x[slot], best, sharpness);
+    UNROLL for (int slot = 0; slot < 32; ++slot) sum +=
+        (skipped >> slot) & 1u ? 0.0f : weight_of(x[slot], best, sharpness);
     return simd_sum(sum);
 }
 
@@ -95,16 +88,13 @@ inline void penalise(constant SampleParams &p, Settings settings, const device i
                      int2 also, int start, thread float *x, Place at) {
     uint seen = slots_at(also.x - start, at) | slots_at(also.y - start, at);
     // Eight at a time: registers for all 32 would slow the lanes that have no penalty too.
-#pragma unroll(1)
-    for (int first = 0; first < 32; first += 8) {
-#pragma unroll
-        for (int slot = 0; slot < 8; ++slot) {
+    ROLLED for (int first = 0; first < 32; first += 8) {
+        UNROLL for (int slot = 0; slot < 8; ++slot) {
             const int token = min(start + 32 * first + position_of(slot, at), p.vocabulary - 1);
             seen |= counts[token * p.counts.stride[1]] > 0 ? 1u << (first + slot) : 0u;
         }
     }
-#pragma unroll
-    for (int slot = 0; slot < 32; ++slot) {
+    UNROLL for (int slot = 0; slot < 32; ++slot) {
         const float logit = x[slot], factor = settings.repetition;
         if ((seen >> slot) & 1u)
             x[slot] = (logit > 0.0f ? logit / factor : logit * factor) - settings.presence;
@@ -118,8 +108,7 @@ inline uint4 summarise(constant SampleParams &p, Settings settings, thread float
     if (settings.penalised)
         penalise(p, settings, counts + lane * p.counts.stride[0], marked.seen, start, x, at);
     if (is_copied(settings)) {
-#pragma unroll
-        for (int slot = 0; slot < 32; slot += 4)
+        UNROLL for (int slot = 0; slot < 32; slot += 4)
             store4(copies + (copy_start + start + position_of(slot, at)),
                    float4(x[slot], x[slot + 1], x[slot + 2], x[slot + 3]));
     }

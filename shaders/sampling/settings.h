@@ -1,7 +1,7 @@
 // How the ops that sample take their settings and uniforms, whatever a buffer holds.
 #pragma once
 
-#include "common/fetch.h"
+#include "common/common.h"
 #include "params.h"
 
 #define LEAST_NORMAL 1.17549435e-38f
@@ -31,7 +31,7 @@ struct Settings {
 };
 
 inline uint fetch_setting(const device uchar *values, constant Operand &layout, int lane) {
-    return fetch_any(layout.present != 0, values, layout.dtype, lane * layout.stride[0]);
+    return load_bits(values, layout.dtype, lane * layout.stride[0], layout.present != 0);
 }
 
 inline Settings read_settings(constant SampleParams &p, const device uchar *temperature,
@@ -45,14 +45,14 @@ inline Settings read_settings(constant SampleParams &p, const device uchar *temp
     const uint added = fetch_setting(presence_penalty, p.presence_penalty, lane);
     const uint divided = fetch_setting(repetition_penalty, p.repetition_penalty, lane);
 
-    const float share = decode(most, p.top_p.dtype);
-    const float presence = decode(added, p.presence_penalty.dtype);
-    const float repetition = decode(divided, p.repetition_penalty.dtype);
+    const float share = from_bits(most, p.top_p.dtype);
+    const float presence = from_bits(added, p.presence_penalty.dtype);
+    const float repetition = from_bits(divided, p.repetition_penalty.dtype);
     Settings s;
-    s.sharpness = p.uniforms.present ? sharpness_of(decode(heat, p.temperature.dtype)) : 0.0f;
+    s.sharpness = p.uniforms.present ? sharpness_of(from_bits(heat, p.temperature.dtype)) : 0.0f;
     s.top_k = k < p.vocabulary ? max(k, 0) : 0;
     s.top_p = p.top_p.present && share < 1.0f ? to_unit(share) : 1.0f;
-    s.min_p = to_unit(decode(least, p.min_p.dtype));
+    s.min_p = to_unit(from_bits(least, p.min_p.dtype));
     s.presence = isfinite(presence) ? presence : 0.0f;
     s.repetition = isfinite(repetition) && repetition >= LEAST_NORMAL ? repetition : 1.0f;
     s.filtered = s.sharpness > 0.0f && (s.top_k > 0 || s.top_p < 1.0f || s.min_p > 0.0f);

@@ -28,8 +28,7 @@ inline bool judge_sampled(constant AcceptParams &p, Row row, float best, int tok
     float q = 0.0f, drafted_q = 0.0f;
     bool counts = candidate >= 0;
     for (int first = 0; first < p.width; first += 8) {
-#pragma unroll
-        for (int which = 0; which < 8; ++which) {
+        UNROLL for (int which = 0; which < 8; ++which) {
             const int other = simd_shuffle(candidate, ushort(first + which));
             const float share = simd_shuffle(probability, ushort(first + which));
             q += other == candidate ? share : 0.0f;
@@ -89,18 +88,19 @@ KERNEL void accept_settle(constant AcceptParams &p, const device uchar *logits,
     const uint heat = fetch_setting(temperature, s.temperature, lane);
     const long uniform_row = lane * s.uniforms.stride[0], uniform_step = s.uniforms.stride[1];
     const uint u =
-        fetch_any(sampling, uniforms, s.uniforms.dtype, uniform_row + row * uniform_step);
+        load_bits(uniforms, s.uniforms.dtype, uniform_row + row * uniform_step, sampling);
     const uint last_u =
-        fetch_any(sampling, uniforms, s.uniforms.dtype, uniform_row + p.drafts * uniform_step);
+        load_bits(uniforms, s.uniforms.dtype, uniform_row + p.drafts * uniform_step, sampling);
     const uint probability =
-        fetch_any(sampling && row < p.drafts && own < p.width, probabilities, p.probabilities.dtype,
+        load_bits(probabilities, p.probabilities.dtype,
                   lane * p.probabilities.stride[0] + row * p.probabilities.stride[1] +
-                      own * p.probabilities.stride[2]);
+                      own * p.probabilities.stride[2],
+                  sampling && row < p.drafts && own < p.width);
     // Found before it is known whether the scan reached the row; if not, it goes unused.
     const uint2 first = row_best(summaries + wave_index(p, lane, row) * s.segments,
                                  int(at.simd) < p.wave_rows ? s.segments : 0, at);
 
-    const float sharpness = sampling ? sharpness_of(decode(heat, s.temperature.dtype)) : 0.0f;
+    const float sharpness = sampling ? sharpness_of(from_bits(heat, s.temperature.dtype)) : 0.0f;
     const int tried = drafts_tried(p, fetched, at);
     int2 outcome = fetched.progress;
     const int count = outcome.x ? 0 : min(p.wave_rows, tried + 1 - p.first_row);
@@ -109,10 +109,11 @@ KERNEL void accept_settle(constant AcceptParams &p, const device uchar *logits,
         const int token = row < tried ? row_draft : -1;
         bool accepted = isfinite(best) && int(first.y) == token;
         if (sharpness > 0.0f && isfinite(best))
-            accepted = judge_sampled(
-                p, row_of(p, wave, lane, row, sharpness), best, token,
-                to_unit(decode(u, s.uniforms.dtype)), candidate_of(p, fetched, row, tried),
-                to_unit(decode(probability, p.probabilities.dtype)), shared.residuals[at.simd], at);
+            accepted = judge_sampled(p, row_of(p, wave, lane, row, sharpness), best, token,
+                                     to_unit(from_bits(u, s.uniforms.dtype)),
+                                     candidate_of(p, fetched, row, tried),
+                                     to_unit(from_bits(probability, p.probabilities.dtype)),
+                                     shared.residuals[at.simd], at);
         if (own == 0) {
             shared.accepted[at.simd] = accepted ? 1 : 0;
             shared.tokens[at.simd] = isfinite(best) ? int(first.y) : -1;
@@ -128,7 +129,7 @@ KERNEL void accept_settle(constant AcceptParams &p, const device uchar *logits,
             const Distribution from = {rest.best, rest.total, p.width, rest.candidates[own],
                                        rest.masses[own]};
             outcome.y = draw(s, row_of(p, wave, lane, p.first_row + stop, sharpness), from,
-                             to_unit(decode(last_u, s.uniforms.dtype)), shared.search, at);
+                             to_unit(from_bits(last_u, s.uniforms.dtype)), shared.search, at);
         }
     }
 

@@ -34,8 +34,7 @@ inline void add_columns(constant SelectorParams &p, const device H *hidden,
     const float4 gate =
         Aligned ? load4(hidden + column) : gather4(hidden, p.hidden.stride[2], column, p.rank);
     float4 left[TILE], right[TILE];
-#pragma unroll
-    for (int i = 0; i < TILE; ++i) {
+    UNROLL for (int i = 0; i < TILE; ++i) {
         const device P *before = predecessor + max(from[i], 0) * p.predecessor.stride[0];
         const device S *after = successor + max(to[i], 0) * p.successor.stride[0];
         left[i] = Aligned ? load4(before + column)
@@ -43,11 +42,9 @@ inline void add_columns(constant SelectorParams &p, const device H *hidden,
         right[i] =
             Aligned ? load4(after + column) : gather4(after, p.successor.stride[1], column, p.rank);
     }
-#pragma unroll
-    for (int i = 0; i < TILE; ++i) {
+    UNROLL for (int i = 0; i < TILE; ++i) {
         const float4 context = left[i] * gate;
-#pragma unroll
-        for (int j = 0; j < TILE; ++j) {
+        UNROLL for (int j = 0; j < TILE; ++j) {
             const float sum =
                 fma(context.y, right[j].y, fma(context.x, right[j].x, sums[i * TILE + j]));
             sums[i * TILE + j] = fma(context.w, right[j].w, fma(context.z, right[j].z, sum));
@@ -61,8 +58,7 @@ inline void add_columns(constant SelectorParams &p, const device H *hidden,
 template <int Count>
 inline void fold(thread float *sums, Place at) {
     const bool upper = (at.lane & uint(2 * Count)) != 0;
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
+    UNROLL for (int i = 0; i < Count; ++i) {
         const float low = sums[i], high = sums[i + Count];
         sums[i] = (upper ? high : low) + simd_shuffle_xor(upper ? low : high, ushort(2 * Count));
     }
@@ -124,9 +120,10 @@ KERNEL void selector_edges(constant SelectorParams &p, const device float *parti
 
     const bool sampling = p.temperature.present && p.uniforms.present;
     const uint heat =
-        fetch_any(sampling, temperature, p.temperature.dtype, lane * p.temperature.stride[0]);
-    const uint u = fetch_any(sampling, uniforms, p.uniforms.dtype,
-                             lane * p.uniforms.stride[0] + position * p.uniforms.stride[1]);
+        load_bits(temperature, p.temperature.dtype, lane * p.temperature.stride[0], sampling);
+    const uint u =
+        load_bits(uniforms, p.uniforms.dtype,
+                  lane * p.uniforms.stride[0] + position * p.uniforms.stride[1], sampling);
     // Merging the lists here, again in each threadgroup, takes less time than a dispatch would.
     if (at.simd == 1 && position == 0) {
         const int anchor = anchors[lane * p.anchors.stride[0]];
@@ -152,8 +149,7 @@ KERNEL void selector_edges(constant SelectorParams &p, const device float *parti
     for (int tile = int(at.simd) * TILE; tile < p.width; tile += TILE * TILE) {
         int from[TILE], to[TILE];
         float sums[TILE * TILE];
-#pragma unroll
-        for (int i = 0; i < TILE * TILE; ++i) {
+        UNROLL for (int i = 0; i < TILE * TILE; ++i) {
             from[i % TILE] = shared.previous[first + i % TILE];
             to[i % TILE] = shared.next[tile + i % TILE];
             sums[i] = 0.0f;
@@ -180,8 +176,8 @@ KERNEL void selector_edges(constant SelectorParams &p, const device float *parti
     const bool real = shared.previous[before] >= 0 && shared.next[own] >= 0;
     const float score = real ? shared.unary[own] + shared.edges[at.simd][own] : -INFINITY;
     const Choice choice =
-        choose(isnan(score) ? -INFINITY : score, sharpness_of(decode(heat, p.temperature.dtype)),
-               to_unit(decode(u, p.uniforms.dtype)), at);
+        choose(isnan(score) ? -INFINITY : score, sharpness_of(from_bits(heat, p.temperature.dtype)),
+               to_unit(from_bits(u, p.uniforms.dtype)), at);
     const long slot = row * p.width + before;
     if (own < p.width)
         chances[slot * p.width + own] = choice.probability;

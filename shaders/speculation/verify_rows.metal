@@ -1,6 +1,6 @@
 // verify_rows, in one threadgroup: rank every draft by its chance of being reached and accepted,
 // choose how many to take, and count them by lane.
-#include "common/fetch.h"
+#include "common/common.h"
 #include "params.h"
 
 // Draft n = lane * drafts + position stays with thread n % THREADS, in its slot n / THREADS.
@@ -35,12 +35,9 @@ inline void sort_drafts(constant VerifyRowsParams &p, const thread int *lanes,
     for (int level = 0; (1 << level) < p.lanes; ++level) {
         const int run = p.drafts << level;
         int found[Slots];
-#pragma unroll
-        for (int slot = 0; slot < Slots; ++slot)
-            found[slot] = 0;
+        UNROLL for (int slot = 0; slot < Slots; ++slot) found[slot] = 0;
         for (int step = 1 << (31 - int(clz(uint(run)))); step > 0; step /= 2) {
-#pragma unroll
-            for (int slot = 0; slot < Slots; ++slot) {
+            UNROLL for (int slot = 0; slot < Slots; ++slot) {
                 const int side = lanes[slot] >> level, next = found[slot] + step;
                 const int where = (side ^ 1) * run + next - 1;
                 const float other = shared.survival[min(where, count - 1)];
@@ -49,8 +46,7 @@ inline void sort_drafts(constant VerifyRowsParams &p, const thread int *lanes,
             }
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
-#pragma unroll
-        for (int slot = 0; slot < Slots; ++slot) {
+        UNROLL for (int slot = 0; slot < Slots; ++slot) {
             ranks[slot] += found[slot] - (lanes[slot] >> level) % 2 * run;
             if (slot * THREADS + int(at.index) < count)
                 shared.survival[ranks[slot]] = survivals[slot];
@@ -66,8 +62,7 @@ inline int drafts_to_take(constant VerifyRowsParams &p, const thread uint *costs
                           threadgroup VerifyRowsShared &shared, Place at) {
     const int count = p.lanes * p.drafts, begin = int(at.index) * Slots;
     float offers[Slots], own = 0.0f;
-#pragma unroll
-    for (int slot = 0; slot < Slots; ++slot) {
+    UNROLL for (int slot = 0; slot < Slots; ++slot) {
         offers[slot] = begin + slot < count ? shared.survival[begin + slot] : -1.0f;
         own += max(offers[slot], 0.0f);
     }
@@ -78,12 +73,11 @@ inline int drafts_to_take(constant VerifyRowsParams &p, const thread uint *costs
     gain += float(p.lanes) + simd_sum(at.lane < at.simd ? shared.sums[at.lane] : 0.0f);
 
     // Without lookahead all worths stay equal, and the least count wins: the first to stop.
-    float price = decode(costs[0], p.cost.dtype);
+    float price = from_bits(costs[0], p.cost.dtype);
     float best = p.lookahead && at.index == 0 ? fmax(gain / price, 0.0f) : 0.0f;
     int taken = p.lookahead ? 0 : count;
-#pragma unroll
-    for (int slot = 0; slot < Slots; ++slot) {
-        const float next = decode(costs[slot + 1], p.cost.dtype);
+    UNROLL for (int slot = 0; slot < Slots; ++slot) {
+        const float next = from_bits(costs[slot + 1], p.cost.dtype);
         const bool offered = offers[slot] >= 0.0f;
         // This form of worth(n + 1) > worth(n) does not lose a small survival in the sum.
         const bool raises = offered && offers[slot] * price > gain * (next - price);
@@ -124,29 +118,27 @@ KERNEL void verify_rows(constant VerifyRowsParams &p, const device uchar *confid
 
     uint costs[Slots + 1], confidences[Slots], intercepts[Slots];
     int lanes[Slots], ranks[Slots];
-#pragma unroll
-    for (int slot = 0; slot <= Slots; ++slot) {
+    UNROLL for (int slot = 0; slot <= Slots; ++slot) {
         const int n = index * Slots + slot;
-        costs[slot] = fetch_any(n <= count, cost, p.cost.dtype, (p.lanes + n) * p.cost.stride[0]);
+        costs[slot] = load_bits(cost, p.cost.dtype, (p.lanes + n) * p.cost.stride[0], n <= count);
     }
-#pragma unroll
-    for (int slot = 0; slot < Slots; ++slot) {
+    UNROLL for (int slot = 0; slot < Slots; ++slot) {
         ranks[slot] = min(slot * THREADS + index, count - 1);
         lanes[slot] = ranks[slot] / p.drafts;
         const int position = ranks[slot] - lanes[slot] * p.drafts;
-        confidences[slot] =
-            fetch_any(true, confidence, p.confidence.dtype,
-                      lanes[slot] * p.confidence.stride[0] + position * p.confidence.stride[1]);
-        intercepts[slot] = fetch_any(p.intercept.present != 0, intercept, p.intercept.dtype,
-                                     position * p.intercept.stride[0]);
+        confidences[slot] = load_bits(
+            confidence, p.confidence.dtype,
+            lanes[slot] * p.confidence.stride[0] + position * p.confidence.stride[1], true);
+        intercepts[slot] = load_bits(intercept, p.intercept.dtype, position * p.intercept.stride[0],
+                                     p.intercept.present != 0);
     }
-#pragma unroll
-    for (int slot = 0; slot < Slots; ++slot) {
+    UNROLL for (int slot = 0; slot < Slots; ++slot) {
         const int n = slot * THREADS + index;
         if (n < count) {
             const int most = most_rows(p, maximum, lanes[slot]);
-            const float chance = acceptance(decode(confidences[slot], p.confidence.dtype), p.slope,
-                                            decode(intercepts[slot], p.intercept.dtype));
+            const float chance =
+                acceptance(from_bits(confidences[slot], p.confidence.dtype), p.slope,
+                           from_bits(intercepts[slot], p.intercept.dtype));
             shared.survival[n] = n - lanes[slot] * p.drafts + 1 < most ? chance : -1.0f;
         }
     }
@@ -162,20 +154,16 @@ KERNEL void verify_rows(constant VerifyRowsParams &p, const device uchar *confid
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
     float survivals[Slots];
-#pragma unroll
-    for (int slot = 0; slot < Slots; ++slot)
-        survivals[slot] = shared.survival[ranks[slot]];
+    UNROLL for (int slot = 0; slot < Slots; ++slot) survivals[slot] = shared.survival[ranks[slot]];
     sort_drafts<Slots>(p, lanes, survivals, ranks, shared, at);
     const int taken = drafts_to_take<Slots>(p, costs, shared, at);
 
     // The survivals are spent: their array now marks, in the first order, what was taken. A lane's
     // rows are written by its first draft that was not, or else by its last.
-#pragma unroll
-    for (int slot = 0; slot < Slots; ++slot)
-        shared.survival[slot * THREADS + index] = ranks[slot] < taken ? 1.0f : 0.0f;
+    UNROLL for (int slot = 0; slot < Slots; ++slot) shared.survival[slot * THREADS + index] =
+        ranks[slot] < taken ? 1.0f : 0.0f;
     threadgroup_barrier(mem_flags::mem_threadgroup);
-#pragma unroll
-    for (int slot = 0; slot < Slots; ++slot) {
+    UNROLL for (int slot = 0; slot < Slots; ++slot) {
         const int n = slot * THREADS + index, position = n - lanes[slot] * p.drafts;
         const bool kept = ranks[slot] < taken;
         if (n < count &&

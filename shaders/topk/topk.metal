@@ -92,16 +92,14 @@ KERNEL void topk_short(constant TopkParams &p, const device uchar *scores,
     const uint length = row_length(p, lengths, at);
     const long start = row_start(p.scores, at);
     uint keys[SHORT_ROW / 32u];
-#pragma unroll
-    for (uint i = 0u; i < SHORT_ROW / 32u; ++i) {
+    UNROLL for (uint i = 0u; i < SHORT_ROW / 32u; ++i) {
         const uint index = 32u * i + at.lane;
         keys[i] = index < length ? order_key(load_any(scores, p.scores.dtype, start + index)) : 0u;
     }
     Ranked ranked = {-INFINITY, -1};
     for (uint rank = 0u; rank < uint(p.k); ++rank) {
         uint key = 0u, where = 0u;
-#pragma unroll
-        for (uint i = 0u; i < SHORT_ROW / 32u; ++i) {
+        UNROLL for (uint i = 0u; i < SHORT_ROW / 32u; ++i) {
             where = keys[i] > key ? i : where;
             key = max(key, keys[i]);
         }
@@ -109,9 +107,7 @@ KERNEL void topk_short(constant TopkParams &p, const device uchar *scores,
         if (at.lane == rank && best >= LOWEST_ENTRY)
             ranked.index = int(entry_index(best));
         where = mine == best ? where : SHORT_ROW;
-#pragma unroll
-        for (uint i = 0u; i < SHORT_ROW / 32u; ++i)
-            keys[i] = i == where ? 0u : keys[i];
+        UNROLL for (uint i = 0u; i < SHORT_ROW / 32u; ++i) keys[i] = i == where ? 0u : keys[i];
     }
     if (ranked.index >= 0)
         ranked.value = load_any(scores, p.scores.dtype, start + ranked.index);

@@ -24,18 +24,15 @@ template <int Buckets>
 inline void best_of_buckets(Row row, uint rounds, thread KeyBatch &batch,
                             thread HeldEntries<Buckets> &best) {
     uint keys[Buckets], quads[Buckets];
-#pragma unroll
-    for (int b = 0; b < Buckets; ++b) {
+    UNROLL for (int b = 0; b < Buckets; ++b) {
         keys[b] = 0u;
         quads[b] = 0u;
     }
     for (uint first = 0u; first < rounds; first += BATCH_ROUNDS) {
         load_batch(row, first, batch);
-#pragma unroll
-        for (uint i = 0u; i < BATCH_ROUNDS; ++i) {
+        UNROLL for (uint i = 0u; i < BATCH_ROUNDS; ++i) {
             const uint4 four = batch.keys[i];
-#pragma unroll
-            for (uint c = 0u; c < (Buckets == 1 ? 1u : 4u); ++c) {
+            UNROLL for (uint c = 0u; c < (Buckets == 1 ? 1u : 4u); ++c) {
                 const uint key =
                     Buckets == 1 ? max(max(four.x, four.y), max(four.z, four.w)) : four[c];
                 const uint b = (4u * i + c) % uint(Buckets);
@@ -44,10 +41,8 @@ inline void best_of_buckets(Row row, uint rounds, thread KeyBatch &batch,
             }
         }
     }
-#pragma unroll
-    for (int b = 0; b < Buckets; ++b)
-        best.entries[b] =
-            make_entry(keys[b], row.head + 4u * quads[b] + (Buckets == 1 ? 3u : uint(b) % 4u));
+    UNROLL for (int b = 0; b < Buckets; ++b) best.entries[b] =
+        make_entry(keys[b], row.head + 4u * quads[b] + (Buckets == 1 ? 3u : uint(b) % 4u));
 }
 
 // For k up to 32, the threads with one lane number form a team, and 32 teams are few enough to rank
@@ -95,12 +90,10 @@ inline void collect_quads(Row row, uint rounds, thread KeyBatch &batch, Entry fl
         if (end < rounds)
             load_batch(row, first, batch);
         uint hits = 0u;
-#pragma unroll
-        for (uint i = 0u; i < BATCH_ROUNDS; ++i) {
+        UNROLL for (uint i = 0u; i < BATCH_ROUNDS; ++i) {
             const uint bar = quad_of(row, first + i) < tied_quads ? key - 1u : key;
-#pragma unroll
-            for (uint c = 0u; c < 4u; ++c)
-                hits |= batch.keys[i][c] > bar ? 1u << (4u * i + c) : 0u;
+            UNROLL for (uint c = 0u; c < 4u; ++c) hits |=
+                batch.keys[i][c] > bar ? 1u << (4u * i + c) : 0u;
         }
         for (; hits != 0u; hits &= hits - 1u) {
             const uint hit = ctz(hits);
@@ -148,8 +141,7 @@ inline uint select_entries(Row row, uint k, threadgroup TopkMemory<Buckets> &mem
     }
 
     HeldEntries<HELD(Buckets)> held;
-#pragma unroll
-    for (uint i = 0u; i < HELD(Buckets); ++i) {
+    UNROLL for (uint i = 0u; i < HELD(Buckets); ++i) {
         held.entries[i] = 0u;
         if (i * TOPK_THREADS + at.index < count) {
             const uint index = uint(memory.entries[i * TOPK_THREADS + at.index]);

@@ -20,14 +20,11 @@ inline Ranked topk_merge(const device float *values, const device int *indices, 
     for (uint first = 0u; parts > 1u && first < k; first += MERGE_WINDOW) {
         // Each lane offers the head of one list, from registers, so that no round waits for memory.
         uint window[MERGE_WINDOW];
-#pragma unroll
-        for (uint i = 0u; i < MERGE_WINDOW; ++i)
-            window[i] = as_type<uint>(values[min(position + i, parts * k - 1u)]);
-#pragma unroll
-        for (uint i = 0u; i < MERGE_WINDOW; ++i)
-            window[i] = position + i < end ? key_of_bits(window[i]) : 0u;
-#pragma unroll
-        for (uint round = 0u; round < MERGE_WINDOW; ++round) {
+        UNROLL for (uint i = 0u; i < MERGE_WINDOW; ++i) window[i] =
+            as_type<uint>(values[min(position + i, parts * k - 1u)]);
+        UNROLL for (uint i = 0u; i < MERGE_WINDOW; ++i) window[i] =
+            position + i < end ? key_of_bits(window[i]) : 0u;
+        UNROLL for (uint round = 0u; round < MERGE_WINDOW; ++round) {
             if (first + round >= k)
                 break;
             const uint best = simd_max(window[0]);
@@ -36,9 +33,8 @@ inline Ranked topk_merge(const device float *values, const device int *indices, 
             chosen = lane == first + round ? winner : chosen;
             chosen_key = lane == first + round ? best : chosen_key;
             position += offer == winner ? 1u : 0u;
-#pragma unroll
-            for (uint i = 0u; i + 1u < MERGE_WINDOW; ++i)
-                window[i] = offer == winner ? window[i + 1u] : window[i];
+            UNROLL for (uint i = 0u; i + 1u < MERGE_WINDOW; ++i) window[i] =
+                offer == winner ? window[i + 1u] : window[i];
         }
     }
     Ranked result = {-INFINITY, -1};

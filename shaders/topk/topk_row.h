@@ -57,13 +57,11 @@ template <typename T>
 inline void load_batch_of(Row row, uint first_round, thread KeyBatch &batch) {
     const device T *body = (const device T *)row.base + row.head;
     float4 scores[BATCH_ROUNDS];
-#pragma unroll
-    for (uint i = 0u; i < BATCH_ROUNDS; ++i) {
+    UNROLL for (uint i = 0u; i < BATCH_ROUNDS; ++i) {
         // Clamped, not skipped, so that no load waits behind a branch.
         scores[i] = load4(body + 4u * min(quad_of(row, first_round + i), row.quads - 1u));
     }
-#pragma unroll
-    for (uint i = 0u; i < BATCH_ROUNDS; ++i) {
+    UNROLL for (uint i = 0u; i < BATCH_ROUNDS; ++i) {
         batch.keys[i] = uint4(0u);
         if (quad_of(row, first_round + i) < row.quads)
             batch.keys[i] = keys_of_bits(as_type<uint4>(scores[i]));

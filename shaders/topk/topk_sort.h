@@ -29,8 +29,7 @@ inline void merge_share(const threadgroup Entry *runs, uint length, uint skip,
     }
     uint b = length + skip - a;
     Entry first = a < length ? runs[a] : Entry(0), second = b < 2u * length ? runs[b] : Entry(0);
-#pragma unroll
-    for (uint i = 0u; i < Held; ++i) {
+    UNROLL for (uint i = 0u; i < Held; ++i) {
         const bool from_first = first > second;
         held.entries[i] = from_first ? first : second;
         a += from_first ? 1u : 0u;
@@ -47,17 +46,11 @@ template <uint Held>
 inline void merge_sort(thread HeldEntries<Held> &held, uint count, threadgroup Entry *entries,
                        Place at) {
     // Pack the entries into the first threads, so that the others can rest.
-#pragma unroll
-    for (uint i = 0u; i < Held; ++i)
-        entries[i * TOPK_THREADS + at.index] = held.entries[i];
+    UNROLL for (uint i = 0u; i < Held; ++i) entries[i * TOPK_THREADS + at.index] = held.entries[i];
     threadgroup_barrier(mem_flags::mem_threadgroup);
-#pragma unroll
-    for (uint i = 0u; i < Held; ++i)
-        held.entries[i] = entries[at.index * Held + i];
-#pragma unroll
-    for (uint pass = 0u; pass < Held; ++pass) {
-#pragma unroll
-        for (uint i = 0u; i + 1u < Held; ++i) {
+    UNROLL for (uint i = 0u; i < Held; ++i) held.entries[i] = entries[at.index * Held + i];
+    UNROLL for (uint pass = 0u; pass < Held; ++pass) {
+        UNROLL for (uint i = 0u; i + 1u < Held; ++i) {
             const Entry a = held.entries[i], b = held.entries[i + 1u];
             if ((i + pass) % 2u == 0u && b > a) {
                 held.entries[i] = b;
@@ -66,9 +59,7 @@ inline void merge_sort(thread HeldEntries<Held> &held, uint count, threadgroup E
         }
     }
     for (uint threads = 1u;; threads *= 2u) { // that hold a sorted run between them
-#pragma unroll
-        for (uint i = 0u; i < Held; ++i)
-            entries[at.index * Held + i] = held.entries[i];
+        UNROLL for (uint i = 0u; i < Held; ++i) entries[at.index * Held + i] = held.entries[i];
         threadgroup_barrier(mem_flags::mem_threadgroup);
         if (threads * Held >= count)
             return;
@@ -83,8 +74,7 @@ inline void merge_sort(thread HeldEntries<Held> &held, uint count, threadgroup E
 template <uint Held>
 inline void bin_sort(thread HeldEntries<Held> &held, Histogram histogram, uint count, uint k,
                      threadgroup Entry *entries, threadgroup BinMemory &memory, Place at) {
-#pragma unroll
-    for (uint i = 0u; i < Held; ++i) {
+    UNROLL for (uint i = 0u; i < Held; ++i) {
         const Entry entry = held.entries[i];
         if (entry != 0u)
             entries[atomic_fetch_add_explicit(&memory.bins[bin_of(histogram, entry)], 1u,
@@ -92,8 +82,7 @@ inline void bin_sort(thread HeldEntries<Held> &held, Histogram histogram, uint c
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     uint places[Held];
-#pragma unroll
-    for (uint i = 0u; i < Held; ++i) {
+    UNROLL for (uint i = 0u; i < Held; ++i) {
         places[i] = k;
         if (i * TOPK_THREADS + at.index < count) {
             held.entries[i] = entries[i * TOPK_THREADS + at.index];
@@ -106,10 +95,7 @@ inline void bin_sort(thread HeldEntries<Held> &held, Histogram histogram, uint c
         }
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-#pragma unroll
-    for (uint i = 0u; i < Held; ++i)
-        if (places[i] < k)
-            entries[places[i]] = held.entries[i];
+    UNROLL for (uint i = 0u; i < Held; ++i) if (places[i] < k) entries[places[i]] = held.entries[i];
     threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
