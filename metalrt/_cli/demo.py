@@ -93,7 +93,7 @@ class _Model:
         for i, (weights, conv_state, state) in before.items():
             b = np.array(outputs[i - 1][..., 0]) if i else first_b
             expected = reference.gdn_layer(qkv, z, a, b, weights, conv_state, state)
-            errors.append(relative_error(np.array(outputs[i]), expected))
+            errors.append(relative_error(np.array(outputs[i]), np.array(expected)))
             errors.append(relative_error(np.array(self.layers[i].state), state))
         return max(errors)
 

@@ -30,7 +30,7 @@ def _mixed_batch() -> Batch:
 def _gating_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
     _, _, a, b, weights, _, _ = layer_inputs(rng, (2, 3), Heads(1, 11, 1, 1), dtype)
     yield Case("gdn_gating", dtype, (a, b, weights.a_log, weights.dt_bias))
-    yield Case("compute_g_beta", dtype, (a, b, weights.dt_bias, -np.exp(weights.a_log)))
+    yield Case("compute_g_beta", dtype, (a, b, weights.dt_bias, -np.exp(np.asarray(weights.a_log))))
 
 
 def _conv_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
@@ -66,8 +66,8 @@ def _recurrent_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
         view = transposed if swapped else np.asarray
         *inputs, state = rule_inputs(rng, (1, tokens), heads, dtype)
         yield Case("gated_delta_rule", label, (*inputs, view(state)), {"qk_l2norm": True}, limit)
-        *inputs, conv_state, state = layer_inputs(rng, (1, tokens), heads, dtype)
-        yield Case("gdn_layer", label, (*inputs, view(conv_state), view(state)), {}, limit)
+        *layer, conv_state, state = layer_inputs(rng, (1, tokens), heads, dtype)
+        yield Case("gdn_layer", label, (*layer, view(conv_state), view(state)), {}, limit)
 
 
 def _mixed_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:

@@ -1,11 +1,13 @@
 """Random arguments for the Gated DeltaNet ops, at the scales that a trained model has."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from metalrt._dtypes import to_numpy
 from metalrt.ops._gdn.layer import GDNWeights
+
+_Array = np.ndarray
 
 
 class Heads(NamedTuple):
@@ -19,7 +21,9 @@ class Heads(NamedTuple):
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
-def _normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, scale: float = 1) -> Any:
+def _normal(
+    rng: np.random.Generator, shape: tuple[int, ...], dtype: str, scale: float = 1
+) -> np.ndarray:
     return (rng.standard_normal(shape, np.float32) * np.float32(scale)).astype(to_numpy(dtype))
 
 
@@ -36,7 +40,7 @@ def conv_inputs(
     width: int = 4,
     history: int | None = None,
     slots: int | None = None,
-) -> tuple[Any, Any, Any]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """x of this shape, weight and state."""
     rows, _, channels = shape
     state = (rows if slots is None else slots, channels, width if history is None else history)
@@ -44,7 +48,7 @@ def conv_inputs(
     return _normal(rng, shape, dtype), weight, _normal(rng, state, dtype)
 
 
-def _state(rng: np.random.Generator, slots: int, heads: Heads) -> Any:
+def _state(rng: np.random.Generator, slots: int, heads: Heads) -> np.ndarray:
     return _normal(rng, (slots, *heads[1:]), "float32", 0.3)
 
 
@@ -55,7 +59,7 @@ def rule_inputs(
     dtype: str = "float32",
     *,
     slots: int | None = None,
-) -> tuple[Any, ...]:
+) -> tuple[np.ndarray, ...]:
     """q, k, v, g, beta and state for `tokens` = (B, T). Keys have about unit length."""
     keys = (*tokens, heads.key_heads, heads.key_dim)
     gates = (*tokens, heads.value_heads)
@@ -78,7 +82,7 @@ def layer_inputs(
     width: int = 4,
     history: int | None = None,
     slots: int | None = None,
-) -> tuple[Any, ...]:
+) -> tuple[_Array, _Array, _Array, _Array, GDNWeights, _Array, _Array]:
     """qkv, z, a, b, weights, conv_state and state for `tokens` = (B, T)."""
     shape, gates = (*tokens, heads.channels), (*tokens, heads.value_heads)
     qkv, conv, conv_state = conv_inputs(

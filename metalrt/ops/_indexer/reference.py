@@ -1,10 +1,10 @@
 """The indexer, one query at a time."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
-from metalrt.ops._topk.reference import deliver, topk
+from metalrt.ops._shared.reference import deliver, wide
+from metalrt.ops._topk.reference import topk
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -19,17 +19,17 @@ def _sequence_keys(keys: np.ndarray, pages: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def indexer_scores(
-    q: Any,
-    keys: Any,
-    weights: Any,
+    q: ArrayLike,
+    keys: ArrayLike,
+    weights: ArrayLike,
     *,
-    start_pos: Any = None,
+    start_pos: ArrayLike | None = None,
     ratio: int = 1,
-    page_table: Any = None,
-    out: Any = None,
-) -> Any:
+    page_table: ArrayLike | None = None,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
     """The twin of `metalrt.ops.indexer_scores`. A score beyond float32's range is not finite."""
-    q, keys, weights = (np.asarray(x).astype(np.float64) for x in (q, keys, weights))
+    q, keys, weights = wide(q), wide(keys), wide(weights)
     batch, queries, _, _ = q.shape
     table = np.arange(batch)[:, None] if page_table is None else np.asarray(page_table, np.int64)
     length = table.shape[1] * keys.shape[1]
@@ -50,17 +50,17 @@ def indexer_scores(
 
 
 def indexer_topk(
-    q: Any,
-    keys: Any,
-    weights: Any,
+    q: ArrayLike,
+    keys: ArrayLike,
+    weights: ArrayLike,
     *,
     k: int = 512,
-    start_pos: Any = None,
+    start_pos: ArrayLike | None = None,
     ratio: int = 1,
     offset: int = 0,
-    page_table: Any = None,
-    out: Any = None,
-) -> Any:
+    page_table: ArrayLike | None = None,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
     """The twin of `metalrt.ops.indexer_topk`."""
     scores = indexer_scores(
         q, keys, weights, start_pos=start_pos, ratio=ratio, page_table=page_table

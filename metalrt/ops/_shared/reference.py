@@ -1,11 +1,26 @@
-"""Turns a Batch into sequences, by the rule of shaders/common/sequence.h."""
+"""What the float64 twins share."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from metalrt._batch import Batch
+
+
+def wide(array: object) -> np.ndarray:
+    """A float64 copy."""
+    with np.errstate(invalid="ignore"):  # signalling NaN
+        return np.array(array).astype(np.float64)
+
+
+def deliver(result: np.ndarray, out: np.ndarray | None) -> np.ndarray:
+    """The result, in `out` if that was given."""
+    if out is None:
+        return result
+    out[...] = result
+    return out
 
 
 class Sequence(NamedTuple):
@@ -15,14 +30,17 @@ class Sequence(NamedTuple):
     fresh: bool
 
 
-def _field(values: Any, default: Any) -> np.ndarray:
+def _field(values: object, default: ArrayLike | None) -> np.ndarray:
     return np.array(default if values is None else values).astype(np.int64)
 
 
 def live_sequences(
     batch: Batch | None, rows: int, tokens: int, pool: int | None
 ) -> Iterator[Sequence]:
-    """The sequences that are not padding. `pool` is the number of state slots, if there are any."""
+    """The sequences that are not padding, by the rule of shaders/common/sequence.h.
+
+    `pool` is the number of state slots, if there are any.
+    """
     batch = batch or Batch()
     if batch.offsets is None:
         row, start, span = np.arange(rows), np.zeros(rows, np.int64), np.full(rows, tokens)

@@ -1,24 +1,21 @@
 """Top-k by a stable sort."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
-
-def deliver(result: np.ndarray, out: Any) -> Any:
-    """The result, in `out` if that was given."""
-    if out is None:
-        return result
-    out[...] = result
-    return out
+from metalrt.ops._shared.reference import deliver, wide
 
 
 def topk(
-    scores: Any, k: int, *, lengths: Any = None, sorted: bool = True, out: Any = None
-) -> tuple[Any, Any]:
+    scores: ArrayLike,
+    k: int,
+    *,
+    lengths: ArrayLike | None = None,
+    sorted: bool = True,
+    out: tuple[np.ndarray, np.ndarray] | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
     """The twin of `metalrt.ops.topk`. It sorts whatever `sorted` says."""
-    with np.errstate(invalid="ignore"):  # signalling NaN
-        scores = np.asarray(scores).astype(np.float64)  # [..., N]
+    scores = wide(scores)  # [..., N]
     *leading, length = scores.shape
     limits = np.asarray(length if lengths is None else lengths)
     limits = np.broadcast_to(limits.reshape(leading) if limits.ndim else limits, leading)
