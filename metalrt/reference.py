@@ -10,6 +10,7 @@ from metalrt.ops._gdn.reference import (
 )
 from metalrt.ops._indexer.reference import indexer_scores, indexer_topk
 from metalrt.ops._linear.reference import *  # noqa: F403
+from metalrt.ops._norm.reference import rms_norm
 from metalrt.ops._sampling.reference import *  # noqa: F403
 from metalrt.ops._speculation.reference import accept, dflash2_select, verify_rows
 from metalrt.ops._topk.reference import topk
@@ -28,6 +29,7 @@ __all__ = [  # noqa: F405
     "indexer_topk",
     "linear",
     "moe",
+    "rms_norm",
     "sample",
     "swiglu",
     "topk",

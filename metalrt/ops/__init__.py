@@ -7,6 +7,7 @@ from metalrt.ops._gdn.gating import compute_g_beta, gdn_gating
 from metalrt.ops._gdn.layer import GDNWeights, gdn_layer
 from metalrt.ops._indexer.op import indexer_scores, indexer_topk
 from metalrt.ops._linear import *  # noqa: F403
+from metalrt.ops._norm.op import rms_norm
 from metalrt.ops._sampling import *  # noqa: F403
 from metalrt.ops._speculation.accept import accept
 from metalrt.ops._speculation.dflash2_select import dflash2_select
@@ -33,6 +34,7 @@ __all__ = [  # noqa: F405
     "indexer_topk",
     "linear",
     "moe",
+    "rms_norm",
     "sample",
     "swiglu",
     "topk",

@@ -1,0 +1,25 @@
+"""Written by scripts/kernels from the sources of family `norm`. Do not edit it."""
+# fmt: off
+
+from typing import Final, NamedTuple
+
+from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.layout import Layout
+
+MOST_SIMDS: Final = 8
+
+class NormParams(NamedTuple):
+    x: Layout | None = None
+    y: Layout | None = None
+    weight: Layout | None = None
+    rows: int = 0
+    width: int = 0
+    eps: float = 0
+
+def rms_norm(p: Dispatches, params: NormParams, groups: Grid, threads: int, *, T: str) -> None:
+    pointers = [params.x, params.weight, params.y]
+    p.launch("rms_norm", [T], params, pointers, groups, threads)
+
+def cpu_rms_norm(p: Dispatches, params: NormParams) -> None:
+    pointers = [params.x, params.weight, params.y]
+    p.call("rms_norm", params, pointers, [2])
