@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from metalrt.ops._linear.weight import Weight
-from metalrt.ops._topk.reference import deliver
+from metalrt.ops._shared.reference import deliver
 
 __all__ = ["embedding", "linear", "moe", "swiglu"]
 

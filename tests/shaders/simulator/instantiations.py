@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 
-from metalrt import ops
 from metalrt._cases import all_cases
 from metalrt._plan.copy import UNIT_TYPES
 from metalrt._plan.plan import Target
@@ -18,7 +17,7 @@ METAL_TARGETS = (Target("metal", 32, True), Target("metal", 32, False))
 def planned(case, target):
     """The kernels that one case dispatches."""
     args, kwargs = case.arguments(np.asarray)
-    plan = plan_of(target, getattr(ops, case.op), *args, **kwargs)
+    plan = plan_of(target, getattr(case.modules[0], case.op), *args, **kwargs)
     return {dispatch.kernel for dispatch in plan.dispatches}
 
 
