@@ -6,6 +6,7 @@ from typing import Final, NamedTuple
 from metalrt._plan.dispatches import Dispatches, Grid
 from metalrt._plan.layout import Layout
 
+BAND: Final = 8
 BLOCK: Final = 32
 CODES_4: Final = 0
 CODES_5: Final = 2
@@ -25,6 +26,8 @@ FORMAT_Q4_K_OR_Q5_K: Final = 4
 FORMAT_Q6_K: Final = 5
 FORMAT_SMALL_BLOCKS: Final = 1
 MAX_PARTS: Final = 8
+MOST_SORTED_EXPERTS: Final = 4096
+STEP: Final = 256
 TILE_ROWS: Final = 16
 
 class WeightLayout(NamedTuple):
@@ -96,6 +99,113 @@ class ExpertsParams(NamedTuple):
     k: int = 0
     normalize: int = 0
     eps: float = 0
+
+class ProductParams(NamedTuple):
+    rows: int = 0
+    width: int = 0
+    units: int = 0
+    split_shift: int = 0
+    gated: int = 0
+    part_count: int = 0
+    indexed: int = 0
+    repeats: int = 0
+    eps: float = 0
+    x: Layout | None = None
+    norm: Layout | None = None
+    bias: Layout | None = None
+    residual: Layout | None = None
+    y: Layout | None = None
+    parts: tuple[WeightPart, ...] = (WeightPart(),) * 8
+
+class BandParams(NamedTuple):
+    x: Layout | None = None
+    norm: Layout | None = None
+    rows: int = 0
+    width: int = 0
+    bands: int = 0
+    indexed: int = 0
+    gathers: int = 0
+    eps: float = 0
+
+class EmbeddingGpuParams(NamedTuple):
+    tokens: Layout | None = None
+    y: Layout | None = None
+    part: WeightPart = WeightPart()
+    width: int = 0
+    wide_tokens: int = 0
+
+class RouteParams(NamedTuple):
+    x: Layout | None = None
+    norm: Layout | None = None
+    vector: Layout | None = None
+    width: int = 0
+    experts: int = 0
+    k: int = 0
+    normalize: int = 0
+    eps: float = 0
+
+class SortParams(NamedTuple):
+    pairs: int = 0
+    k: int = 0
+    experts: int = 0
+    group_rows: int = 0
+    groups: int = 0
+
+class MixParams(NamedTuple):
+    residual: Layout | None = None
+    y: Layout | None = None
+    hidden: Layout | None = None
+    shared_hidden: Layout | None = None
+    part: WeightPart = WeightPart()
+    shared_part: WeightPart = WeightPart()
+    width: int = 0
+    shared_width: int = 0
+    k: int = 0
+
+def embedding_rows(p: Dispatches, params: EmbeddingGpuParams, groups: Grid, threads: int, *,
+        weight: Layout | None) -> None:
+    pointers = [params.tokens, weight, params.y]
+    p.launch("embedding_rows", [], params, pointers, groups, threads)
+
+def moe_route(p: Dispatches, params: RouteParams, groups: Grid, threads: int, *,
+        logits: Layout | None, chosen: Layout | None, shares: Layout | None) -> None:
+    pointers = [logits, params.x, params.norm, params.vector, chosen, shares]
+    p.launch("moe_route", [], params, pointers, groups, threads)
+
+def moe_sort(p: Dispatches, params: SortParams, groups: Grid, threads: int, *,
+        chosen: Layout | None, slots: Layout | None, sources: Layout | None,
+        experts: Layout | None) -> None:
+    pointers = [chosen, slots, sources, experts]
+    p.launch("moe_sort", [], params, pointers, groups, threads)
+
+def moe_mix(p: Dispatches, params: MixParams, groups: Grid, threads: int, *, slots: Layout | None,
+        shares: Layout | None) -> None:
+    pointers = [params.hidden, params.shared_hidden, slots, shares, params.residual, params.y]
+    p.launch("moe_mix", [], params, pointers, groups, threads)
+
+def moe_down(p: Dispatches, params: MixParams, groups: Grid, threads: int, *, Set: int | str,
+        Known: int | str, weight: Layout | None, shared_weight: Layout | None,
+        chosen: Layout | None, shares: Layout | None) -> None:
+    pointers = [params.hidden, params.shared_hidden, weight, shared_weight, chosen, shares,
+        params.residual, params.y]
+    p.launch("moe_down", [Set, Known], params, pointers, groups, threads)
+
+def make_bands(p: Dispatches, params: BandParams, groups: Grid, threads: int, *,
+        sources: Layout | None, bands: Layout | None) -> None:
+    pointers = [params.x, params.norm, sources, bands]
+    p.launch("make_bands", [], params, pointers, groups, threads)
+
+def product_bands(p: Dispatches, params: ProductParams, groups: Grid, threads: int, *,
+        Set: int | str, Known: int | str, Span: int | str, Bands: int | str, bands: Layout | None,
+        weight: Layout | None, up: Layout | None, experts: Layout | None) -> None:
+    pointers = [bands, weight, up, experts, params.bias, params.residual, params.y]
+    p.launch("product_bands", [Set, Known, Span, Bands], params, pointers, groups, threads)
+
+def product_rows(p: Dispatches, params: ProductParams, groups: Grid, threads: int, *,
+        Set: int | str, Known: int | str, Rows: int | str, weight: Layout | None, up: Layout | None,
+        experts: Layout | None) -> None:
+    pointers = [params.x, params.norm, weight, up, experts, params.bias, params.residual, params.y]
+    p.launch("product_rows", [Set, Known, Rows], params, pointers, groups, threads)
 
 def cpu_embedding(p: Dispatches, params: RowsParams, *, table: Layout | None) -> None:
     pointers = [params.tokens, table, params.y]

@@ -1,0 +1,81 @@
+// Reads rows of activations, eight elements at a time.
+#pragma once
+
+#include "decode.h"
+#include "params_gpu.h"
+
+// An aligned row that can be read up to a multiple of eight elements.
+struct Row {
+    const device uchar *bytes;
+    int dtype;
+};
+
+// The planner keeps strides within 32 bits, which saves most of the address arithmetic.
+inline long along(constant Operand &array, int axis, int index) {
+    return long(int(array.stride[axis])) * long(index);
+}
+
+// Where anything is `Known` (decode.h), so is that activations are float32.
+template <long Known = 0>
+inline Row row_of(const device uchar *base, constant Operand &array, int row) {
+    const int dtype = Known ? int(FLOAT32) : array.dtype;
+    return {base + along(array, 0, row) * (dtype == FLOAT32 ? 4 : 2), dtype};
+}
+
+struct Eight {
+    uint4 bits[2];
+
+    // Nothing is read, and all is zero, unless it is `wanted`.
+    void fetch(bool wanted, Row row, int first) thread {
+        const bool wide = row.dtype == FLOAT32;
+        const device uint4 *from =
+            (const device uint4 *)row.bytes + (wide ? first >> 2 : first >> 3);
+        bits[0] = bits[1] = uint4(0u);
+        if (wanted)
+            bits[0] = from[0];
+        if (wanted && wide)
+            bits[1] = from[1];
+    }
+
+    // Only the first `count` elements are kept.
+    void widen(int dtype, int count, thread float *to) const thread {
+        float4 low = as_type<float4>(bits[0]), high = as_type<float4>(bits[1]);
+        if (dtype != FLOAT32) {
+            const int narrow = dtype == FLOAT16 ? FLOAT16 : BFLOAT16;
+            low = widened(bits[0], narrow);
+            high = widened(uint4(bits[0].z, bits[0].w, 0u, 0u), narrow);
+        }
+        UNROLL for (int i = 0; i < 4; ++i) {
+            to[i] = i < count ? low[i] : 0.0f;
+            to[i + 4] = i + 4 < count ? high[i] : 0.0f;
+        }
+    }
+};
+
+// Elements `first` and on of x times `norm`'s weight, if there is one, with zeros beyond `width`.
+// Their squares before that are added up, since the norm's other factor can wait until the end.
+struct Weighted {
+    Eight x, weight;
+
+    void fetch(Row row, Row norm, bool normed, int first, int width) thread {
+        x.fetch(first < width, row, first);
+        weight.fetch(normed && first < width, norm, first);
+    }
+
+    void widen(Row row, Row norm, bool normed, int count, thread float &squares,
+               thread float *to) const thread {
+        x.widen(row.dtype, count, to);
+        if (!normed)
+            return;
+        float weights[8];
+        weight.widen(norm.dtype, count, weights);
+        UNROLL for (int i = 0; i < 8; ++i) {
+            squares = fma(to[i], to[i], squares);
+            to[i] *= weights[i];
+        }
+    }
+};
+
+inline float norm_factor(float squares, int width, float eps) {
+    return rsqrt(squares / float(width) + eps);
+}

@@ -1,0 +1,211 @@
+// Turns packed blocks (layout.h) into floats. Nothing else on a GPU knows a format.
+//
+// A lane takes one block of `Count` adjacent rows, 1, 2 or 4, and the components of a vector are
+// those rows. It fetches all of the block before it uses any, and so waits for memory only once.
+#pragma once
+
+#include "common/tile.h"
+#include "layout.h"
+
+// A kernel is built for a `Set` of Codes, one bit each. This calls `function<codes>(...)`.
+#define IF_CODES(one, set, codes, function, arguments)                                             \
+    if (((set) >> one & 1) != 0 && ((set) == 1 << one || (codes) == one))                          \
+    function<one> arguments
+#define WITH_CODES(...)                                                                            \
+    IF_CODES(CODES_4, __VA_ARGS__);                                                                \
+    else IF_CODES(CODES_TABLE, __VA_ARGS__);                                                       \
+    else IF_CODES(CODES_5, __VA_ARGS__);                                                           \
+    else IF_CODES(CODES_6, __VA_ARGS__);                                                           \
+    else IF_CODES(CODES_8, __VA_ARGS__);                                                           \
+    else IF_CODES(CODES_F16, __VA_ARGS__);                                                         \
+    else IF_CODES(CODES_BF16, __VA_ARGS__);                                                        \
+    else IF_CODES(CODES_F32, __VA_ARGS__)
+
+// The rest of a layout can be read at run time, but a product is half as fast again if it is
+// `Known` when the kernel is built. That has a byte for each of the quantised Codes, which is 0 or
+// has these fields, from the lowest: 1, affine, and two bits each of subs, group_shift,
+// scale_dtype.
+template <int Codes, long Known>
+inline WeightLayout known_layout(constant WeightLayout &given) {
+    const int bits = int(Known >> (8 * Codes)) & 255;
+    if (is_dense(Codes) || bits == 0)
+        return {Codes,
+                given.affine,
+                given.subs,
+                given.group_shift,
+                given.scale_dtype,
+                given.head_bytes,
+                given.group_bytes};
+    WeightLayout layout = {Codes, bits >> 1 & 1, bits >> 2 & 3, bits >> 4 & 3, bits >> 6, 0, 0};
+    const int subs_bytes = layout.subs * TILE_ROWS << layout.group_shift;
+    layout.head_bytes = (scale_plane_bytes(layout) + subs_bytes) << layout.affine;
+    layout.group_bytes = layout.head_bytes + (block_bytes(Codes) << layout.group_shift);
+    return layout;
+}
+
+struct CodeTable {
+    float values[16];
+};
+
+template <int Set>
+inline void fill_table(threadgroup CodeTable &table, Place at) {
+    if ((Set >> CODES_TABLE & 1) == 0)
+        return;
+    const float values[16] = {IQ4_VALUES};
+    if (at.index == 0u) {
+        UNROLL for (int i = 0; i < 16; ++i) table.values[i] = values[i];
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+inline const device uchar *tile_of(const device uchar *weight, constant WeightPart &part,
+                                   int expert, int tile) {
+    return weight + part.offset + long(expert * part.tiles + tile) * long(part.tile_bytes);
+}
+
+template <int Bytes>
+inline uint4 fetch_bytes(const device uchar *from) {
+    if (Bytes == 16)
+        return *(const device uint4 *)from;
+    if (Bytes == 8)
+        return uint4(*(const device uint2 *)from, 0u, 0u);
+    if (Bytes == 4)
+        return uint4(*(const device uint *)from, 0u, 0u, 0u);
+    return uint4(Bytes == 2 ? uint(*(const device ushort *)from) : uint(*from), 0u, 0u, 0u);
+}
+
+// Four floats of a run-time type, from the first 8 or 16 bytes.
+inline float4 widened(uint4 bits, int dtype) {
+    if (dtype == FLOAT16)
+        return float4(float2(as_type<half2>(bits.x)), float2(as_type<half2>(bits.y)));
+    if (dtype == BFLOAT16)
+        bits = uint4(bits.x << 16, bits.x & 0xffff0000u, bits.y << 16, bits.y & 0xffff0000u);
+    return as_type<float4>(bits);
+}
+
+// Each word holds two halves, which go `apart` places from each other.
+inline void split_halves(uint4 words, thread float4 *to, int apart) {
+    UNROLL for (int row = 0; row < 4; ++row) {
+        const half2 pair = as_type<half2>(uint(words[row]));
+        to[0][row] = float(pair.x);
+        to[apart][row] = float(pair.y);
+    }
+}
+
+// A masked code, read as a half, is a subnormal multiple of the code, and widens exactly. That
+// needs no integer conversion and few shifts, both of which are slow on Apple's GPUs.
+inline void split_bytes(uint4 words, uint mask, thread float4 *to) {
+    split_halves(words & mask, to, 2);
+    split_halves(words >> 8u & mask, to + 1, 2);
+}
+
+constexpr bool has_minimum(int codes) {
+    return !is_dense(codes) && codes != CODES_TABLE;
+}
+
+// What makes a whole code again of number i of eight.
+constexpr float code_factor(int codes, int i) {
+    return !has_minimum(codes) ? 1.0f : codes == CODES_4 && i >= 4 ? 1048576.0f : 16777216.0f;
+}
+
+// weight = scale * code + minimum, in each half of a block.
+struct Scales {
+    float4 scale[2], minimum[2];
+};
+
+template <int Codes, int Count>
+struct Block {
+    enum { BITS = code_bits(Codes), HELD = BITS < 8 ? BITS : 8 };
+
+    uint4 held[HELD];
+    const device uchar *lines;
+    uint4 scale, minimum;
+    uint sub_scale[2], sub_minimum[2];
+
+    void fetch(const device uchar *tile, WeightLayout layout, int block, int row) thread {
+        const int start =
+            is_dense(Codes) ? block * block_bytes(Codes) : codes_offset(layout, block);
+        lines = tile + uint(start + 4 * row);
+        UNROLL for (int j = 0; j < HELD; ++j) {
+            held[j] = fetch_bytes<4 * Count>(lines + j * LINE_BYTES);
+        }
+        if (is_dense(Codes))
+            return;
+        const bool wide = layout.scale_dtype == FLOAT32;
+        const device uchar *scales =
+            tile + uint(scale_offset(layout, block) + (wide ? 4 : 2) * row);
+        scale = minimum = uint4(0u);
+        if (wide)
+            scale = fetch_bytes<4 * Count>(scales);
+        if (wide && layout.affine)
+            minimum = fetch_bytes<4 * Count>(scales + 4 * TILE_ROWS);
+        if (!wide)
+            scale = fetch_bytes<2 * Count>(scales);
+        if (!wide && layout.affine)
+            minimum = fetch_bytes<2 * Count>(scales + 2 * TILE_ROWS);
+        const device uchar *subs = tile + uint(sub_scale_offset(layout, block) + row);
+        const int apart = sub_minimum_offset(layout, 0) - sub_scale_offset(layout, 0);
+        UNROLL for (int i = 0; i < 2; ++i, subs += TILE_ROWS) {
+            sub_scale[i] = sub_minimum[i] = 0u;
+            if (layout.subs > i)
+                sub_scale[i] = fetch_bytes<Count>(subs).x;
+            if (layout.subs > i && layout.affine)
+                sub_minimum[i] = fetch_bytes<Count>(subs + apart).x;
+        }
+    }
+
+    Scales scales(WeightLayout layout) const thread {
+        if (is_dense(Codes))
+            return {{float4(1.0f), float4(1.0f)}, {float4(0.0f), float4(0.0f)}};
+        const float zero = Codes == CODES_TABLE ? 0.0f : float(1 << (HELD - 1));
+        const float4 a = widened(scale, layout.scale_dtype);
+        const float4 b = layout.affine ? widened(minimum, layout.scale_dtype) : a * -zero;
+        Scales result = {{a, a}, {b, b}};
+        UNROLL for (int i = 0; i < 2; ++i) {
+            if (layout.subs > i) {
+                const uint subs = layout.affine ? sub_minimum[i] : sub_scale[i];
+                result.scale[i] = result.scale[1] = a * float4(as_type<char4>(sub_scale[i]));
+                result.minimum[i] = result.minimum[1] = b * float4(as_type<char4>(subs));
+            }
+        }
+        return result;
+    }
+
+    uint4 line(int j) const thread {
+        return j < HELD ? held[j % HELD] : fetch_bytes<4 * Count>(lines + j * LINE_BYTES);
+    }
+
+    // Codes 8 * quarter and on, each divided by its code_factor.
+    void decode(int quarter, threadgroup const CodeTable &table, thread float4 *to) const thread {
+        UNROLL for (int side = 0; side < 2; ++side, to += 4) {
+            const int four = 2 * quarter + side;
+            if (Codes == CODES_4) {
+                split_bytes(line(quarter), 0x000f000fu << 4 * side, to);
+            } else if (Codes == CODES_TABLE) {
+                UNROLL for (int i = 0; i < 16; ++i) {
+                    const uint word = line(quarter)[i % 4];
+                    to[i / 4][i % 4] = table.values[word >> (i / 4 * 8 + 4 * side) & 15u];
+                }
+            } else if (Codes == CODES_5 || Codes == CODES_6) {
+                const uint bit = Codes == CODES_5 ? four : four % 4 * 2;
+                const uint4 tops = line(Codes == CODES_5 ? 4 : 4 + quarter / 2);
+                const uint4 high = bit < 4u ? tops << (4u - bit) : tops >> (bit - 4u);
+                const uint4 low = line(quarter) >> uint(4 * side);
+                split_bytes((low & 0x0f0f0f0fu) | (high & 0xf0f0f0f0u),
+                            Codes == CODES_5 ? 0x001f001fu : 0x003f003fu, to);
+            } else if (Codes == CODES_8) {
+                split_bytes(line(four), 0x00ff00ffu, to);
+            } else if (Codes == CODES_F16) {
+                UNROLL for (int i = 0; i < 2; ++i) split_halves(line(2 * four + i), to + 2 * i, 1);
+            } else if (Codes == CODES_BF16) {
+                UNROLL for (int i = 0; i < 2; ++i) {
+                    const uint4 pairs = line(2 * four + i);
+                    to[2 * i] = as_type<float4>(pairs << 16u);
+                    to[2 * i + 1] = as_type<float4>(pairs & 0xffff0000u);
+                }
+            } else {
+                UNROLL for (int i = 0; i < 4; ++i) to[i] = as_type<float4>(line(4 * four + i));
+            }
+        }
+    }
+};

@@ -1,0 +1,45 @@
+// Rows of a Weight, as floats.
+#include "decode.h"
+#include "params_gpu.h"
+
+template <int Codes>
+inline void decode_block(thread float *to, const device uchar *tile, constant WeightLayout &given,
+                         int index, int row, threadgroup const CodeTable &table) {
+    const WeightLayout layout = known_layout<Codes, 0>(given);
+    Block<Codes, 1> block;
+    block.fetch(tile, layout, index, row);
+    const Scales scales = block.scales(layout);
+    UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
+        float4 codes[8];
+        block.decode(quarter, table, codes);
+        UNROLL for (int i = 0; i < 8; ++i) {
+            to[8 * quarter + i] = fma(codes[i].x * code_factor(Codes, i),
+                                      scales.scale[quarter / 2].x, scales.minimum[quarter / 2].x);
+        }
+    }
+}
+
+// The grid is [tokens, blocks]: a thread takes a block.
+KERNEL void embedding_rows(constant EmbeddingGpuParams &p, const device int *tokens,
+                           const device uchar *weight, device float *y,
+                           threadgroup CodeTable &table, Place at) {
+    const long index = at.group.x * p.tokens.stride[0];
+    const int token = tokens[index << p.wide_tokens];
+    const bool small = !p.wide_tokens || tokens[2 * index + 1] == 0;
+    const int block = int(at.group.y * at.threads + at.index);
+    fill_table<255>(table, at);
+    if (block * BLOCK >= p.width)
+        return;
+
+    float values[BLOCK] = {};
+    if (small && token >= 0 && token < p.part.rows) {
+        const device uchar *tile = tile_of(weight, p.part, 0, token / TILE_ROWS);
+        WITH_CODES(255, p.part.layout.codes, decode_block,
+                   (values, tile, p.part.layout, block, token % TILE_ROWS, table));
+    }
+    device float *to = y + at.group.x * p.y.stride[0] + block * BLOCK * p.y.stride[1];
+    UNROLL for (int i = 0; i < BLOCK; ++i) {
+        if (block * BLOCK + i < p.width)
+            to[i * p.y.stride[1]] = values[i];
+    }
+}

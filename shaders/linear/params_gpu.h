@@ -1,0 +1,60 @@
+// The parameters of the GPU's kernels.
+#pragma once
+
+#include "params.h"
+
+// A SIMD group goes along K in steps of 8 blocks. The matrix units take rows of x in bands of 8.
+enum Stepping { STEP = 256, BAND = 8, MOST_SORTED_EXPERTS = 4096 };
+
+// An Operand that is read eight elements at a time must be `aligned`, and readable up to a multiple
+// of eight. These are x, norm, vector and the hidden rows.
+
+// The grid is [groups of rows, groups of units]. A unit is the one or two tiles that a team of SIMD
+// groups shares: they split its steps among them, and if gated, as many again take `up`'s.
+struct ProductParams {
+    int32_t rows, width; // M and K
+    int32_t units, split_shift;
+    int32_t gated;      // parts[0] is the gate, and parts[1] is in `up`
+    int32_t part_count; // 1 if gated
+    int32_t indexed;    // `experts` names the expert of each group of rows, or -1 for none
+    int32_t repeats;    // this many groups of rows in turn read the same rows of x
+    float eps;
+    Operand x, norm;           // [M, K] and [K]; with matrix units, `bands` stands for both
+    Operand bias, residual, y; // [N], [M, N] and [M, N]
+    WeightPart parts[8];       // here `first_tile` counts units
+};
+
+struct BandParams {
+    Operand x, norm;
+    int32_t rows, width;
+    int32_t bands;   // that a threadgroup of the product takes
+    int32_t indexed; // row i is zero if sources[i] is negative
+    int32_t gathers; // and else it is row sources[i] of x
+    float eps;
+};
+
+struct EmbeddingGpuParams {
+    Operand tokens, y; // [M] and [M, K]
+    WeightPart part;
+    int32_t width;
+    int32_t wide_tokens; // they are int64
+};
+
+// A pair is a row of x and one of its k experts.
+struct RouteParams {
+    Operand x, norm, vector; // only with a shared expert
+    int32_t width, experts, k, normalize;
+    float eps;
+};
+
+struct SortParams {
+    int32_t pairs, k, experts;
+    int32_t group_rows, groups;
+};
+
+struct MixParams {
+    Operand residual, y;           // [M, D]
+    Operand hidden, shared_hidden; // what the weights multiply, or for moe_mix, their products
+    WeightPart part, shared_part;
+    int32_t width, shared_width, k;
+};

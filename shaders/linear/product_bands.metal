@@ -1,0 +1,168 @@
+// linear and swiglu on the matrix units. One dispatch norms x and lays it out as bands of bfloat16,
+// which keeps float32's range. In the next, weights go from their packed blocks to the units
+// through registers alone.
+//
+// The order of a sum's terms is free. So column k of a left factor is block k of a step, and each
+// of a lane's two cells is a whole block of two rows, whose scales no other lane needs.
+#include "team.h"
+
+// A band is 8 rows of x. A threadgroup's bands lie as [steps][quarters of a block][bands][cells],
+// and a cell is eight elements.
+#define BAND_CELLS 64
+
+inline int band_cell(int block, int row) {
+    return (block & 1) * 32 + row * 4 + (block >> 1);
+}
+
+inline long bands_start(int group, int bands, int width) {
+    return long(group) * long((width + STEP - 1) / STEP * 4 * bands * BAND_CELLS);
+}
+
+struct BandMemory {
+    float squares[MOST_SIMDS];
+};
+
+// The grid is [rows, padded to whole groups of the product; K in pieces of eight a thread].
+KERNEL void make_bands(constant BandParams &p, const device uchar *x, const device uchar *norm,
+                       const device int *sources, device uint4 *bands,
+                       threadgroup BandMemory &memory, Place at) {
+    const int row = int(at.group.x), piece = int(at.group.y * at.threads + at.index);
+    const int source = p.indexed ? sources[row] : row < p.rows ? row : -1;
+    const int width = source < 0 ? 0 : p.width;
+    const Row from = row_of(x, p.x, p.gathers ? max(source, 0) : row);
+    const Row weight = row_of(norm, p.norm, 0);
+    Weighted own;
+    own.fetch(from, weight, p.norm.present, 8 * piece, width);
+
+    float values[8], squares = 0.0f, factor = 1.0f;
+    if (p.norm.present && source >= 0) {
+        for (int first = 8 * int(at.index); first < width; first += 8 * int(at.threads)) {
+            Eight eight;
+            eight.fetch(true, from, first);
+            eight.widen(from.dtype, width - first, values);
+            UNROLL for (int i = 0; i < 8; ++i) squares = fma(values[i], values[i], squares);
+        }
+        squares = simd_sum(squares);
+        if (at.lane == 0u)
+            memory.squares[at.simd] = squares;
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        squares = simd_sum(at.lane < at.threads / 32u ? memory.squares[at.lane] : 0.0f);
+        factor = norm_factor(squares, width, p.eps);
+    }
+    own.widen(from, weight, p.norm.present, width - 8 * piece, squares, values);
+
+    uint4 pairs;
+    UNROLL for (int i = 0; i < 4; ++i) {
+        pairs[i] = rounded_pair(bf16(), values[2 * i] * factor, values[2 * i + 1] * factor);
+    }
+    const int step = piece / 32, band = (4 * step + piece % 4) * p.bands + row / BAND % p.bands;
+    bands += bands_start(row / BAND / p.bands, p.bands, p.width);
+    if (step * STEP < p.width)
+        bands[band * BAND_CELLS + band_cell(piece / 4 % 8, row % BAND)] = pairs;
+}
+
+// `Span` tiles by `Bands` bands. A factor's row m and the one eight below are rows 2m and 2m + 1.
+template <long Known, int Span, int Bands>
+struct Patch {
+    const device uchar *tiles[Span];
+    const device uint4 *bands;
+    float4 sums[Span][Bands];
+};
+
+template <int Codes>
+inline Cells::Left left_factor(thread const Block<Codes, 2> *blocks, thread const Scales *scales,
+                               int quarter, threadgroup const CodeTable &table) {
+    float4 weights[2][8];
+    UNROLL for (int cell = 0; cell < 2; ++cell) {
+        blocks[cell].decode(quarter, table, weights[cell]);
+        UNROLL for (int i = 0; i < 8 && !is_dense(Codes); ++i) {
+            const float4 scale = scales[cell].scale[quarter / 2] * code_factor(Codes, i);
+            weights[cell][i] = fma(weights[cell][i], scale, scales[cell].minimum[quarter / 2]);
+        }
+    }
+    return Cells::left(weights[0], weights[1]);
+}
+
+template <int Codes, long Known, int Span, int Bands>
+inline void add_steps(thread Patch<Known, Span, Bands> &patch, Cells cells,
+                      constant WeightLayout &given, int width, int step, int stride,
+                      threadgroup const CodeTable &table) {
+    const WeightLayout layout = known_layout<Codes, Known>(given);
+    const int last_block = (width - 1) >> 5;
+    ROLLED for (; step * STEP < width; step += stride) {
+        Block<Codes, 2> blocks[Span][2];
+        Scales scales[Span][2];
+        const device uint4 *right[2];
+        UNROLL for (int cell = 0; cell < 2; ++cell) {
+            const int block = min(step * (STEP / BLOCK) + cells.column(cell), last_block);
+            UNROLL for (int t = 0; t < Span; ++t) {
+                blocks[t][cell].fetch(patch.tiles[t], layout, block, 2 * cells.row(cell));
+            }
+            right[cell] = patch.bands + step * (4 * Bands * BAND_CELLS) +
+                          band_cell(cells.right_row(cell), cells.right_column(cell));
+        }
+        UNROLL for (int i = 0; i < 2 * Span; ++i) {
+            scales[i / 2][i % 2] = blocks[i / 2][i % 2].scales(layout);
+        }
+        UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
+            Cells::Left left[Span];
+            UNROLL for (int t = 0; t < Span; ++t) {
+                left[t] = left_factor<Codes>(blocks[t], scales[t], quarter, table);
+            }
+            UNROLL for (int band = 0; band < Bands; ++band) {
+                const int index = (quarter * Bands + band) * BAND_CELLS;
+                const uint4 first = right[0][index], second = right[1][index];
+                UNROLL for (int t = 0; t < Span; ++t) {
+                    Cells::multiply_add(patch.sums[t][band], left[t], first, second);
+                }
+            }
+        }
+    }
+}
+
+template <int Set, long Known, int Span, int Bands>
+KERNEL void product_bands(constant ProductParams &p, const device uint4 *bands,
+                          const device uchar *weight, const device uchar *up,
+                          const device int *experts, const device uchar *bias,
+                          const device uchar *residual, device uchar *y,
+                          threadgroup TeamMemory<BAND * Span * TILE_ROWS> &memory, Place at) {
+    constexpr int columns = Span * TILE_ROWS;
+    const int expert = p.indexed ? experts[at.group.x] : 0;
+    if (expert < 0)
+        return;
+    fill_table<Set>(memory.table, at);
+    Cells cells;
+    cells.start(memory.probe, at);
+    const Team team = team_of<Span>(p, at);
+
+    constant WeightPart &part = p.parts[team.part];
+    Patch<Known, Span, Bands> patch;
+    patch.bands = bands + bands_start(int(at.group.x), Bands, p.width);
+    UNROLL for (int t = 0; t < Span; ++t) {
+        patch.tiles[t] = tile_of(p.gated && team.part ? up : weight, part, expert,
+                                 min(team.tile + t, part.tiles - 1));
+        UNROLL for (int band = 0; band < Bands; ++band) patch.sums[t][band] = float4(0.0f);
+    }
+    WITH_CODES(
+        Set, part.layout.codes, add_steps,
+        (patch, cells, part.layout, p.width, team.first_step, 1 << p.split_shift, memory.table));
+
+    threadgroup float *own = (threadgroup float *)memory.sums + at.simd * (BAND * columns);
+    const int first_row = int(at.group.x) * Bands * BAND;
+    ROLLED for (int band = 0; band < Bands && first_row + band * BAND < p.rows; ++band) {
+        Results<BAND, columns> results;
+        results.fetch(p, bias, residual, team, first_row + band * BAND, at);
+        if (band > 0)
+            threadgroup_barrier(mem_flags::mem_threadgroup);
+        UNROLL for (int t = 0; t < Span; ++t) {
+            UNROLL for (int i = 0; i < 4; ++i) {
+                const int column = t * TILE_ROWS + 2 * cells.row(i % 2) + i / 2;
+                own[cells.column(i % 2) * columns + column] = patch.sums[t][0][i];
+            }
+            // Registers cannot be indexed at run time, so the next band moves to the front.
+            UNROLL for (int i = 1; i < Bands; ++i) patch.sums[t][i - 1] = patch.sums[t][i];
+        }
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        results.store(p, y, memory, team, at);
+    }
+}

@@ -1,0 +1,125 @@
+// How the SIMD groups of a product share out its tiles, and finish their sums together.
+#pragma once
+
+#include "activations.h"
+#include "common/fetch.h"
+#include "common/gates.h"
+
+#define MOST_SIMDS 16
+
+// Each SIMD group leaves `Count` sums at a time.
+template <int Count>
+struct TeamMemory {
+    float4 sums[MOST_SIMDS * Count / 4];
+    float squares[MOST_SIMDS * 4];
+    CodeTable table;
+    TileProbe probe;
+};
+
+// A SIMD group's place in the team of its unit (ProductParams).
+struct Team {
+    int size, member;
+    int part, tile;      // the tile counts from the part's first
+    int first_step;      // beyond K if the team has no unit
+    int column, columns; // the unit's first in y, and how many of its part are left from there
+};
+
+template <int Span>
+inline Team team_of(constant ProductParams &p, Place at) {
+    const int shift = p.split_shift + p.gated;
+    const int unit = int((at.group.y * (at.threads / 32u) + at.simd) >> uint(shift));
+    int part = 0;
+    ROLLED for (int i = 1; i < p.part_count; ++i) part += int(unit >= p.parts[i].first_tile);
+    Team team;
+    team.size = 1 << shift;
+    team.member = int(at.simd) & (team.size - 1);
+    team.part = part + (team.member >> p.split_shift);
+    team.tile = (unit - p.parts[part].first_tile) * Span;
+    team.first_step =
+        unit < p.units ? team.member & ((1 << p.split_shift) - 1) : p.width / STEP + 1;
+    team.column = p.parts[part].first_row + team.tile * TILE_ROWS;
+    team.columns = p.parts[part].rows - team.tile * TILE_ROWS;
+    return team;
+}
+
+// A thread's share of its team's next results, which are [Rows][Columns] in threadgroup memory.
+template <int Rows, int Columns>
+struct Results {
+    enum { COUNT = Rows * Columns, SHARE = (COUNT + 31) / 32, AT_ONCE = SHARE == 1 ? 4 : 1 };
+
+    int first_row, column;
+    int own_row, row_stride, end_row; // from the first; there are none if the column is padding
+    uint bias_bits, residual_bits[SHARE];
+
+    // Call it before the barrier: it starts the loads that `store` needs.
+    void fetch(constant ProductParams &p, const device uchar *bias, const device uchar *residual,
+               Team team, int first, Place at) thread {
+        const int own_column = int(at.lane % Columns);
+        first_row = first;
+        column = team.column + own_column;
+        own_row = int((32u * uint(team.member) + at.lane) / Columns);
+        row_stride = 32 / Columns * team.size;
+        end_row = own_column < team.columns ? min(p.rows - first, Rows) : 0;
+        bias_bits = 0u;
+        UNROLL for (int i = 0; i < SHARE; ++i) residual_bits[i] = 0u;
+        if (own_row >= end_row)
+            return;
+        if (p.bias.present)
+            bias_bits = fetch_any(true, bias, p.bias.dtype, along(p.bias, 0, column));
+        if (!p.residual.present)
+            return;
+        UNROLL for (int i = 0; i < SHARE; ++i) {
+            const int row = own_row + i * row_stride;
+            const long index = along(p.residual, 0, first + row) + along(p.residual, 1, column);
+            residual_bits[i] = fetch_any(row < end_row, residual, p.residual.dtype, index);
+        }
+    }
+
+    // Adds up what `splits` SIMD groups have left, `apart` from each other and rows `down`.
+    void gather(const threadgroup float *from, int splits, int apart, int down,
+                thread float *sums) const thread {
+        UNROLL for (int i = 0; i < SHARE; ++i) sums[i] = 0.0f;
+        ROLLED for (int first = 0; first < splits; first += AT_ONCE) {
+            UNROLL for (int i = 0; i < SHARE * AT_ONCE; ++i) {
+                const int row = min(own_row + i % SHARE * row_stride, Rows - 1);
+                const int split = first + i / SHARE;
+                sums[i % SHARE] += split < splits ? from[split * apart + row * down] : 0.0f;
+            }
+        }
+    }
+
+    void store(constant ProductParams &p, device uchar *y, threadgroup TeamMemory<COUNT> &memory,
+               Team team, Place at) const thread {
+        if (own_row >= end_row)
+            return;
+        const int leader = int(at.simd) - team.member, splits = 1 << p.split_shift;
+        const threadgroup float *sums =
+            (const threadgroup float *)memory.sums + leader * COUNT + int(at.lane % Columns);
+        float values[SHARE], factors[SHARE], ups[SHARE];
+        gather(sums, splits, COUNT, Columns, values);
+        UNROLL for (int i = 0; i < SHARE; ++i) factors[i] = 1.0f;
+        if (Rows < BAND && p.norm.present) {
+            gather(memory.squares + leader * Rows, splits, Rows, 1, factors);
+            UNROLL for (int i = 0; i < SHARE; ++i) {
+                factors[i] = norm_factor(factors[i], p.width, p.eps);
+                values[i] *= factors[i];
+            }
+        }
+        if (p.gated) {
+            gather(sums + splits * COUNT, splits, COUNT, Columns, ups);
+            UNROLL for (int i = 0; i < SHARE; ++i) values[i] =
+                silu(values[i]) * ups[i] * factors[i];
+        }
+        if (p.bias.present || p.residual.present) {
+            const float addend = decode(bias_bits, p.bias.dtype);
+            UNROLL for (int i = 0; i < SHARE; ++i) {
+                values[i] = values[i] + addend + decode(residual_bits[i], p.residual.dtype);
+            }
+        }
+        const long start = along(p.y, 0, first_row + own_row) + along(p.y, 1, column);
+        UNROLL for (int i = 0; i < SHARE; ++i) {
+            if (own_row + i * row_stride < end_row)
+                store_any(y, p.y.dtype, start + along(p.y, 0, i * row_stride), values[i]);
+        }
+    }
+};

@@ -1,0 +1,115 @@
+"""The GPU's schedules, forced onto small matrices, and the plans of large ones."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from metalrt import ops, reference
+from metalrt._plan.plan import Target
+from metalrt.ops._linear import gpu_products, gpu_schedule
+from metalrt.ops._linear.gpu_schedule import Schedule
+from metalrt.ops._linear.layout import arrange
+from metalrt.ops._linear.sources import GGUF_TYPES
+from tests.ops.linear.matrices import matrix
+from tests.support.arrays import assert_close, normal
+from tests.support.plans import packed, plan_of
+
+TARGETS = Target("metal", 32, True), Target("cuda", 132, True)
+
+# Plans are kept by their options, so a forced one takes an eps that no other call has.
+_fresh_eps = (1e-7 * (1 + i / 1000) for i in itertools.count(1))
+
+
+def force(monkeypatch, schedule):
+    monkeypatch.setattr(gpu_schedule, "group_rows", lambda *_: schedule.rows)
+    monkeypatch.setattr(gpu_schedule, "schedule", lambda *_: schedule)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        Schedule(1, 1, 1, 256),
+        Schedule(1, 1, 8, 512),
+        Schedule(4, 1, 2, 256),
+        Schedule(8, 1, 2, 256),
+        Schedule(64, 2, 2, 256),
+    ],
+    ids=str,
+)
+def test_each_schedule(gpu, rng, monkeypatch, schedule):
+    """An odd number of tiles, and five steps of which the last is short."""
+    force(monkeypatch, schedule)
+    rows, shape = schedule.rows + 1, (37, 1120)
+    gate, up = (matrix(rng, "Q4_0", shape, gpu)[0] for _ in range(2))
+    x, norm, residual = normal(rng, (rows, 1120)), normal(rng, 1120), normal(rng, (rows, 74))
+    joined, eps = ops.Weight.join([gate, up]), next(_fresh_eps)
+    y = ops.linear(gpu.array(x), joined, residual=gpu.array(residual), eps=eps)
+    bound = 5e-3 if schedule.bands else 1e-5
+    assert_close(y, reference.linear(x, joined, residual=residual), bound)
+    y = ops.swiglu(gpu.array(x), gate, up, norm=gpu.array(norm), eps=eps)
+    assert_close(y, reference.swiglu(x, gate, up, norm=norm, eps=eps), 2 * bound)
+
+
+@pytest.mark.parametrize(
+    "formats",
+    [
+        ("Q4_K", "Q5_1", "Q6_K", "Q8_0", "IQ4_XS"),
+        ("MLX4/64/bfloat16", "MLX8/32/float32", "Q5_K", "Q5_0"),  # the last two share their codes
+    ],
+    ids=["gguf", "mlx"],
+)
+def test_kernels_built_for_their_formats(gpu, rng, monkeypatch, formats):
+    monkeypatch.setattr(gpu_products, "_OWN_KERNEL_WEIGHTS", 0)
+    weight = ops.Weight.join([matrix(rng, format, (17, 512), gpu)[0] for format in formats])
+    x = normal(rng, (1, 512))
+    y = ops.linear(gpu.array(x), weight, eps=next(_fresh_eps))
+    assert_close(y, reference.linear(x, weight), 1e-5)
+
+
+def test_many_rows_for_each_expert(gpu, rng):
+    shapes = (3, 64), (3, 32, 64), (3, 32, 64), (3, 64, 32)
+    weights, x = [matrix(rng, "Q4_0", shape, gpu)[0] for shape in shapes], normal(rng, (100, 64))
+    assert_close(ops.moe(gpu.array(x), *weights, k=2), reference.moe(x, *weights, k=2), 2e-2)
+
+
+def planned(*parts):
+    """A Weight with no memory behind it, from (type, shape) pairs."""
+    packing = arrange([(GGUF_TYPES[type].layout, shape) for type, shape in parts])
+    return ops.Weight._of(packed(packing.nbytes, dtype="uint8"), packing)
+
+
+def kernel_names(target, function, rows, *weights, **options):
+    x, norm = packed(rows, 2048, dtype="float32"), packed(2048, dtype="float32")
+    plan = plan_of(target, function, x, *weights, norm=norm, **options)
+    return [dispatch.kernel.name for dispatch in plan.dispatches]
+
+
+@pytest.mark.parametrize("target", [*TARGETS, Target("metal", 32, False)], ids=str)
+def test_a_normed_product_of_mixed_types_is_one_dispatch(target):
+    sizes = {"Q5_K": 8192, "Q4_K": 4096, "Q8_0": 32, "F32": 32}
+    weight = planned(*((type, (rows, 2048)) for type, rows in sizes.items()))
+    assert kernel_names(target, ops.linear, 1, weight) == ["product_rows"]
+    many = ["make_bands", "product_bands"] if target.has_matrix else ["product_rows"]
+    for rows in (8, 512):
+        assert kernel_names(target, ops.linear, rows, weight) == many
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_experts_take_five_dispatches_and_prefill_sorts_them(target):
+    def feed_forward(*experts):
+        shapes = (512, 2048), (512, 2048), (2048, 512)
+        return [planned(("Q4_K", (*experts, *shape))) for shape in shapes]
+
+    weights = planned(("F32", (256, 2048))), *feed_forward(256)
+    options = {"k": 8, "shared": (*feed_forward(), packed(2048, dtype="float32"))}
+    assert len(kernel_names(target, ops.moe, 1, *weights, **options)) == 5
+    assert "moe_sort" in kernel_names(target, ops.moe, 512, *weights, **options)
+
+
+def test_subnormal_scales(gpu, rng):
+    """Small weights have scales below float16's normal range."""
+    weight = ops.Weight.from_array(normal(rng, (16, 64), scale=1e-4), device=gpu, quantize="Q8_0")
+    x = normal(rng, (1, 64))
+    assert np.abs(weight.dequantize()).max() > 0
+    assert_close(ops.linear(gpu.array(x), weight), reference.linear(x, weight), 1e-5)
