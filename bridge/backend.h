@@ -29,6 +29,7 @@ struct mrt_buffer {
     void *contents;
     void *native;
     uint64_t address;
+    void *state;
 };
 
 struct mrt_pipeline {
@@ -71,17 +72,18 @@ struct mrt_backend {
     /* A back end that finishes work inside `dispatch` leaves the other six NULL. */
     mrt_status (*dispatch)(mrt_encoder *encoder, const mrt_dispatch *dispatches, size_t count);
     mrt_status (*encoder_create)(mrt_encoder *encoder);
-    void (*encoder_release)(mrt_encoder *encoder); /* its submitted batches have finished */
-    /* Batch `ticket` - MRT_MAX_IN_FLIGHT has finished. On failure the ticket is not used up. */
+    void (*encoder_release)(mrt_encoder *encoder); /* its submissions have finished */
+    /* Submission `ticket` - MRT_MAX_IN_FLIGHT has finished. On failure the ticket is not used up.
+     */
     mrt_status (*submit)(mrt_encoder *encoder, uint64_t ticket);
     uint64_t (*completed)(mrt_encoder *encoder);
-    /* Whether the batch finished in time. */
+    /* Whether the submission finished in time. */
     bool (*wait)(mrt_encoder *encoder, uint64_t ticket, uint32_t timeout_ms);
-    /* Reports the first failure of a finished batch, and forgets it. */
+    /* Reports the first failure of a finished submission, and forgets it. */
     mrt_status (*take_failure)(mrt_encoder *encoder);
 
-    /* Optional, all three. Without them a replay passes the graph's list to `dispatch`; its first
-     * dispatch always has a barrier. */
+    /* Optional, all three. Without the last, a replay passes the graph's list to `dispatch`. The
+     * list's first dispatch always has a barrier. */
     mrt_status (*graph_create)(mrt_graph *graph);
     void (*graph_release)(mrt_graph *graph);
     mrt_status (*graph_launch)(mrt_encoder *encoder, const mrt_graph *graph);

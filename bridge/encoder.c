@@ -117,7 +117,7 @@ mrt_status mrt_encoder_wait(mrt_encoder *encoder, uint64_t ticket, uint32_t time
     if (!backend->wait)
         return MRT_OK;
     if (backend->completed(encoder) < ticket && !backend->wait(encoder, ticket, timeout_ms))
-        return mrt_backend_fail(MRT_TIMEOUT, "the batch is still running");
+        return mrt_backend_fail(MRT_TIMEOUT, "the submission is still running");
     return backend->take_failure(encoder);
 }
 

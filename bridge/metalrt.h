@@ -22,7 +22,7 @@ extern "C" {
 
 #define MRT_MAX_ARGUMENTS 31 /* per dispatch */
 #define MRT_MAX_BYTES 4096   /* per by-value argument */
-#define MRT_MAX_IN_FLIGHT 32 /* unfinished batches per encoder; a further submission blocks */
+#define MRT_MAX_IN_FLIGHT 32 /* unfinished submissions per encoder; a further one blocks */
 
 typedef enum mrt_status {
     MRT_OK = 0,
@@ -118,30 +118,31 @@ MRT_API void mrt_pipeline_release(mrt_pipeline *pipeline);
 /* The most threads that a group of this pipeline may have. */
 MRT_API uint32_t mrt_pipeline_max_threads(const mrt_pipeline *pipeline);
 
-/* An encoder is an ordered queue of batches, the last of which is open for more dispatches.
- * Submitted batches are numbered from 1 by tickets, and each starts after the one before it ends.
- * Releasing an encoder waits for its submitted batches, and drops the open one. */
+/* An encoder collects dispatches into submissions, which are numbered from 1 by tickets. Each
+ * starts after the one before it ends. Releasing an encoder waits for its submissions, and drops
+ * what is not yet submitted. */
 MRT_API mrt_status mrt_encoder_create(mrt_device *device, mrt_encoder **encoder);
 MRT_API void mrt_encoder_release(mrt_encoder *encoder);
 /* The id<MTLCommandQueue> or CUstream, borrowed; NULL on the CPU. */
 MRT_API void *mrt_encoder_native(const mrt_encoder *encoder);
-/* Adds dispatches to the open batch, copying their by-value arguments. If any is invalid, none is
- * added. The CPU runs them before returning. */
+/* Adds dispatches to the next submission, copying their by-value arguments. If any is invalid,
+ * none is added. The CPU runs them before returning. */
 MRT_API mrt_status mrt_encoder_dispatch(mrt_encoder *encoder, const mrt_dispatch *dispatches,
                                         size_t count);
-/* Submits the open batch, even an empty one, without waiting for it. */
+/* Submits what has been added, even if that is nothing, without waiting for it. */
 MRT_API mrt_status mrt_encoder_submit(mrt_encoder *encoder, uint64_t *ticket);
-/* The ticket of the newest batch that has finished, well or badly; 0 if none has. */
+/* The ticket of the newest submission that has finished, well or badly; 0 if none has. */
 MRT_API uint64_t mrt_encoder_completed(mrt_encoder *encoder);
-/* Waits for a batch, for at most `timeout_ms` (then MRT_TIMEOUT). The first failure of any finished
- * batch is kept, and returned by the next wait as MRT_ERROR_EXECUTION. */
+/* Waits for a submission, for at most `timeout_ms` (then MRT_TIMEOUT). The first failure of any
+ * finished one is kept, and returned by the next wait as MRT_ERROR_EXECUTION. */
 MRT_API mrt_status mrt_encoder_wait(mrt_encoder *encoder, uint64_t ticket, uint32_t timeout_ms);
 
-/* Checks and copies a list of dispatches, for replay. */
+/* Checks and copies a list of dispatches, for replay. Metal runs a long list as several command
+ * buffers, and a `barrier` of 2 asks for a new one there, to keep heavy work under the watchdog. */
 MRT_API mrt_status mrt_graph_create(mrt_device *device, const mrt_dispatch *dispatches,
                                     size_t count, mrt_graph **graph);
 MRT_API void mrt_graph_release(mrt_graph *graph);
-/* Adds a graph to the open batch, behind a barrier, and submits the batch. */
+/* Adds a graph behind a barrier, and submits. */
 MRT_API mrt_status mrt_encoder_replay(mrt_encoder *encoder, const mrt_graph *graph,
                                       uint64_t *ticket);
 /* Runs a graph once on a queue of its own, waits for it, and gives its device time. The caller

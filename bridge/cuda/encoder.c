@@ -1,4 +1,4 @@
-/* An encoder is a stream. Kernels start as they are encoded, and an event ends each batch. */
+/* An encoder is a stream. Kernels start as they are encoded, and an event ends each submission. */
 #include "internal.h"
 
 #include <stdatomic.h>
@@ -33,7 +33,7 @@ void cuda_encoder_release(mrt_encoder *encoder) {
     OUTSIDE_CAPTURE(encoder->device);
     cuda_encoder *state = encoder->state;
     if (encoder->native) {
-        /* The open batch has started, and the caller is about to free what it uses. */
+        /* Unsubmitted work has started too, and the caller is about to free what it uses. */
         cu.StreamSynchronize(encoder->native);
         cu.StreamDestroy(encoder->native);
     }
@@ -54,7 +54,7 @@ mrt_status cuda_submit(mrt_encoder *encoder, uint64_t ticket) {
 }
 
 /* Advances `completed` as far as `goal`, a submitted ticket. Several threads may poll at once: an
- * event is reused only once its batch counts as completed, and then the exchange below fails. */
+ * event is reused only once its ticket counts as completed, and then the exchange below fails. */
 static uint64_t poll(cuda_encoder *state, uint64_t goal) {
     uint64_t done;
     while ((done = atomic_load(&state->completed)) < goal) {

@@ -1,36 +1,81 @@
 /* Buffers: allocated, laid over host pages, or borrowed from another Metal library. */
 #include "internal.h"
 
+#include <stdlib.h>
 #include <unistd.h>
 
-/* No host pointer has this bit, so it keeps private buffers' addresses apart from shared ones. */
-#define GPU_ADDRESS_BIT (UINT64_C(1) << 63)
+/* No host pointer has this bit, so it keeps private buffers' positions apart from shared ones. */
+#define PRIVATE_BIT (UINT64_C(1) << 63)
+
+struct metal_private {
+    LIST_ENTRY(metal_private) link;
+    const mrt_buffer *buffer;
+};
+
+/* Positions come from a counter, since gpuAddress may repeat in a macOS 14 virtual machine. Handles
+ * of one MTLBuffer get the same. */
+static void place_private(mrt_buffer *buffer, uint64_t length) {
+    metal_device *device = metal_device_of(buffer->device);
+    struct metal_private *entry = buffer->state;
+    pthread_mutex_lock(&device->lock);
+    const struct metal_private *twin =
+        buffer->borrowed ? LIST_FIRST(&device->private_buffers) : NULL;
+    while (twin && twin->buffer->native != buffer->native)
+        twin = LIST_NEXT(twin, link);
+    buffer->address = twin ? twin->buffer->address : device->private_end | PRIVATE_BIT;
+    device->private_end += (length + 255) / 256 * 256;
+    entry->buffer = buffer;
+    LIST_INSERT_HEAD(&device->private_buffers, entry, link);
+    pthread_mutex_unlock(&device->lock);
+}
 
 static mrt_status hold(mrt_buffer *buffer, id<MTLBuffer> native) {
     const bool shared = native.storageMode == MTLStorageModeShared;
     buffer->contents = shared ? [native contents] : NULL;
-    if (shared && !buffer->contents)
+    buffer->state = shared ? NULL : malloc(sizeof(struct metal_private));
+    if (!buffer->contents && !buffer->state)
         return mrt_backend_fail(MRT_ERROR_ALLOCATION, "Metal could not map %zu bytes",
                                 buffer->size);
-    buffer->address = shared ? (uintptr_t)buffer->contents : native.gpuAddress | GPU_ADDRESS_BIT;
     buffer->native = (__bridge_retained void *)native;
+    buffer->address = (uintptr_t)buffer->contents;
+    if (!shared)
+        place_private(buffer, native.length);
     return MRT_OK;
 }
 
-/* Metal's own hazard tracking stays on, though the encoder does not need it: a library that gets
- * the buffer through DLPack may. */
+/* Returns the total before the change. */
+static uint64_t count_bytes(metal_device *device, int64_t change) {
+    return __atomic_fetch_add(&device->allocated_bytes, change, __ATOMIC_RELAXED);
+}
+
+static mrt_status allocate(mrt_buffer *buffer, mrt_storage storage, uint64_t in_use) {
+    metal_device *device = metal_device_of(buffer->device);
+    const mrt_device_info *info = &buffer->device->info;
+    /* Metal would hand it out, and fail a later command buffer. */
+    if (in_use + buffer->size > info->memory_bytes)
+        return mrt_backend_fail(MRT_ERROR_ALLOCATION,
+                                "%s has no room for %zu bytes: %llu of its %llu are in use",
+                                info->name, buffer->size, (unsigned long long)in_use,
+                                (unsigned long long)info->memory_bytes);
+    /* Metal's own hazard tracking stays on, for a library that gets the buffer through DLPack. */
+    const MTLResourceOptions options =
+        storage == MRT_SHARED ? MTLResourceStorageModeShared : MTLResourceStorageModePrivate;
+    id<MTLBuffer> native = [device->gpu newBufferWithLength:buffer->size options:options];
+    if (!native)
+        return mrt_backend_fail(MRT_ERROR_ALLOCATION, "%s could not allocate %zu bytes", info->name,
+                                buffer->size);
+    const mrt_status status = hold(buffer, native);
+    if (status == MRT_OK)
+        metal_residency_set(device, native, true);
+    return status;
+}
+
 mrt_status metal_buffer_create(mrt_buffer *buffer, mrt_storage storage) {
     @autoreleasepool {
         metal_device *device = metal_device_of(buffer->device);
-        const MTLResourceOptions options =
-            storage == MRT_SHARED ? MTLResourceStorageModeShared : MTLResourceStorageModePrivate;
-        id<MTLBuffer> native = [device->gpu newBufferWithLength:buffer->size options:options];
-        if (!native)
-            return mrt_backend_fail(MRT_ERROR_ALLOCATION, "%s could not allocate %zu bytes",
-                                    buffer->device->info.name, buffer->size);
-        const mrt_status status = hold(buffer, native);
-        if (status == MRT_OK)
-            metal_residency_add(device, native);
+        const mrt_status status = allocate(buffer, storage, count_bytes(device, buffer->size));
+        if (status != MRT_OK)
+            count_bytes(device, -(int64_t)buffer->size);
         return status;
     }
 }
@@ -40,9 +85,10 @@ static mrt_status wrap_pages(mrt_buffer *buffer, void *memory) {
     if (past || buffer->size % page)
         return mrt_backend_fail(MRT_ERROR_ARGUMENT,
                                 "Metal shares only whole %zu-byte pages of host memory, but these "
-                                "%zu bytes start %zu bytes into a page; copy them to the device, "
+                                "%zu bytes %s %zu bytes into a page; copy them to the device, "
                                 "or allocate there and fill the buffer's view",
-                                page, buffer->size, past);
+                                page, buffer->size, past ? "start" : "end",
+                                past ? past : buffer->size % page);
     if (buffer->size > buffer->device->info.max_buffer_bytes)
         return mrt_backend_fail(MRT_ERROR_ALLOCATION, "%zu bytes is over %s's limit of %llu",
                                 buffer->size, buffer->device->info.name,
@@ -82,9 +128,19 @@ mrt_status metal_buffer_wrap(mrt_buffer *buffer, mrt_origin origin, void *memory
 }
 
 void metal_buffer_release(mrt_buffer *buffer) {
+    metal_device *device = metal_device_of(buffer->device);
+    struct metal_private *entry = buffer->state;
+    if (entry) {
+        pthread_mutex_lock(&device->lock);
+        LIST_REMOVE(entry, link);
+        pthread_mutex_unlock(&device->lock);
+        free(entry);
+    }
     @autoreleasepool {
         id<MTLBuffer> native = (__bridge_transfer id<MTLBuffer>)buffer->native;
-        if (!buffer->borrowed)
-            metal_residency_remove(metal_device_of(buffer->device), native);
+        if (!buffer->borrowed) {
+            metal_residency_set(device, native, false);
+            count_bytes(device, -(int64_t)buffer->size);
+        }
     }
 }

@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { NEWEST_FAMILY = 16 }; /* Metal answers NO for a family that it does not know yet */
 
@@ -41,7 +42,8 @@ static void describe(id<MTLDevice> gpu, mrt_device_info *info) {
         snprintf(info->architecture, sizeof info->architecture, "unknown");
     info->memory_bytes = gpu.recommendedMaxWorkingSetSize;
     info->max_buffer_bytes = gpu.maxBufferLength;
-    info->has_matrix = family >= 7;
+    /* A virtual machine's GPU reports family 5, but passes simdgroup_matrix on to its host's. */
+    info->has_matrix = family >= 7 || strstr(info->name, "Paravirtual");
     info->has_bfloat = family >= 6;
 }
 
@@ -57,6 +59,7 @@ static mrt_status open_device(mrt_device *device, uint32_t index) {
             return mrt_backend_fail(MRT_ERROR_ALLOCATION, "out of memory while opening the GPU");
         state->gpu = gpu;
         state->placeholder = placeholder;
+        pthread_mutex_init(&state->lock, NULL);
         metal_residency_open(state);
         describe(gpu, &device->info);
         device->state = state;
@@ -71,6 +74,7 @@ static void release_device(mrt_device *device) {
         state->placeholder = nil;
         state->gpu = nil;
     }
+    pthread_mutex_destroy(&state->lock);
     free(state);
 }
 
@@ -92,5 +96,6 @@ const mrt_backend mrt_metal_backend = {
     .completed = metal_completed,
     .wait = metal_wait,
     .take_failure = metal_take_failure,
+    .graph_launch = metal_graph_launch,
     .graph_time = metal_graph_time,
 };

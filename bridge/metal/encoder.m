@@ -1,16 +1,26 @@
-/* A batch is one command buffer with one concurrent compute pass, open until it is submitted. */
+/* A submission is one command buffer with one compute pass; a long graph takes several of them. */
 #include "internal.h"
 
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
+
+enum {
+    FIRST_PART = 64, /* dispatches */
+    LATER_PART = 256,
+    /* Asking a full queue for a command buffer blocks, so a submission's parts are limited. */
+    QUEUE_DEPTH = 1024,
+    MAX_PARTS = QUEUE_DEPTH / (MRT_MAX_IN_FLIGHT + 1),
+    TICKETS = 2 * MRT_MAX_IN_FLIGHT,
+};
 
 typedef struct {
     /* Used only by the thread that is queueing work. */
     id<MTLCommandQueue> queue;
-    id<MTLCommandBuffer> batch;
-    id<MTLComputeCommandEncoder> pass;
+    id<MTLCommandBuffer> commands;
+    metal_pass pass;
     /* Metal overlaps command buffers unless they share a tracked MTLBuffer, and two MTLBuffers can
      * lie over the same pages. So each pass waits for this fence, and then updates it. */
     id<MTLFence> fence;
@@ -19,9 +29,10 @@ typedef struct {
     /* Shared with Metal's completion handlers, and guarded by the lock. */
     pthread_mutex_t lock;
     pthread_cond_t progress;
-    uint64_t completed;               /* every batch up to this one has finished */
-    bool finished[MRT_MAX_IN_FLIGHT]; /* later ones, by ticket: an empty batch can overtake */
-    uint64_t failed;                  /* the ticket of the first failure, or 0 */
+    uint64_t closed;           /* the newest ticket whose last part is committed */
+    uint64_t completed;        /* every submission up to this one has finished */
+    unsigned running[TICKETS]; /* unfinished parts, by ticket: an empty one can overtake */
+    uint64_t failed;           /* the ticket of the first failure, or 0 */
     char failure[1024];
 } metal_encoder;
 
@@ -30,11 +41,16 @@ static mrt_status exhausted(const char *what) {
 }
 
 static mrt_status failed(const char *reason) {
-    return mrt_backend_fail(MRT_ERROR_EXECUTION, "a Metal command buffer failed: %s", reason);
+    /* The words of kIOGPUCommandBufferCallbackError's codes (ml-explore/mlx#3267). */
+    const bool watchdog = strstr(reason, "Interactivity") || strstr(reason, "Timeout");
+    return mrt_backend_fail(MRT_ERROR_EXECUTION, "a Metal command buffer failed: %s%s", reason,
+                            watchdog ? "; macOS stops GPU work that holds up the display, so pass "
+                                       "fewer tokens a call, or let the display sleep"
+                                     : "");
 }
 
 static id<MTLCommandQueue> new_queue(metal_device *device) {
-    id<MTLCommandQueue> queue = [device->gpu newCommandQueue];
+    id<MTLCommandQueue> queue = [device->gpu newCommandQueueWithMaxCommandBufferCount:QUEUE_DEPTH];
     metal_residency_attach(device, queue);
     return queue;
 }
@@ -60,9 +76,9 @@ mrt_status metal_encoder_create(mrt_encoder *encoder) {
 void metal_encoder_release(mrt_encoder *encoder) {
     metal_encoder *state = encoder->state;
     @autoreleasepool {
-        [state->pass endEncoding]; /* Metal aborts if a pass is released while open */
-        state->pass = nil;
-        state->batch = nil;
+        [state->pass.native endEncoding]; /* Metal aborts if a pass is released while open */
+        state->pass.native = nil;
+        state->commands = nil;
         state->fence = nil;
         state->queue = nil;
     }
@@ -71,100 +87,105 @@ void metal_encoder_release(mrt_encoder *encoder) {
     free(state);
 }
 
-static void bind_arguments(id<MTLComputeCommandEncoder> pass, const mrt_dispatch *dispatch) {
-    for (uint32_t slot = 0; slot < dispatch->argument_count; slot++) {
-        const mrt_argument *argument = &dispatch->arguments[slot];
-        if (argument->bytes)
-            [pass setBytes:argument->bytes length:argument->size atIndex:slot];
-        else if (argument->buffer)
-            [pass setBuffer:(__bridge id<MTLBuffer>)argument->buffer->native
-                     offset:argument->offset
-                    atIndex:slot];
-        else
-            [pass setBuffer:metal_device_of(dispatch->pipeline->device)->placeholder
-                     offset:0
-                    atIndex:slot];
-    }
-}
-
-static MTLSize size_of(const uint32_t extent[3]) {
-    return MTLSizeMake(extent[0], extent[1], extent[2]);
-}
-
-static void encode(id<MTLComputeCommandEncoder> pass, bool pass_is_new,
-                   const mrt_dispatch *dispatches, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        const mrt_dispatch *dispatch = &dispatches[i];
-        if (dispatch->barrier && (i > 0 || !pass_is_new))
-            [pass memoryBarrierWithScope:MTLBarrierScopeBuffers];
-        if (i == 0 || dispatch->pipeline != dispatches[i - 1].pipeline) {
-            const metal_pipeline *pipeline = dispatch->pipeline->state;
-            [pass setComputePipelineState:pipeline->native];
-        }
-        bind_arguments(pass, dispatch);
-        [pass dispatchThreadgroups:size_of(dispatch->groups)
-             threadsPerThreadgroup:size_of(dispatch->threads)];
-    }
-}
-
-static bool open_batch(metal_encoder *state) {
-    if (!state->batch)
-        state->batch = [state->queue commandBuffer];
-    return state->batch != nil;
-}
-
-mrt_status metal_dispatch(mrt_encoder *encoder, const mrt_dispatch *dispatches, size_t count) {
-    @autoreleasepool {
-        metal_encoder *state = encoder->state;
-        const bool pass_is_new = state->pass == nil;
-        if (pass_is_new) {
-            if (!open_batch(state))
-                return exhausted("command buffer");
-            state->pass =
-                [state->batch computeCommandEncoderWithDispatchType:MTLDispatchTypeConcurrent];
-            if (!state->pass)
-                return exhausted("command encoder");
-            if (state->fence_updated)
-                [state->pass waitForFence:state->fence];
-        }
-        encode(state->pass, pass_is_new, dispatches, count);
-        return MRT_OK;
-    }
+static id<MTLComputeCommandEncoder> new_pass(id<MTLCommandBuffer> commands) {
+    return [commands computeCommandEncoderWithDispatchType:MTLDispatchTypeConcurrent];
 }
 
 /* Runs on one of Metal's threads. Once it unlocks, the encoder may be freed. */
-static void record_end(metal_encoder *state, uint64_t ticket, id<MTLCommandBuffer> batch) {
+static void record_end(metal_encoder *state, uint64_t ticket, id<MTLCommandBuffer> commands) {
     @autoreleasepool {
-        const bool succeeded = batch.status == MTLCommandBufferStatusCompleted;
+        const bool succeeded = commands.status == MTLCommandBufferStatusCompleted;
         pthread_mutex_lock(&state->lock);
         if (!succeeded && (!state->failed || ticket < state->failed)) {
             state->failed = ticket;
-            snprintf(state->failure, sizeof state->failure, "%s", metal_describe(batch.error));
+            snprintf(state->failure, sizeof state->failure, "%s", metal_describe(commands.error));
         }
-        state->finished[ticket % MRT_MAX_IN_FLIGHT] = true;
-        while (state->finished[(state->completed + 1) % MRT_MAX_IN_FLIGHT])
-            state->finished[++state->completed % MRT_MAX_IN_FLIGHT] = false;
+        state->running[ticket % TICKETS]--;
+        while (state->completed < state->closed &&
+               !state->running[(state->completed + 1) % TICKETS])
+            state->completed++;
         pthread_cond_broadcast(&state->progress);
         pthread_mutex_unlock(&state->lock);
     }
 }
 
-mrt_status metal_submit(mrt_encoder *encoder, uint64_t ticket) {
+/* Commits the open command buffer, as a part of the next submission, or as its last. */
+static void commit(metal_encoder *state, bool last) {
+    if (state->pass.native) {
+        [state->pass.native updateFence:state->fence];
+        [state->pass.native endEncoding];
+        state->pass.native = nil;
+        state->fence_updated = true;
+    }
+    pthread_mutex_lock(&state->lock);
+    const uint64_t ticket = state->closed + 1;
+    state->running[ticket % TICKETS]++;
+    state->closed += last;
+    pthread_mutex_unlock(&state->lock);
+    [state->commands addCompletedHandler:^(id<MTLCommandBuffer> commands) {
+      record_end(state, ticket, commands);
+    }];
+    [state->commands commit];
+    state->commands = nil;
+}
+
+/* Opens a pass in a new command buffer, and commits the open one, if there is one. If Metal gives
+ * none, nothing changes. */
+static bool start_part(metal_encoder *state) {
+    id<MTLCommandBuffer> commands = [state->queue commandBuffer];
+    id<MTLComputeCommandEncoder> pass = new_pass(commands);
+    if (!pass)
+        return false;
+    if (state->commands)
+        commit(state, false);
+    state->commands = commands;
+    metal_pass_open(&state->pass, pass);
+    if (state->fence_updated)
+        [pass waitForFence:state->fence];
+    return true;
+}
+
+mrt_status metal_dispatch(mrt_encoder *encoder, const mrt_dispatch *dispatches, size_t count) {
     @autoreleasepool {
         metal_encoder *state = encoder->state;
-        if (!open_batch(state))
+        if (!state->commands && !start_part(state))
             return exhausted("command buffer");
-        if (state->pass) {
-            [state->pass updateFence:state->fence];
-            [state->pass endEncoding];
-            state->pass = nil;
-            state->fence_updated = true;
+        for (size_t i = 0; i < count; i++)
+            metal_pass_encode(&state->pass, &dispatches[i]);
+        return MRT_OK;
+    }
+}
+
+/* A short first part gets the GPU going, and it runs each while the host encodes the next. */
+mrt_status metal_graph_launch(mrt_encoder *encoder, const mrt_graph *graph) {
+    @autoreleasepool {
+        metal_encoder *state = encoder->state;
+        if (!state->commands && !start_part(state))
+            return exhausted("command buffer");
+        size_t start = 0, parts = 1;
+        for (size_t i = 0; i < graph->count; i++) {
+            const size_t length = i - start;
+            const bool due = length >= (start ? LATER_PART : FIRST_PART) ||
+                             (length && graph->dispatches[i].barrier == 2);
+            /* Parts grow as needed, so that those still allowed can hold the rest. */
+            const bool affordable = !start || length * (MAX_PARTS - parts) >= graph->count - i;
+            if (due && affordable && start_part(state)) {
+                start = i;
+                parts++;
+            }
+            metal_pass_encode(&state->pass, &graph->dispatches[i]);
         }
-        [state->batch addCompletedHandler:^(id<MTLCommandBuffer> batch) {
-          record_end(state, ticket, batch);
-        }];
-        [state->batch commit];
-        state->batch = nil;
+        return MRT_OK;
+    }
+}
+
+mrt_status metal_submit(mrt_encoder *encoder, uint64_t ticket) {
+    (void)ticket;
+    @autoreleasepool {
+        metal_encoder *state = encoder->state;
+        if (!state->commands && !(state->commands = [state->queue commandBuffer]))
+            return exhausted("command buffer");
+        commit(state, true);
         return MRT_OK;
     }
 }
@@ -211,18 +232,18 @@ mrt_status metal_take_failure(mrt_encoder *encoder) {
 mrt_status metal_graph_time(const mrt_graph *graph, double *seconds) {
     @autoreleasepool {
         id<MTLCommandQueue> queue = new_queue(metal_device_of(graph->device));
-        id<MTLCommandBuffer> batch = [queue commandBuffer];
-        id<MTLComputeCommandEncoder> pass =
-            [batch computeCommandEncoderWithDispatchType:MTLDispatchTypeConcurrent];
-        if (!pass)
+        id<MTLCommandBuffer> commands = [queue commandBuffer];
+        metal_pass pass = {.native = new_pass(commands)};
+        if (!pass.native)
             return exhausted("command buffer");
-        encode(pass, true, graph->dispatches, graph->count);
-        [pass endEncoding];
-        [batch commit];
-        [batch waitUntilCompleted];
-        if (batch.status != MTLCommandBufferStatusCompleted)
-            return failed(metal_describe(batch.error));
-        *seconds = batch.GPUEndTime - batch.GPUStartTime;
+        for (size_t i = 0; i < graph->count; i++)
+            metal_pass_encode(&pass, &graph->dispatches[i]);
+        [pass.native endEncoding];
+        [commands commit];
+        [commands waitUntilCompleted];
+        if (commands.status != MTLCommandBufferStatusCompleted)
+            return failed(metal_describe(commands.error));
+        *seconds = commands.GPUEndTime - commands.GPUStartTime;
         return MRT_OK;
     }
 }

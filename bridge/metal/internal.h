@@ -10,6 +10,7 @@
 #import <Metal/Metal.h>
 
 #include <pthread.h>
+#include <sys/queue.h>
 
 #include "backend.h"
 
@@ -26,8 +27,10 @@ typedef struct {
     id<MTLDevice> gpu;
     id<MTLBuffer> placeholder; /* bound in place of an absent argument */
     id residency;              /* an id<MTLResidencySet>, or nil */
-    uint64_t resident_bytes;
-    pthread_mutex_t residency_lock;
+    uint64_t allocated_bytes;  /* accessed atomically */
+    pthread_mutex_t lock;      /* guards the set, and what follows */
+    uint64_t private_end;      /* of the positions given to private buffers */
+    LIST_HEAD(, metal_private) private_buffers;
 } metal_device;
 
 /* What a kernel needs of the argument in one slot; all zero if it reads nothing there. */
@@ -41,6 +44,14 @@ typedef struct {
     metal_slot slots[MRT_MAX_ARGUMENTS];
 } metal_pipeline;
 
+/* A compute pass, and what is set in it. The command buffer keeps those objects alive. */
+typedef struct {
+    id<MTLComputeCommandEncoder> native;
+    const mrt_pipeline *pipeline; /* NULL before the first dispatch */
+    void *buffers[MRT_MAX_ARGUMENTS];
+    uint64_t offsets[MRT_MAX_ARGUMENTS];
+} metal_pass;
+
 static inline metal_device *metal_device_of(const mrt_device *device) {
     return device->state;
 }
@@ -53,8 +64,7 @@ static inline const char *metal_describe(NSError *error) {
 /* Keeps the device's own buffers wired between runs, on systems that can; else these do nothing. */
 void metal_residency_open(metal_device *device);
 void metal_residency_attach(metal_device *device, id<MTLCommandQueue> queue);
-void metal_residency_add(metal_device *device, id<MTLBuffer> buffer);
-void metal_residency_remove(metal_device *device, id<MTLBuffer> buffer);
+void metal_residency_set(metal_device *device, id<MTLBuffer> buffer, bool resident);
 void metal_residency_close(metal_device *device);
 
 mrt_status metal_buffer_create(mrt_buffer *buffer, mrt_storage storage);
@@ -65,6 +75,9 @@ mrt_status metal_pipeline_create(mrt_pipeline *pipeline, const void *code, size_
 void metal_pipeline_release(mrt_pipeline *pipeline);
 mrt_status metal_dispatch_check(const mrt_dispatch *dispatch);
 
+void metal_pass_open(metal_pass *pass, id<MTLComputeCommandEncoder> native);
+void metal_pass_encode(metal_pass *pass, const mrt_dispatch *dispatch);
+
 mrt_status metal_encoder_create(mrt_encoder *encoder);
 void metal_encoder_release(mrt_encoder *encoder);
 mrt_status metal_dispatch(mrt_encoder *encoder, const mrt_dispatch *dispatches, size_t count);
@@ -72,6 +85,7 @@ mrt_status metal_submit(mrt_encoder *encoder, uint64_t ticket);
 uint64_t metal_completed(mrt_encoder *encoder);
 bool metal_wait(mrt_encoder *encoder, uint64_t ticket, uint32_t timeout_ms);
 mrt_status metal_take_failure(mrt_encoder *encoder);
+mrt_status metal_graph_launch(mrt_encoder *encoder, const mrt_graph *graph);
 mrt_status metal_graph_time(const mrt_graph *graph, double *seconds);
 
 #endif

@@ -18,7 +18,6 @@ void metal_residency_open(metal_device *device) {
     if (!set)
         return; /* everything works without one */
     [set requestResidency];
-    pthread_mutex_init(&device->residency_lock, NULL);
     device->residency = set;
 }
 
@@ -27,40 +26,21 @@ void metal_residency_attach(metal_device *device, id<MTLCommandQueue> queue) {
         [queue addResidencySet:device->residency];
 }
 
-void metal_residency_add(metal_device *device, id<MTLBuffer> buffer) {
+/* All of them fit, since allocation stops at the GPU's working set. */
+void metal_residency_set(metal_device *device, id<MTLBuffer> buffer, bool resident) {
     id<MTLResidencySet> set = device->residency;
-    if (!set)
-        return;
-    /* Wired memory cannot be paged out, and the model's weights need their share of it. */
-    const uint64_t budget = device->gpu.recommendedMaxWorkingSetSize / 4;
-    pthread_mutex_lock(&device->residency_lock);
-    if (device->resident_bytes + buffer.length <= budget) {
-        device->resident_bytes += buffer.length;
+    pthread_mutex_lock(&device->lock);
+    if (resident)
         [set addAllocation:buffer];
-        [set commit];
-    }
-    pthread_mutex_unlock(&device->residency_lock);
-}
-
-void metal_residency_remove(metal_device *device, id<MTLBuffer> buffer) {
-    id<MTLResidencySet> set = device->residency;
-    if (!set)
-        return;
-    pthread_mutex_lock(&device->residency_lock);
-    if ([set containsAllocation:buffer]) {
-        device->resident_bytes -= buffer.length;
+    else
         [set removeAllocation:buffer];
-        [set commit];
-    }
-    pthread_mutex_unlock(&device->residency_lock);
+    [set commit];
+    pthread_mutex_unlock(&device->lock);
 }
 
 void metal_residency_close(metal_device *device) {
     id<MTLResidencySet> set = device->residency;
-    if (!set)
-        return;
     [set endResidency];
-    pthread_mutex_destroy(&device->residency_lock);
     device->residency = nil;
 }
 
@@ -69,8 +49,7 @@ void metal_residency_close(metal_device *device) {
 #pragma clang diagnostic ignored "-Wunused-parameter"
 void metal_residency_open(metal_device *device) {}
 void metal_residency_attach(metal_device *device, id<MTLCommandQueue> queue) {}
-void metal_residency_add(metal_device *device, id<MTLBuffer> buffer) {}
-void metal_residency_remove(metal_device *device, id<MTLBuffer> buffer) {}
+void metal_residency_set(metal_device *device, id<MTLBuffer> buffer, bool resident) {}
 void metal_residency_close(metal_device *device) {}
 
 #endif

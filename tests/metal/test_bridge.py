@@ -37,15 +37,48 @@ def test_calls_share_one_encoder_and_only_dependent_ones_get_a_barrier(metal):
     assert (x.numpy() == 2).all() and (y.numpy() == 2).all()
 
 
-def test_a_replay_is_one_command_buffer_and_one_encoder(metal):
-    x = metal.zeros(32, "int32")
+def _counting(dev, dispatches):
+    x, pipeline = dev.zeros(1, "int32"), dev.compile(SOURCE).pipeline("increment")
+    with dev.capture() as graph, dev.encoder() as encoder:
+        for _ in range(dispatches):
+            encoder.dispatch(pipeline, [x], groups=1, threads=1)
+    return graph, x
+
+
+@pytest.mark.parametrize(("dispatches", "parts"), [(64, 1), (65, 2), (600, 4), (9000, 31)])
+def test_a_replay_goes_in_parts_under_one_ticket(metal, dispatches, parts):
+    graph, x = _counting(metal, dispatches)
+    view, before = x.numpy(), standin.counters()
+    ticket = graph.replay()
+    assert made_since(before) == [parts, parts, dispatches - parts]
+    assert (standin.counters() - before)["bindings"] == parts
+    ticket.wait()
+    assert view[0] == dispatches
+
+
+def test_a_failure_of_any_part_is_raised(metal):
+    x, pipeline = metal.zeros(64, "int32"), metal.compile(SOURCE).pipeline("increment")
+    with metal.capture() as graph, metal.encoder() as encoder:
+        for threads in [128] + [1] * 99:
+            encoder.dispatch(pipeline, [x], groups=1, threads=threads)
+    with pytest.raises(metalrt.ExecutionError, match="out of bounds"):
+        graph.replay().wait()
+
+
+def test_heavy_work_is_cut_into_more_command_buffers(metal):
+    source, target = (metal.empty(40 << 20, "uint8") for _ in range(2))
     with metal.capture() as graph:
-        for _ in range(100):
-            increment(metal, x)
+        for _ in range(6):
+            target.copy_from(source)
     before = standin.counters()
-    graph.replay()
-    assert made_since(before) == [1, 1, 99]
-    assert (x.numpy() == 100).all()
+    with standin.playing(fail_command_buffers=True):  # so that the simulator is spared it
+        graph.replay()
+        assert made_since(before)[0] == 3
+        for _ in range(6):
+            target.copy_from(source)
+        assert made_since(before)[0] == 6
+    with pytest.raises(metalrt.ExecutionError):
+        metal.synchronize()
 
 
 def test_submitted_work_waits_for_a_wait(metal):
@@ -68,7 +101,7 @@ def test_a_device_leaves_no_object_behind():
         graph.profile()
         with pytest.raises(metalrt.CompileError):
             dev.compile("not a shader").pipeline("absent")
-        increment(dev, dev.zeros(32, "int32"))  # left in the open batch
+        increment(dev, dev.zeros(32, "int32"))  # left in the open command buffer
         assert standin.live_objects() - before
 
     gc.collect()
@@ -78,11 +111,31 @@ def test_a_device_leaves_no_object_behind():
     assert not standin.live_objects() - before
 
 
-def test_buffers_are_resident_within_a_budget(metal):
+def test_weights_take_their_own_size_and_stay_resident_up_to_the_working_set():
     gc.collect()
-    before = standin.counters()["resident_bytes"]
-    small, huge = metal.empty(1 << 20, "uint8"), metal.empty((4, 1 << 30), "uint8")
-    assert small.size <= standin.counters()["resident_bytes"] - before < huge.size
+    size, before = (1 << 20) + PAGE, standin.counters()["resident_bytes"]
+    with standin.playing(working_set=8 * size):
+        dev = metalrt.Device("metal")
+    dev.empty(3 * size // 4, "uint8")  # spare, until its room is needed
+    weights = [dev.empty(size, "uint8", storage=s) for s in ("shared", "private") * 4]
+    assert standin.counters()["resident_bytes"] - before == dev.counters.live_bytes == 8 * size
+    with pytest.raises(metalrt.AllocationError, match=f"{8 * size} of its {8 * size} are in use"):
+        dev.empty(1)
+    weights.pop()
+    dev.empty(1)
+
+
+def test_two_handles_of_a_private_buffer_are_ordered(metal):
+    class Producer:
+        def __getattr__(self, name):
+            return getattr(x, name)
+
+    x, other = (metal.zeros(32, "int32", storage="private") for _ in range(2))
+    twin, before = metal.wrap(Producer()), metal.counters.barriers
+    for buffer in (x, other, twin):
+        increment(metal, buffer)
+    assert metal.counters.barriers - before == 1
+    assert (np.array(x) == 2).all()
 
 
 def test_whole_pages_are_wrapped_and_anything_else_is_explained(metal):
@@ -91,8 +144,8 @@ def test_whole_pages_are_wrapped_and_anything_else_is_explained(metal):
     increment(metal, metal.wrap(page)[:32])
     metal.synchronize()
     assert page.sum() == 32
-    for part in (page[4:], page[:-4]):
-        with pytest.raises(ValueError, match="whole 16384-byte pages"):
+    for part, cause in ((page[4:], "start 16"), (page[:-4], "end 16368")):
+        with pytest.raises(ValueError, match=f"whole 16384-byte pages.* {cause} bytes into"):
             metal.wrap(part)
 
 

@@ -13,7 +13,7 @@ from tests.runtime import c_api
 
 pytestmark = pytest.mark.standin
 
-BARRIER = "[pass memoryBarrierWithScope:MTLBarrierScopeBuffers];"
+BARRIER = "[pass->native memoryBarrierWithScope:MTLBarrierScopeBuffers];"
 
 
 def planted(folder, name, right, wrong):
@@ -40,10 +40,10 @@ def test_a_misspelt_selector_does_not_compile(tmp_path, capfd):
 
 
 MISTAKES = {
-    "missing barrier": ("encoder.m", BARRIER, ";", "holds(target, 100)"),
-    "missing fence": ("encoder.m", "[state->pass updateFence:state->fence];", "", "fence"),
-    "unordered batches": ("encoder.m", "fence_updated = true", "fence_updated = false", "200)"),
-    "missing wait": ("encoder.m", "[batch waitUntilCompleted];", "", "mrt_graph_time"),
+    "missing barrier": ("pass.m", BARRIER, ";", "holds(target, 100)"),
+    "missing fence": ("encoder.m", "[state->pass.native updateFence:state->fence];", "", "fence"),
+    "unordered submissions": ("encoder.m", "fence_updated = true", "fence_updated = false", "200)"),
+    "missing wait": ("encoder.m", "[commands waitUntilCompleted];", "", "mrt_graph_time"),
     "leak": ("encoder.m", "state->fence = nil;", "", "leaked: Fence=1"),
     "over-release": (
         "encoder.m",
@@ -52,7 +52,7 @@ MISTAKES = {
         "over-release of a dead Queue",
     ),
     "missing pool": ("pipeline.m", "@autoreleasepool", "", "with no pool"),
-    "open encoder": ("encoder.m", "[state->pass endEncoding];", "", "without endEncoding"),
+    "open encoder": ("encoder.m", "[state->pass.native endEncoding];", "", "without endEncoding"),
     "fast math": ("pipeline.m", "turn_off_fast_math(options);", "", "fast math is on"),
     "private contents": (
         "buffer.m",

@@ -21,7 +21,9 @@ IN_USE = sys.platform == "linux"
 
 PERSONALITY = (
     "macos",  # 15; 14 lacks residency sets and mathMode
-    "family",  # 7, an M1; 6 lacks simdgroup_matrix, and 5, a virtual GPU, lacks bfloat too
+    "family",  # 7, an M1; 6 lacks simdgroup_matrix, and 5 lacks bfloat too
+    "paravirtual",  # a virtual machine's GPU, which has simdgroup_matrix whatever its family
+    "working_set",  # 12 GiB
     "max_threads",  # 1024, for pipelines made from now on
     "simd_width",  # 32
     "default_device",  # True; False as over SSH
@@ -29,11 +31,11 @@ PERSONALITY = (
     "fail_allocations",
     "refuse_shaders",
     "refuse_command_buffers",  # a queue returns nil
-    "fail_command_buffers",  # those committed meanwhile run nothing, and end in an error
+    "fail_command_buffers",  # those committed meanwhile run nothing, and fail; 2 is by the watchdog
     "stalled",  # the GPU starts nothing, so waits do not end
 )
 COUNTERS = (
-    *("command_buffers", "encoders", "barriers", "dispatches"),  # ever made
+    *("command_buffers", "encoders", "barriers", "dispatches", "bindings"),  # ever made
     *("unfinished", "resident_bytes"),  # now
 )
 _HELD_BY_HANDLES = ("Device", "Buffer", "Pipeline", "Queue", "Fence", "ResidencySet")
@@ -43,11 +45,11 @@ _library = None
 
 
 @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p, ctypes.c_long, ctypes.c_void_p, ctypes.c_size_t)
-def _compile(source, family, answer, size):
+def _compile(source, features, answer, size):
     try:
         from tests.metal.standin.shaders import compile_source
 
-        compiled, text = compile_source(source.decode(), family)
+        compiled, text = compile_source(source.decode(), features)
     except BaseException as error:  # nothing may unwind through C
         compiled, text = False, f"the simulator's tool chain failed: {error!r}"
     data = text.encode()[: size - 1] + b"\0"

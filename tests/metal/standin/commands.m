@@ -5,8 +5,6 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { QUEUE_DEPTH = 64 };
-
 static double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
@@ -21,7 +19,7 @@ static double now(void) {
 - (id<MTLCommandBuffer>)commandBuffer {
     if (standin.refuse_command_buffers)
         return nil;
-    RULE(unfinished++ < QUEUE_DEPTH, "a queue blocks at %d command buffers", QUEUE_DEPTH);
+    RULE(unfinished++ < depth, "a queue blocks at %d command buffers", depth);
     CommandBuffer *batch = [CommandBuffer alloc];
     batch->queue = objc_retain(self);
     return objc_autorelease(batch);
@@ -107,6 +105,9 @@ static Command *reordered(Command *command) {
 }
 
 - (NSError *)runCommands {
+    if (doomed == 2)
+        return error_with("Impacting Interactivity "
+                          "(0000000e:kIOGPUCommandBufferCallbackErrorImpactingInteractivity)");
     if (doomed)
         return error_with("Caused GPU Hang Error (00000003:kIOGPUCommandBufferCallbackErrorHang)");
     commands = reordered(commands);

@@ -21,10 +21,6 @@ static const uint64_t GIB = 1 << 30;
     return size;
 }
 
-- (uint64_t)gpuAddress {
-    return (uintptr_t)memory;
-}
-
 - (void *)contents {
     return RULE(mode != MTLStorageModePrivate, "a private buffer has no contents") ? memory : NULL;
 }
@@ -40,7 +36,7 @@ static const uint64_t GIB = 1 << 30;
 @implementation Device
 
 - (NSString *)name {
-    return string_with("Stand-in Metal");
+    return string_with(standin.paravirtual ? "Stand-in Paravirtual device" : "Stand-in Metal");
 }
 
 - (uint64_t)registryID {
@@ -48,7 +44,7 @@ static const uint64_t GIB = 1 << 30;
 }
 
 - (uint64_t)recommendedMaxWorkingSetSize {
-    return 12 * GIB;
+    return standin.working_set;
 }
 
 - (NSUInteger)maxBufferLength {
@@ -102,8 +98,10 @@ static const uint64_t GIB = 1 << 30;
     return buffer;
 }
 
-- (id<MTLCommandQueue>)newCommandQueue {
-    return [Queue alloc];
+- (id<MTLCommandQueue>)newCommandQueueWithMaxCommandBufferCount:(NSUInteger)count {
+    Queue *queue = [Queue alloc];
+    queue->depth = (int)count;
+    return queue;
 }
 
 - (id<MTLFence>)newFence {

@@ -34,6 +34,13 @@ enum { MAX_BYTES = 4096 };
         return;
     objc_storeStrong(&buffers[index], buffer);
     offsets[index] = offset;
+    standin.bindings++;
+}
+
+- (void)setBufferOffset:(NSUInteger)offset atIndex:(NSUInteger)index {
+    if (RULE(index < SIMULATOR_SLOTS && buffers[index] && buffers[index]->owner,
+             "slot %lu has no buffer whose offset could be set", index))
+        [self setBuffer:buffers[index] offset:offset atIndex:index];
 }
 
 - (void)setBytes:(const void *)bytes length:(NSUInteger)length atIndex:(NSUInteger)index {

@@ -9,11 +9,12 @@
 
 enum { THREADGROUP_BYTES = 32768, ANSWER_BYTES = 16384 };
 
-// Answers with the library's path, or fails and answers with the log.
-typedef bool (*Compiler)(const char *source, long family, char *answer, size_t size);
+// Answers with the library's path, or fails and answers with the log. The features are 1 for
+// bfloat plus 2 for simdgroup_matrix.
+typedef bool (*Compiler)(const char *source, long features, char *answer, size_t size);
 
 // For a program that is not Python.
-static bool run_compiler_command(const char *source, long family, char *answer, size_t size) {
+static bool run_compiler_command(const char *source, long features, char *answer, size_t size) {
     const char *program = getenv("METALRT_STANDIN_COMPILER");
     char *command;
     if (!RULE(program, "METALRT_STANDIN_COMPILER is not set"))
@@ -21,7 +22,7 @@ static bool run_compiler_command(const char *source, long family, char *answer, 
     FILE *input = tmpfile();
     fputs(source, input);
     rewind(input);
-    if (asprintf(&command, "%s %ld </dev/fd/%d", program, family, fileno(input)) < 0)
+    if (asprintf(&command, "%s %ld </dev/fd/%d", program, features, fileno(input)) < 0)
         abort();
     FILE *output = popen(command, "r");
     answer[fread(answer, 1, size - 1, output)] = 0;
@@ -162,7 +163,8 @@ id<MTLLibrary> new_library(NSString *source, MTLCompileOptions *options, NSError
     if (standin.refuse_shaders)
         return refusal(error, "program_source:1:1: error: the stand-in refuses every shader");
     char answer[ANSWER_BYTES] = "";
-    if (!compiler(source.UTF8String, standin.family, answer, sizeof answer))
+    const long features = (standin.family >= 6) + 2 * (standin.family >= 7 || standin.paravirtual);
+    if (!compiler(source.UTF8String, features, answer, sizeof answer))
         return refusal(error, answer);
     void *handle = dlopen(answer, RTLD_NOW | RTLD_LOCAL); // never closed
     if (!handle)

@@ -31,12 +31,8 @@ static int by_address(const void *a, const void *b) {
     RULE(!uncommitted, "a change to a residency set was never committed");
 }
 
-- (BOOL)containsAllocation:(id<MTLAllocation>)allocation {
-    return tfind(allocation, &members, by_address) != NULL;
-}
-
 - (void)addAllocation:(id<MTLAllocation>)allocation {
-    if ([self containsAllocation:allocation])
+    if (tfind(allocation, &members, by_address))
         return;
     tsearch(objc_retain(allocation), &members, by_address);
     standin.resident_bytes += ((Buffer *)allocation)->size;

@@ -1,4 +1,4 @@
-"""The stand-in's shader compiler. As a program: the family as argument, the source on stdin."""
+"""The stand-in's shader compiler. As a program: the features as argument, the source on stdin."""
 
 import sys
 
@@ -6,10 +6,10 @@ from metalrt._errors import CompileError
 from tests.shaders import simulator
 
 
-def compile_source(source, family):
-    """Whether the source compiled for a GPU of this family, and the library's path or the log."""
+def compile_source(source, features):
+    """Whether it compiled for a GPU with these features, and the library's path or the log."""
     try:
-        return True, str(simulator.build(source, bfloat=family >= 6, matrix=family >= 7))
+        return True, str(simulator.build(source, bfloat=features & 1, matrix=features >> 1))
     except CompileError as error:
         return False, str(error)
 

@@ -15,6 +15,8 @@ enum { PAGE_BYTES = 16384 };
 #define STANDIN_VALUES(X)                                                                          \
     X(macos, 15)                                                                                   \
     X(family, 7)                                                                                   \
+    X(paravirtual, 0)                                                                              \
+    X(working_set, 12L << 30)                                                                      \
     X(max_threads, 1024)                                                                           \
     X(simd_width, 32)                                                                              \
     X(default_device, 1)                                                                           \
@@ -28,6 +30,7 @@ enum { PAGE_BYTES = 16384 };
     X(encoders, 0)                                                                                 \
     X(barriers, 0)                                                                                 \
     X(dispatches, 0)                                                                               \
+    X(bindings, 0)                                                                                 \
     X(unfinished, 0)                                                                               \
     X(resident_bytes, 0)
 
@@ -98,6 +101,7 @@ id<MTLResidencySet> new_residency_set(void);
 @interface Queue : NSObject <MTLCommandQueue> {
   @public
     id residency;
+    int depth;
     _Atomic int unfinished;
 }
 @end
@@ -122,7 +126,8 @@ typedef struct Command {
     Queue *queue;
     Command *commands;
     Fence *awaited, *updated;
-    bool has_encoder, encoding, doomed;
+    bool has_encoder, encoding;
+    long doomed;
     MTLCommandBufferHandler handler;
     _Atomic MTLCommandBufferStatus state;
     NSError *failure;

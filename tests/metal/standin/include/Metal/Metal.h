@@ -88,7 +88,6 @@ SINCE_MACOS_15
 - (void)endResidency;
 - (void)addAllocation:(id<MTLAllocation>)allocation;
 - (void)removeAllocation:(id<MTLAllocation>)allocation;
-- (BOOL)containsAllocation:(id<MTLAllocation>)allocation;
 - (void)commit;
 @end
 
@@ -102,7 +101,6 @@ SINCE_MACOS_15
 
 @protocol MTLBuffer <MTLResource>
 @property(readonly) NSUInteger length;
-@property(readonly) uint64_t gpuAddress;
 - (void *)contents NS_RETURNS_INNER_POINTER;
 @end
 
@@ -156,6 +154,7 @@ SINCE_MACOS_15
 - (void)setComputePipelineState:(id<MTLComputePipelineState>)state;
 - (void)setBytes:(const void *)bytes length:(NSUInteger)length atIndex:(NSUInteger)index;
 - (void)setBuffer:(id<MTLBuffer>)buffer offset:(NSUInteger)offset atIndex:(NSUInteger)index;
+- (void)setBufferOffset:(NSUInteger)offset atIndex:(NSUInteger)index;
 - (void)dispatchThreadgroups:(MTLSize)groups threadsPerThreadgroup:(MTLSize)threads;
 - (void)memoryBarrierWithScope:(MTLBarrierScope)scope;
 - (void)waitForFence:(id<MTLFence>)fence;
@@ -188,7 +187,7 @@ typedef void (^MTLCommandBufferHandler)(id<MTLCommandBuffer>);
 @property(readonly) uint64_t recommendedMaxWorkingSetSize;
 @property(readonly) NSUInteger maxBufferLength;
 - (BOOL)supportsFamily:(MTLGPUFamily)family;
-- (id<MTLCommandQueue>)newCommandQueue;
+- (id<MTLCommandQueue>)newCommandQueueWithMaxCommandBufferCount:(NSUInteger)count;
 - (id<MTLFence>)newFence;
 - (id<MTLBuffer>)newBufferWithLength:(NSUInteger)length options:(MTLResourceOptions)options;
 - (id<MTLBuffer>)newBufferWithBytesNoCopy:(void *)pointer
