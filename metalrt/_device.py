@@ -14,8 +14,9 @@ from metalrt._core import buffer
 from metalrt._core.buffer import Buffer
 from metalrt._core.context import Context
 from metalrt._core.encoder import Encoder
+from metalrt._core.gpu_queue import GpuQueue
 from metalrt._core.graph import Graph
-from metalrt._core.queue import Queue
+from metalrt._core.queue import CpuQueue
 from metalrt._core.sink import outside_capture
 from metalrt._errors import CompileError, NoDeviceError
 from metalrt._registry import Library, Registry
@@ -23,13 +24,20 @@ from metalrt._registry import Library, Registry
 _KINDS = ("metal", "cuda", "cpu")  # in order of preference
 
 
-class Counters(NamedTuple):
-    """Totals since the device was opened, and the bytes in use now."""
-
+class _Fields(NamedTuple):
     dispatches: int
     barriers: int
     waits: int
     live_bytes: int
+
+
+class Counters(_Fields):
+    """Totals since the device was opened, and the bytes in use now."""
+
+    replays = 0  # no item of the tuple, since programs unpack four
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, replays={self.replays})"
 
 
 def _is_private(storage: str) -> bool:
@@ -53,7 +61,7 @@ class Device:
         except NoDeviceError as error:
             raise NoDeviceError(f"no {kind} device: {error}") from None
         self._registry = Registry(self._context)
-        self._queue = Queue(self._context, self)
+        self._queue = (CpuQueue if kind == "cpu" else GpuQueue)(self._context, self)
         _alive.add(self)
 
     def __repr__(self) -> str:
@@ -75,9 +83,11 @@ class Device:
 
     @property
     def counters(self) -> Counters:
-        """A snapshot of `dispatches`, `barriers`, `waits` and `live_bytes`."""
+        """A snapshot of `dispatches`, `barriers`, `waits`, `replays` and `live_bytes`."""
         queue = self._queue
-        return Counters(queue.dispatches, queue.barriers, queue.waits, queue.live_bytes)
+        counters = Counters(queue.dispatches, queue.barriers, queue.waits, queue.live_bytes())
+        counters.replays = queue.replays
+        return counters
 
     def empty(
         self, shape: int | Sequence[int], dtype: Any = "float32", *, storage: str = "shared"
@@ -182,15 +192,19 @@ def devices() -> list[Device]:
     return [found for kind in _KINDS if (found := _if_present(kind))]
 
 
+def _gpu_queues() -> list[GpuQueue]:
+    return [found._queue for found in list(_alive) if isinstance(found._queue, GpuQueue)]
+
+
 def _disown_gpus() -> None:
-    for found in _alive:
-        found._queue.inherited = found.kind != "cpu"
+    for queue in _gpu_queues():
+        queue.disown()
 
 
 def _finish_work() -> None:
     # Shutdown frees memory in no particular order, so no GPU may still be using any.
-    for found in list(_alive):
-        found._queue.drain()
+    for queue in _gpu_queues():
+        queue.drain()
 
 
 os.register_at_fork(after_in_child=_disown_gpus)

@@ -1,5 +1,8 @@
 """Compiles kernels for a device when they are first needed, and keeps them."""
 
+import os
+from collections.abc import Sequence
+
 from metalrt._core.context import Context
 from metalrt._core.pipeline import Pipeline
 from metalrt._errors import CompileError
@@ -8,6 +11,7 @@ from metalrt._shading.kernels import Kernel, metal_source
 
 # Metal does not report its GPU's cores. Apple's have 7 to 80, and too many groups do little harm.
 _ASSUMED_CORES = 32
+_MOST_COMPILERS = 8  # at once, for the memory that each takes
 
 
 class Library:
@@ -45,6 +49,16 @@ class Registry:
 
     def __len__(self) -> int:
         return len(self._pipelines)
+
+    def pipelines(self, kernels: Sequence[Kernel]) -> list[Pipeline]:
+        """Compiles the new ones side by side. The compilers run without the GIL."""
+        missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._pipelines]
+        if len(missing) > 1 and self._context.kind != "cpu":
+            from concurrent.futures import ThreadPoolExecutor
+
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as executor:
+                list(executor.map(self.pipeline, missing))
+        return [self.pipeline(kernel) for kernel in kernels]
 
     def pipeline(self, kernel: Kernel) -> Pipeline:
         # Of two threads that compile at once, both get the pipeline that stays here: queued work

@@ -2,7 +2,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from metalrt._core.bridge cimport mrt_origin
-from metalrt._core.layout cimport View
+from metalrt._core.view cimport View
 from metalrt._core.memory cimport Memory
 from metalrt._core.queue cimport Queue
 
@@ -18,6 +18,7 @@ cdef class Buffer:
 
 
 cdef Buffer allocated(Queue queue, const View *layout, bint private)
+cdef Buffer filling(Queue queue, Memory memory, const View *layout)
 cdef Buffer borrowed(
     Queue queue, const View *layout, mrt_origin origin, void *memory, int64_t offset, producer
 )

@@ -1,9 +1,10 @@
 """A strided array in device memory."""
 
+cimport cython
 from cpython.ref cimport Py_INCREF
 
 from metalrt._core cimport bridge
-from metalrt._core.layout cimport (
+from metalrt._core.view cimport (
     as_ndarray,
     describe,
     describe_ndarray,
@@ -43,10 +44,14 @@ cdef Buffer viewing(Queue queue, Memory memory, const View *layout, int64_t offs
     return buffer
 
 
-cdef Buffer allocated(Queue queue, const View *layout, bint private):
-    cdef Buffer buffer = viewing(queue, queue.allocate(layout.high, private), layout, 0)
+cdef Buffer filling(Queue queue, Memory memory, const View *layout):
+    cdef Buffer buffer = viewing(queue, memory, layout, 0)
     buffer.view.writable = True
     return buffer
+
+
+cdef Buffer allocated(Queue queue, const View *layout, bint private):
+    return filling(queue, queue.allocate(layout.high, private), layout)
 
 
 cdef Buffer borrowed(
@@ -95,11 +100,19 @@ cdef _basic_index(item):
     raise TypeError(f"a Buffer takes integers, slices, ... and None as indices, got {item!r}")
 
 
+@cython.no_gc_clear
 cdef class Buffer:
     """A strided array in a device's memory. Get one from a Device or from an op."""
 
     def __cinit__(self, Memory memory not None):
         self.memory = memory
+        memory.buffers += 1
+
+    def __dealloc__(self):
+        if self.memory is not None:
+            self.memory.buffers -= 1
+            if not self.memory.buffers and self.memory.when_idle is not None:
+                self.memory.when_idle.append(self.memory)
 
     def __init__(self, *arguments):
         raise TypeError("use Device.empty, zeros, array or wrap to make a Buffer")
@@ -204,6 +217,7 @@ cdef class Buffer:
         if self.memory.private:
             raise ValueError("a private Buffer has no NumPy view; numpy.array(buffer) copies it")
         self.queue.refuse_in_capture("reading a buffer")
+        self.queue.admit(self.memory, False)
         self.queue.wait_for(self.memory)
         return self._host_view()
 

@@ -47,6 +47,3 @@ cdef class Context:
             "has_matrix": bool(self.info.has_matrix),
             "has_bfloat": bool(self.info.has_bfloat),
         }
-
-    def workspace_bytes(self):
-        return bridge.mrt_device_workspace(self.handle)

@@ -13,7 +13,7 @@ from libc.stdlib cimport calloc, free
 from metalrt._core cimport bridge
 from metalrt._core.buffer cimport Buffer, borrowed
 from metalrt._core.dltensor cimport DLTensor
-from metalrt._core.layout cimport MAX_AXES, View, describe, from_dlpack, itemsize
+from metalrt._core.view cimport MAX_AXES, View, describe, from_dlpack, itemsize
 from metalrt._core.queue cimport Queue
 
 from metalrt._dtypes import DTYPES, NAMES
@@ -103,11 +103,12 @@ cdef bint _whole_elements(const View *view) noexcept:
 def export(Buffer buffer not None, max_version, dl_device, copy):
     cdef Queue queue = buffer.queue
     device = device_of(queue) if dl_device is None else tuple([int(part) for part in dl_device])
-    cdef bint to_host = device == (_CPU, 0) and not queue.on_cpu
+    cdef bint to_host = device == (_CPU, 0) and queue.context.kind != "cpu"
     cdef bint versioned = max_version is not None and max_version[0] >= 1
     if not to_host and device != device_of(queue):
         raise BufferError(f"a Buffer on {queue.context.kind} cannot be exported to device {device}")
     queue.refuse_in_capture("exporting a buffer")
+    queue.admit(buffer.memory, False)
 
     cdef bint hidden = to_host and buffer.memory.private
     if hidden and copy is False:

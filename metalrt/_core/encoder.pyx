@@ -5,7 +5,7 @@ from libc.stdint cimport uint32_t
 from metalrt._core.bridge cimport MRT_MAX_ARGUMENTS, MRT_MAX_BYTES, mrt_argument, mrt_dispatch
 from metalrt._core.buffer cimport Buffer
 from metalrt._core.hazards cimport Range
-from metalrt._core.layout cimport View
+from metalrt._core.view cimport View
 from metalrt._core.pipeline cimport Pipeline
 from metalrt._core.queue cimport Queue
 from metalrt._core.sink cimport Sink, Work
@@ -102,6 +102,7 @@ cdef class Encoder:
         cdef mrt_argument[MRT_MAX_ARGUMENTS] bound
         cdef Range[MRT_MAX_ARGUMENTS] ranges
         cdef const View *view
+        cdef Sink sink = queue.sink("dispatch")
         for i, value in enumerate(values):
             if type(value) is bytes:
                 bound[i] = mrt_argument(NULL, 0, <const char *>value, len(value))
@@ -111,11 +112,11 @@ cdef class Encoder:
                 bound[i] = mrt_argument(view.handle, view.offset, NULL, 0)
                 is_written = any([value._may_overlap(buffer) for buffer in written])
                 ranges[i] = Range(view.address + view.low, view.address + view.high, is_written)
+                sink.admit((<Buffer>value).memory, is_written)
         dispatch.pipeline = pipeline.handle
         dispatch.arguments = bound
         dispatch.argument_count = len(values)
 
-        cdef Sink sink = queue.sink("dispatch")
         if not math.prod(dispatch.groups):
             return
         pipelines = (pipeline,)
@@ -123,4 +124,4 @@ cdef class Encoder:
         sink.hold(pipeline)
         for buffer in buffers:
             sink.hold((<Buffer>buffer).memory)
-        sink.enqueue(Work(&dispatch, &ranges[0], 1, False), pipelines)
+        sink.enqueue(Work(&dispatch, &ranges[0], 1, 0, False), pipelines)

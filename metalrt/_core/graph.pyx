@@ -1,47 +1,21 @@
 """Capture and replay."""
 
 cimport cython
+from libc.stdint cimport uint64_t
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy
 
 from metalrt._core cimport bridge
-from metalrt._core.bridge cimport MRT_MAX_ARGUMENTS, mrt_argument, mrt_dispatch, mrt_graph
+from metalrt._core.bridge cimport mrt_dispatch, mrt_graph
 from metalrt._core.context cimport Context, check
-from metalrt._core.hazards cimport Hazards, Range
 from metalrt._core.memory cimport Memory
 from metalrt._core.pipeline cimport Pipeline
 from metalrt._core.queue cimport Queue
-from metalrt._core.sink cimport Sink, Work, capture, set_capture
+from metalrt._core.recording cimport Node, Recording
+from metalrt._core.sink cimport PIECE_BYTES, capture, set_capture
 
 from metalrt._errors import CaptureError
 
-
-@cython.no_gc
-cdef class _Node:
-    """A copy of one dispatch."""
-
-    cdef Pipeline pipeline
-    cdef mrt_dispatch dispatch
-    cdef mrt_argument arguments[MRT_MAX_ARGUMENTS]
-    cdef list constants
-
-
-cdef _Node _copy_dispatch(const mrt_dispatch *dispatch, Pipeline pipeline):
-    cdef _Node node = _Node()
-    cdef mrt_argument *argument
-    cdef size_t i
-    node.pipeline = pipeline
-    node.constants = []
-    node.dispatch = dispatch[0]
-    node.dispatch.arguments = node.arguments
-    memcpy(node.arguments, dispatch.arguments, dispatch.argument_count * sizeof(mrt_argument))
-    for i in range(dispatch.argument_count):
-        argument = &node.arguments[i]
-        if argument.bytes:
-            constant = (<const char *>argument.bytes)[:argument.size]
-            node.constants.append(constant)
-            argument.bytes = <const char *>constant
-    return node
+cdef unsigned _END_OF_PIECE = 2  # as a dispatch's `barrier`
 
 
 @cython.no_gc
@@ -49,21 +23,26 @@ cdef class _Executable:
     """The bridge's graph for a list of stages, with a barrier before each."""
 
     cdef Context context
+    cdef list stages  # which hold the pipelines
     cdef mrt_graph *handle
 
     def __cinit__(self, Context context not None, list stages not None):
-        cdef size_t count = 0
+        cdef size_t count = 0, piece = 0
         cdef size_t total = sum([len(stage) for stage in stages])
         cdef mrt_dispatch *dispatches = <mrt_dispatch *>malloc((total + 1) * sizeof(mrt_dispatch))
-        cdef _Node node
+        cdef Node node
         if not dispatches:
             raise MemoryError
-        self.context = context
+        self.context, self.stages = context, stages
         try:
             for stage in stages:
                 for node in stage:
                     dispatches[count] = node.dispatch
+                    dispatches[count].pipeline = (<Pipeline?>node.kernel).handle
                     dispatches[count].barrier = node is stage[0]
+                    if piece >= PIECE_BYTES:
+                        dispatches[count].barrier, piece = _END_OF_PIECE, 0
+                    piece += node.result_bytes
                     count += 1
             check(bridge.mrt_graph_create(context.handle, dispatches, count, &self.handle))
         finally:
@@ -81,67 +60,40 @@ cdef class _Executable:
         return seconds
 
 
-cdef class _Recording(Sink):
-    """Puts each dispatch in the first stage after every one that it conflicts with."""
+@cython.final
+@cython.freelist(8)
+cdef class Ticket:
+    """One replay, from `Graph.replay`."""
 
     cdef Queue queue
-    cdef list stages
-    cdef list hazards  # of each stage
-    cdef dict owners  # by identity
-    cdef Py_ssize_t fence  # the stages before it take no more dispatches
-    cdef bint slow
+    cdef uint64_t number
 
     def __cinit__(self, Queue queue not None):
         self.queue = queue
-        self.pool = queue.pool
-        self.stages = []
-        self.hazards = []
-        self.owners = {}
 
-    cdef Memory allocate(self, size_t size, bint private):
-        return self.queue.allocate(size, private)
-
-    cdef int hold(self, owner) except -1:
-        self.owners[id(owner)] = owner
-        return 0
-
-    cdef int enqueue(self, Work work, tuple pipelines) except -1:
-        cdef const Range *ranges = work.ranges
-        cdef size_t i, count
-        cdef Py_ssize_t stage
-        for i in range(work.count):
-            count = work.dispatches[i].argument_count
-            stage = len(self.stages)
-            while stage > self.fence:
-                if (<Hazards>self.hazards[stage - 1]).conflict(ranges, count):
-                    break
-                stage -= 1
-            if stage == len(self.stages):
-                self.stages.append([])
-                self.hazards.append(Hazards())
-            self.stages[stage].append(_copy_dispatch(&work.dispatches[i], pipelines[i]))
-            (<Hazards>self.hazards[stage]).add(ranges, count)
-            self.hold(pipelines[i])
-            ranges += count
-        self.slow |= work.slow
-        return 0
+    def wait(self):
+        """Waits for this replay, and not for later work. Raises ExecutionError after a failure."""
+        self.queue.refuse_in_capture("wait()")
+        self.queue.wait_for_ticket(self.number)
 
 
+@cython.final
 cdef class Graph:
     """Recorded work, from `with dev.capture() as graph:`. It owns the memory that it uses."""
 
     cdef Queue queue
-    cdef _Recording recording
+    cdef Recording recording
     cdef _Executable executable
     cdef list stages
     cdef tuple owners
+    cdef list watches
     cdef size_t dispatch_count
-    cdef bint slow
-    cdef bint entered
+    cdef bint releases_gil, entered, has_run
     cdef object __weakref__
 
     def __cinit__(self, Queue queue not None):
         self.queue = queue
+        self.stages = []
 
     def __enter__(self):
         if capture() is not None:
@@ -149,49 +101,72 @@ cdef class Graph:
         if self.entered:
             raise CaptureError("a graph is captured once; call capture() for a new one")
         self.entered = True
-        self.recording = _Recording(self.queue)
+        self.recording = Recording(self.queue)
         set_capture(self.recording)
         return self
 
     def __exit__(self, kind, error, traceback):
-        cdef _Recording recording = self.recording
+        cdef Recording recording = self.recording
+        cdef Node node
         if recording is None or capture() is not recording:
             raise CaptureError("a capture must end on the thread that began it")
         set_capture(None)
         self.recording = None
+        recording.close()
         if kind is not None:
             return
+        nodes = [node for stage in recording.stages for node in stage]
+        unbuilt = [node for node in nodes if type(node.kernel) is not Pipeline]
+        built = self.queue.device._registry.pipelines([node.kernel for node in unbuilt])
+        for node, pipeline in zip(unbuilt, built):
+            node.kernel = pipeline
         cdef _Executable executable = _Executable(self.queue.context, recording.stages)
-        self.stages = recording.stages
-        self.dispatch_count = sum([len(stage) for stage in self.stages])
+        self.stages, self.dispatch_count = recording.stages, len(nodes)
         self.owners = (executable, *recording.owners.values())
-        self.slow = recording.slow or self.dispatch_count > 256
+        self.watches = list(recording.watches.items())
+        self.releases_gil = recording.releases_gil or self.dispatch_count > 256
         self.executable = executable
 
-    cdef int _check_ready(self, str action) except -1:
+    cdef int _before_running(self, str action) except -1:
         self.queue.refuse_in_capture(action)
         if self.executable is None:
             raise CaptureError(f"{action} needs a capture that has finished without an exception")
+        for watch, written in self.watches:
+            watch.check(written)
         return 0
 
-    def replay(self):
-        """Queues the recorded work on what its buffers hold now, and submits it."""
-        self._check_ready("replay()")
-        self.queue.replay(self.executable.handle, self.owners, self.slow)
+    cdef int _after_running(self) except -1:
         self.queue.dispatches += self.dispatch_count
+        if not self.has_run:
+            self.has_run = True
+            for owner in self.owners:
+                if type(owner) is Memory:
+                    (<Memory>owner).unwritten = False
+        return 0
+
+    cdef object _run_alone(self, str action, function):
+        self._before_running(action)
+        result = self.queue.run_alone(function)
+        self._after_running()
+        return result
+
+    def replay(self):
+        """Queues the recorded work on what its buffers hold now, and returns a ticket for it."""
+        self._before_running("replay()")
+        cdef Ticket ticket = Ticket.__new__(Ticket, self.queue)
+        ticket.number = self.queue.replay(self.executable.handle, self.owners, self.releases_gil)
+        self.queue.replays += 1
         self.queue.barriers += max(len(self.stages) - 1, 0)
+        self._after_running()
+        return ticket
 
     def profile(self):
         """Runs the work once, a kernel at a time, and lists each kernel's name and seconds."""
-        cdef _Node node
-        self._check_ready("profile()")
-        self.queue.synchronize()
-        self.queue.dispatches += self.dispatch_count
-        return [
-            (node.pipeline.name, _Executable(self.queue.context, [[node]]).time())
+        return self._run_alone("profile()", lambda: [
+            ((<Node>node).kernel.name, _Executable(self.queue.context, [[node]]).time())
             for stage in self.stages
             for node in stage
-        ]
+        ])
 
     def _fence(self):
         """During capture: keeps later work from starting before what has been recorded."""
@@ -200,13 +175,10 @@ cdef class Graph:
 
     def _device_seconds(self):
         """Runs the work once, as a replay does, and returns its device time."""
-        self._check_ready("timing")
-        self.queue.synchronize()
-        return self.executable.time()
+        return self._run_alone("timing", lambda: self.executable.time())
 
     def _stage_names(self):
-        cdef _Node node
-        return [[node.pipeline.name for node in stage] for stage in self.stages or ()]
+        return [[(<Node>node).kernel.name for node in stage] for stage in self.stages]
 
     def __repr__(self):
         where = f"metalrt.Graph on {self.queue.context.kind}"

@@ -8,7 +8,7 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
 from metalrt._core.cache cimport PlanCache
-from metalrt._core.layout cimport MAX_AXES, View, shape_of
+from metalrt._core.view cimport MAX_AXES, View, shape_of
 from metalrt._core.operands cimport Operands
 from metalrt._core.program cimport MAX_SLOTS, Limit, Program
 from metalrt._core.values cimport Values
@@ -198,12 +198,8 @@ cdef class Launcher:
         if operands.has_values:
             self._check_values(program, arrays)
         program.check_overlap(self.name, operands.views)
-        if program.missing:
-            operands.allocate_results(program, self.argument_count)
-        if operands.has_values:
-            operands.upload_values()
         operands.launch(program, self.name)
-        cdef uint64_t given = program.written & ~(program.missing << self.argument_count)
+        cdef uint64_t given = program.written & ~program.missing
         if given and operands.host is not None:
             operands.host.wrote([arrays[slot] for slot in range(len(arrays)) if given >> slot & 1])
         return program.missing != 0
@@ -250,7 +246,7 @@ cdef class Launcher:
         try:
             program = Program((<char *>key.words)[:key.count * sizeof(uint64_t)], plan, layouts)
             if registry is not None:
-                program.link(registry.pipeline)
+                program.link()
         except ValueError as error:
             raise ValueError(f"{self.name}: a result or its {error}") from None
         return program

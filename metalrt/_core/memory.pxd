@@ -23,7 +23,18 @@ cdef class Memory:
     cdef uint64_t address
     cdef size_t size
     cdef bint private
-    cdef uint64_t ticket  # of the last batch that uses it
+    cdef uint64_t ticket  # of the last submission that uses it
+    cdef object watch  # a TensorWatch, if the producer can move the memory
+    cdef size_t buffers  # how many lie over it
+    # For the result of a captured op: nothing has run that writes it; and while the capture lasts,
+    # the list that it joins when its last Buffer dies.
+    cdef bint unwritten
+    cdef list when_idle
+
+
+cdef inline bint guarded(Memory memory) noexcept:
+    """Whether a sink must `admit` each use of it."""
+    return memory.unwritten or memory.watch is not None
 
 
 cdef class Pool:

@@ -1,6 +1,6 @@
 """Blocks of device memory, and the pool that recycles them.
 
-Buffers, views, exports, graphs and unfinished batches all hold a Memory, so when its last reference
+Buffers, views, exports, graphs and unfinished work all hold a Memory, so when its last reference
 goes, its block can be handed out again at once.
 """
 
@@ -11,6 +11,7 @@ from metalrt._core cimport bridge
 from metalrt._core.context cimport check
 
 cdef size_t _SMALLEST = 256
+cdef size_t _PAGE = 16 << 10
 cdef size_t _MOST_SPARE = 1 << 30
 
 
@@ -72,17 +73,18 @@ cdef class Pool:
         self.trim()
 
     cdef Memory allocate(self, size_t size, bint private):
+        """A new block has its own size, to a page, since weights would waste the rest for ever."""
         cdef size_t rounded = size
-        cdef Block *block = NULL
-        cdef int index
-        if size <= self.spare_limit:
-            index = _size_class(&rounded)
-            block = self.spare[private][index]
-        if block:
+        cdef int index = _size_class(&rounded)
+        cdef Block *block = self.spare[private][index]
+        if not block:
+            block = _create(self.context, min(rounded, size + -size % _PAGE), private)
+        else:
             self.spare[private][index] = block.next
             self.spare_bytes -= block.size
-        else:
-            block = _create(self.context, rounded, private)
+            if block.size < size:  # sizes of this class come and go, so make one that fits them all
+                _destroy(block)
+                block = _create(self.context, rounded, private)
         self.live_bytes += block.size
         self.issued_bytes += block.size
         cdef Memory memory = _memory(self, block.handle, size)

@@ -9,15 +9,19 @@ from libc.stdint cimport uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from metalrt._core.buffer cimport Buffer, allocated
-from metalrt._core.layout cimport describe, describe_ndarray, itemsize, shape_of
-from metalrt._core.memory cimport Memory
-from metalrt._core.sink cimport Sink, Work, capture
+from metalrt._core.buffer cimport Buffer, allocated, filling
+from metalrt._core.gpu_queue cimport GpuQueue
+from metalrt._core.view cimport describe, describe_ndarray, itemsize, shape_of
+from metalrt._core.memory cimport Memory, guarded
+from metalrt._core.queue cimport CpuQueue
+from metalrt._core.recording cimport Recording
+from metalrt._core.sink cimport Work, capture
 from metalrt._core.tensors cimport TensorReader
 from metalrt._core.values cimport Values
 
 import numpy as np
 
+from metalrt._core.watch import watch_of
 from metalrt._dtypes import CODES, NAMES, to_numpy
 from metalrt._errors import CaptureError
 from metalrt._plan.host import host_of
@@ -67,14 +71,23 @@ cdef int _describe_hosted(View *view, host, array) except -1:
     return 0
 
 
+cdef object _new_ndarray(Queue queue, const View *layout):
+    try:
+        return np.empty(shape_of(layout), to_numpy(NAMES[layout.dtype]))
+    except MemoryError:
+        if not queue.make_room():
+            raise
+    return _new_ndarray(queue, layout)
+
+
 @cython.final
 @cython.no_gc
 cdef class Operands:
     cdef int start(self, list arrays) except -1:
-        """Finds where the call runs, from its first argument."""
+        """Finds the route, from the first argument."""
         first = arrays[0]
         self.arrays = arrays
-        self.has_values = False
+        self.has_values = self.has_guarded = False
         self.queue = self.host = None
         if type(first) is Buffer:
             self.queue = (<Buffer>first).queue
@@ -87,23 +100,29 @@ cdef class Operands:
             device = self.host.device
             if device is not None:
                 self.queue = device._queue
+        if self.queue is None:
+            self.route = HOST
+        elif type(self.queue) is CpuQueue:
+            self.route = CPU
+        else:
+            self.route = GPU if self.host is None else STREAM
         return 0
 
     cdef int read(self, int slot, str list_dtype) except -1:
         """Sets a slot's view. `list_dtype` is what a number or list becomes, if it may be one."""
         array = self.arrays[slot]
-        cdef bint on_cpu = self.queue is not None and self.queue.on_cpu
         if array is None:
             self.views[slot] = NULL
             return 0
         if type(array) is Buffer:
-            if (<Buffer>array).queue is not self.queue or not (self.host is None or on_cpu):
+            if (<Buffer>array).queue is not self.queue or self.route == STREAM:
                 _refuse_device(self, f"a Buffer on {array.device!r}")
             self.views[slot] = &(<Buffer>array).view
+            self.has_guarded |= guarded((<Buffer>array).memory)
             return 0
         self.views[slot] = &self.space[slot]
         if cnp.PyArray_Check(array):
-            if not on_cpu:
+            if self.route != CPU:
                 _refuse_device(self, "a NumPy array")
             return describe_ndarray(&self.space[slot], <cnp.ndarray>array)
         if list_dtype is not None:
@@ -119,51 +138,58 @@ cdef class Operands:
             _refuse_kind(array, list_dtype is not None)
         if self.host is not None:
             return self._read_hosted(slot, self.host)
-        if not on_cpu or host.target.kind != "cpu" or host.device is None:
+        if self.route != CPU or host.target.kind != "cpu" or host.device is None:
             _refuse_device(self, f"a {type(array).__name__} on {host.target.kind}")
         return self._read_hosted(slot, host)
+
+    cdef int launch(self, Program program, str name) except -1:
+        """Makes the missing results, and runs or records the call: all of it, or none."""
+        cdef Sink sink = None
+        if self.route == CPU or self.route == GPU:
+            sink = self.queue.sink(name)
+        elif capture() is not None:
+            raise CaptureError(f"{name}: its arrays are not on the device that is being captured")
+        if type(sink) is Recording:
+            (<Recording>sink).expect(self.views, len(self.arrays), program.written)
+        elif self.route != HOST and program.pipelines is None:
+            program.build(self.queue.device._registry)
+        if self.has_guarded:
+            self._admit(program, sink)
+        if program.missing:
+            self._allocate_results(program, sink)
+        if self.has_values and self.route != CPU:
+            self._upload_values(sink)
+        if self.route == HOST:
+            self.host.launch(program.plan, self.arrays)
+        elif program.dispatch_count:
+            self._dispatch(program, sink)
+        return 0
 
     cdef int _read_hosted(self, int slot, host) except -1:
         self.views[slot] = &self.space[slot]
         return _describe_hosted(&self.space[slot], host, self.arrays[slot])
 
-    cdef int upload_values(self) except -1:
-        """Puts numbers and lists where the device can read them."""
-        cdef Buffer buffer
-        cdef cnp.ndarray data
+    cdef int _admit(self, Program program, Sink sink) except -1:
         cdef int slot
-        if self.queue is not None and self.queue.on_cpu:
-            return 0
-        for slot in range(len(self.arrays)):
-            if type(self.arrays[slot]) is not Values:
-                continue
-            data = (<Values>self.arrays[slot]).array
-            if self.host is not None:
-                self.arrays[slot] = self.host.upload(data)
-                self._read_hosted(slot, self.host)
-            else:
-                buffer = allocated(self.queue, &self.space[slot], False)
-                memcpy(buffer.memory.contents, cnp.PyArray_DATA(data), buffer.view.high)
-                if self.queue.context.kind == "cuda" and capture() is not None:
-                    # Shared memory lies across the bus there, and every replay would cross it.
-                    buffer = self.queue.device._duplicate(buffer, "private")
-                self.arrays[slot] = buffer
-                self.views[slot] = &buffer.view
+        for slot, array in enumerate(self.arrays):
+            if type(array) is Buffer:
+                sink.admit((<Buffer>array).memory, program.written >> slot & 1)
         return 0
 
-    cdef int allocate_results(self, Program program, int first) except -1:
-        """Makes the results that did not come as `out`, of the first argument's kind."""
+    cdef int _allocate_results(self, Program program, Sink sink) except -1:
+        """They are of the first argument's kind."""
         cdef const View *layout
         cdef int slot
         model = self.arrays[0]
-        for slot in range(first, len(self.arrays)):
-            if not program.missing >> (slot - first) & 1:
+        for slot in range(program.first_result, len(self.arrays)):
+            if not program.missing >> slot & 1:
                 continue
-            layout = &program.results[slot - first]
+            layout = &program.results[slot - program.first_result]
             if type(model) is Buffer:
-                self.arrays[slot] = allocated(self.queue, layout, (<Buffer>model).memory.private)
+                memory = sink.result(layout.high, (<Buffer>model).memory.private)
+                self.arrays[slot] = filling(self.queue, memory, layout)
             elif self.host is None:
-                self.arrays[slot] = np.empty(shape_of(layout), to_numpy(NAMES[layout.dtype]))
+                self.arrays[slot] = _new_ndarray(self.queue, layout)
             else:
                 self.arrays[slot] = self.host.empty(shape_of(layout), NAMES[layout.dtype])
                 self._read_hosted(slot, self.host)
@@ -171,23 +197,34 @@ cdef class Operands:
             self.read(slot, None)
         return 0
 
-    cdef int launch(self, Program program, str name) except -1:
-        cdef bint on_host_stream = self.host is not None and not (
-            self.queue is not None and self.queue.on_cpu
-        )
-        if on_host_stream and capture() is not None:
-            raise CaptureError(f"{name}: its arrays are not on the device that is being captured")
-        if self.queue is None:
-            self.host.launch(program.plan, self.arrays)
-            return 0
+    cdef int _upload_values(self, Sink sink) except -1:
+        """Puts numbers and lists where a GPU can read them."""
+        cdef Buffer buffer
+        cdef cnp.ndarray data
+        cdef int slot
+        for slot in range(len(self.arrays)):
+            if type(self.arrays[slot]) is not Values:
+                continue
+            data = (<Values>self.arrays[slot]).array
+            if self.route != GPU:
+                self.arrays[slot] = self.host.upload(data)
+                self._read_hosted(slot, self.host)
+                continue
+            buffer = allocated(self.queue, &self.space[slot], False)
+            memcpy(buffer.memory.contents, cnp.PyArray_DATA(data), buffer.view.high)
+            if type(sink) is Recording and self.queue.context.kind == "cuda":
+                # Shared memory lies across the bus there, and every replay would cross it.
+                buffer = self.queue.device._duplicate(buffer, "private")
+            self.arrays[slot] = buffer
+            self.views[slot] = &buffer.view
+        return 0
 
-        cdef Sink sink = None if on_host_stream else self.queue.sink(name)
+    cdef int _dispatch(self, Program program, Sink sink) except -1:
         cdef View scratch
         cdef size_t offset = 0, stream = 0
-        if not program.dispatch_count:
-            return 0
+        cdef int slot
         block = None
-        if on_host_stream:
+        if self.route == STREAM:
             stream = self.host.stream()
             if program.scratch_bytes:
                 block = self.host.empty((program.scratch_bytes,), "uint8")
@@ -208,15 +245,18 @@ cdef class Operands:
             raise MemoryError
         try:
             work = program.fill(space, self.views, &scratch)
-            if on_host_stream:
-                return self.queue.run_on_stream(work, <void *>stream)
-            if sink is not self.queue or not self.queue.on_cpu:
-                for array in self.arrays:
-                    if array is not None:
-                        sink.hold((<Buffer>array).memory if type(array) is Buffer else array)
+            if self.route == STREAM:
+                return (<GpuQueue>self.queue).run_on_stream(work, <void *>stream)
+            if type(sink) is not CpuQueue:
+                for slot, array in enumerate(self.arrays):
+                    if type(array) is Buffer:
+                        sink.hold((<Buffer>array).memory)
+                    elif array is not None:  # host memory, which only a recording keeps
+                        sink.hold(array)
+                        (<Recording>sink).follow(watch_of(array), program.written >> slot & 1)
                 if block is not None:
                     sink.hold(block)
-            return sink.enqueue(work, program.pipelines)
+            return sink.enqueue(work, program.pipelines or program.kernels)
         finally:
             if space != <void *>nearby:
                 free(space)

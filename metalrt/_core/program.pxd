@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from metalrt._core.bridge cimport mrt_argument, mrt_dispatch
 from metalrt._core.hazards cimport Range
-from metalrt._core.layout cimport View
+from metalrt._core.view cimport View
 from metalrt._core.sink cimport Work
 
 
@@ -28,10 +28,12 @@ cdef class Program:
     cdef bytes key
     cdef readonly object plan
     cdef tuple tensors
-    cdef tuple pipelines
+    cdef tuple kernels
+    cdef tuple pipelines  # None until they are built
     cdef dict disjoint
     cdef uint64_t written  # a bit for each slot
-    cdef uint64_t missing  # a bit for each result that the call must allocate
+    cdef uint64_t missing  # a bit for the slot of each result that the call must allocate
+    cdef int first_result
     cdef View *results
     cdef Limit *limits
     cdef size_t limit_count
@@ -39,10 +41,11 @@ cdef class Program:
     cdef size_t dispatch_count
     cdef Recipe *recipes
     cdef size_t recipe_count
-    cdef size_t scratch_bytes
-    cdef bint slow
+    cdef size_t scratch_bytes, result_bytes
+    cdef bint releases_gil
 
-    cdef int link(self, pipeline_for) except -1
+    cdef int link(self) except -1
+    cdef int build(self, registry) except -1
     cdef int check_overlap(self, str name, const View **views) except -1
     cdef int _check_exactly(self, str name, int first, int second, int64_t distance) except -1
     cdef size_t work_bytes(self) noexcept

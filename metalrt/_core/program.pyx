@@ -2,7 +2,7 @@
 
 from libc.stdlib cimport calloc, free
 
-from metalrt._core.layout cimport describe
+from metalrt._core.view cimport describe
 from metalrt._core.pipeline cimport Pipeline
 
 from metalrt._dtypes import CODES
@@ -10,7 +10,7 @@ from metalrt._plan.overlap import overlap
 
 cdef int _PARAMS = -1, _ABSENT = -2, _SCRATCH = -3
 cdef size_t _SCRATCH_ALIGNMENT = 256
-cdef Py_ssize_t _SLOW_ELEMENTS = 4096
+cdef Py_ssize_t _BRIEF_ELEMENTS = 4096  # the CPU keeps the GIL for arrays up to this size
 cdef Py_ssize_t _MOST_DISJOINT = 256
 
 
@@ -26,15 +26,18 @@ cdef class Program:
         cdef Py_ssize_t i, first_result = len(tensors) - len(plan.results)
         self.key = key
         self.plan = plan
-        self.tensors = tensors
+        self.tensors, self.first_result = tensors, first_result
         for i in plan.written:
             self.written |= <uint64_t>1 << i
 
         self.results = <View *>_array(len(plan.results), sizeof(View))
         for i, result in enumerate(plan.results):
-            if result is not None and tensors[first_result + i] is None:
-                self.missing |= <uint64_t>1 << i
-                describe(&self.results[i], result.shape, None, 0, CODES[result.dtype])
+            if result is None:
+                continue
+            describe(&self.results[i], result.shape, None, 0, CODES[result.dtype])
+            self.result_bytes += self.results[i].high
+            if tensors[first_result + i] is None:
+                self.missing |= <uint64_t>1 << (first_result + i)
 
         self.limit_count = len(plan.bounds)
         self.limits = <Limit *>_array(self.limit_count, sizeof(Limit))
@@ -42,8 +45,8 @@ cdef class Program:
             self.limits[i] = Limit(bound.slot, bound.low, bound.high)
 
         for tensor in (*tensors[:first_result], *plan.results):
-            if tensor is not None and tensor.size > _SLOW_ELEMENTS:
-                self.slow = True
+            if tensor is not None and tensor.size > _BRIEF_ELEMENTS:
+                self.releases_gil = True
 
     def __dealloc__(self):
         free(self.results)
@@ -51,12 +54,12 @@ cdef class Program:
         free(self.dispatches)
         free(self.recipes)
 
-    cdef int link(self, pipeline_for) except -1:
-        """Compiles the kernels, and lays the scratch arrays out in one block."""
+    cdef int link(self) except -1:
+        """Lays the dispatches out for the bridge, and the scratch arrays in one block."""
         cdef Py_ssize_t i, slots = len(self.tensors)
         cdef int64_t start
         plan = self.plan
-        self.pipelines = tuple([pipeline_for(dispatch.kernel) for dispatch in plan.dispatches])
+        self.kernels = tuple([dispatch.kernel for dispatch in plan.dispatches])
 
         starts, end = [], 0
         for scratch in plan.scratch:
@@ -73,7 +76,6 @@ cdef class Program:
         self.recipes = <Recipe *>_array(self.recipe_count, sizeof(Recipe))
         cdef Recipe *recipe = self.recipes
         for i, dispatch in enumerate(plan.dispatches):
-            self.dispatches[i].pipeline = (<Pipeline?>self.pipelines[i]).handle
             self.dispatches[i].argument_count = 1 + len(dispatch.bindings)
             self.dispatches[i].groups = dispatch.groups
             self.dispatches[i].threads = [dispatch.kernel.threads, 1, 1]
@@ -92,6 +94,15 @@ cdef class Program:
                     recipe.low += start
                     recipe.high += start
                 recipe += 1
+        return 0
+
+    cdef int build(self, registry) except -1:
+        """Compiles the kernels. A capture does without, and compiles all of its own at its end."""
+        cdef size_t i
+        pipelines = tuple(registry.pipelines(self.kernels))
+        for i in range(self.dispatch_count):
+            self.dispatches[i].pipeline = (<Pipeline?>pipelines[i]).handle
+        self.pipelines = pipelines
         return 0
 
     cdef int check_overlap(self, str name, const View **views) except -1:
@@ -149,4 +160,4 @@ cdef class Program:
                 ranges[i] = Range(
                     view.address + recipe.low, view.address + recipe.high, recipe.written
                 )
-        return Work(dispatches, ranges, self.dispatch_count, self.slow)
+        return Work(dispatches, ranges, self.dispatch_count, self.result_bytes, self.releases_gil)

@@ -1,27 +1,30 @@
+from collections.abc import Callable
+from typing import TypeVar, final
+
+from typing_extensions import disjoint_base
+
 from metalrt._core.cache import PlanCache
 from metalrt._core.context import Context
 from metalrt._core.sink import Sink
 from metalrt._device import Device
 
+_T = TypeVar("_T")
+
+@disjoint_base
 class Queue(Sink):
+    context: Context
+    device: Device
+    plans: PlanCache
     inherited: bool
+    dispatches: int
+    barriers: int
+    waits: int
+    replays: int
     def __init__(self, context: Context, device: Device) -> None: ...
-    @property
-    def context(self) -> Context: ...
-    @property
-    def device(self) -> Device: ...
-    @property
-    def plans(self) -> PlanCache: ...
-    @property
-    def dispatches(self) -> int: ...
-    @property
-    def barriers(self) -> int: ...
-    @property
-    def waits(self) -> int: ...
-    @property
     def live_bytes(self) -> int: ...
-    @property
-    def native(self) -> int: ...
     def flush(self) -> None: ...
     def synchronize(self) -> None: ...
-    def drain(self) -> None: ...
+    def run_alone(self, function: Callable[[], _T]) -> _T: ...
+
+@final
+class CpuQueue(Queue): ...

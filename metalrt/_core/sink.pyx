@@ -10,9 +10,6 @@ cdef extern from "pythread.h":
     void *PyThread_tss_get(Py_tss_t *)
     int PyThread_tss_set(Py_tss_t *, void *)
 
-cdef size_t _FIRST_ARENA = 64 << 10
-cdef size_t _ENOUGH_ARENA = 16 << 20
-
 cdef Py_tss_t *_capturing = PyThread_tss_alloc()
 if not _capturing or PyThread_tss_create(_capturing):
     raise MemoryError
@@ -45,40 +42,32 @@ def outside_capture(function, *arguments):
 
 
 cdef class Sink:
-    """A call uses `prepare`, then allocates, then `hold`s and `enqueue`s.
+    """A call uses these methods in their order.
 
     No Python code may run from the first `hold` to `enqueue`, so that no other thread's call can
     come between them.
     """
 
+    cdef int admit(self, Memory memory, bint written) except -1:
+        """Hears of each use of memory that is `guarded`, and may refuse it."""
+        raise NotImplementedError
+
+    cdef Memory result(self, size_t size, bint private):
+        """Memory for the call to fill."""
+        raise NotImplementedError
+
     cdef int prepare(self) except -1:
         """Makes room for more work. It may wait."""
         return 0
 
-    cdef Memory allocate(self, size_t size, bint private):
-        raise NotImplementedError
-
     cdef Memory scratch(self, size_t size, size_t *offset):
-        """Memory for one call. Calls go round one arena, and hazards order those that meet."""
-        cdef size_t capacity = 0 if self.arena is None else self.arena.size
-        cdef Memory grown
-        if self.arena_used + size > capacity:
-            if capacity < max(size, _ENOUGH_ARENA):
-                capacity = min(max(4 * capacity, 4 * size, _FIRST_ARENA), _ENOUGH_ARENA)
-                # Steps of an eighth, so that a slowly growing call seldom needs a new arena.
-                grown = self.allocate(max(size + size // 8, capacity), True)
-                self.arena_used = size
-                self.arena = grown
-                offset[0] = 0
-                return grown
-            self.arena_used = 0
-        offset[0] = self.arena_used
-        self.arena_used += size
-        return self.arena
+        """Memory for this call alone. `offset` comes as 0, and may be moved on."""
+        return self.result(size, True)
 
     cdef int hold(self, owner) except -1:
         """Keeps an object alive for as long as the next work may run."""
-        raise NotImplementedError
+        return 0
 
-    cdef int enqueue(self, Work work, tuple pipelines) except -1:
+    cdef int enqueue(self, Work work, tuple kernels) except -1:
+        """`kernels` has the Pipeline of each dispatch; a recording also takes unbuilt Kernels."""
         raise NotImplementedError

@@ -3,13 +3,13 @@
 from libc.stdint cimport uint32_t, uint64_t
 
 from metalrt._core.bridge cimport mrt_argument, mrt_dispatch
+from metalrt._core.gpu_queue cimport GpuQueue
 from metalrt._core.pipeline cimport Pipeline
-from metalrt._core.queue cimport Queue
 from metalrt._core.sink cimport Work
 
 
 def launch_group(
-    Queue queue not None,
+    GpuQueue queue not None,
     size_t stream,
     Pipeline pipeline not None,
     uint32_t threads,
@@ -27,4 +27,4 @@ def launch_group(
     dispatch.barrier = True
     dispatch.groups[:] = [1, 1, 1]
     dispatch.threads[:] = [threads, 1, 1]
-    queue.run_on_stream(Work(&dispatch, NULL, 1, False), <void *>stream)
+    queue.run_on_stream(Work(&dispatch, NULL, 1, 0, False), <void *>stream)

@@ -1,6 +1,6 @@
 from libc.stdint cimport int32_t
 
-from metalrt._core.layout cimport View
+from metalrt._core.view cimport View
 
 
 cdef class TensorReader:

@@ -7,7 +7,7 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport uint32_t, uint64_t
 
 from metalrt._core.dltensor cimport DLTensor
-from metalrt._core.layout cimport MAX_AXES, from_dlpack, itemsize, measure
+from metalrt._core.view cimport MAX_AXES, from_dlpack, itemsize, measure
 
 ctypedef int (*_Export)(PyObject *, DLTensor *) noexcept
 

@@ -132,21 +132,21 @@ def test_a_workspace_that_cannot_be_had_changes_no_state():
 
 
 def test_a_thread_gives_its_workspace_back(rng):
-    context = metalrt.device("cpu")._queue.context
-    before, during = context.workspace_bytes(), []
+    dev = metalrt.Device("cpu")
+    before, during = dev.counters.live_bytes, []
 
     def work():
         ops.gated_delta_rule(*rule_inputs(rng, (1, 2), Heads(1, 2, 16, 16)))
-        during.append(context.workspace_bytes())
+        during.append(dev.counters.live_bytes)
 
     thread = threading.Thread(target=work)
     thread.start()
     thread.join()
     assert during[0] > before
     deadline = time.monotonic() + 30  # join returns a little before the system's thread ends
-    while context.workspace_bytes() > before and time.monotonic() < deadline:
+    while dev.counters.live_bytes > before and time.monotonic() < deadline:
         time.sleep(0.001)
-    assert context.workspace_bytes() <= before
+    assert dev.counters.live_bytes <= before
 
 
 @pytest.mark.parametrize(

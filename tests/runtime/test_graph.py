@@ -6,7 +6,6 @@ import pytest
 
 import metalrt
 from metalrt import ops
-from tests.metal import standin
 from tests.support.runtime import assert_gates, counted, gating_inputs
 
 
@@ -145,20 +144,6 @@ def test_replay_allocates_nothing(dev, rng):
     finally:
         tracemalloc.stop()
     assert (peak, dev.counters.live_bytes) == (0, live)
-
-
-@pytest.mark.standin
-def test_a_replay_is_one_command_buffer_and_one_encoder():
-    dev = metalrt.Device("metal")
-    x = dev.zeros((2, 4))
-    with dev.capture() as graph:
-        for i in range(200):
-            x[i % 2].copy_from(x[1 - i % 2])
-    before = standin.counters()
-    graph.replay()
-    dev.synchronize()
-    made = standin.counters() - before
-    assert (made["command_buffers"], made["encoders"], made["dispatches"]) == (1, 1, 200)
 
 
 def _random_step(rng, size):

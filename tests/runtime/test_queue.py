@@ -77,7 +77,7 @@ def test_results_take_the_storage_of_the_first_argument(dev, rng):
 
 
 @pytest.mark.standin
-def test_work_is_submitted_in_batches_and_bounded():
+def test_work_is_submitted_in_pieces_and_bounded():
     dev = metalrt.Device("metal")
     x, y = dev.zeros(4), dev.zeros(4)
     start, most = standin.counters(), 0

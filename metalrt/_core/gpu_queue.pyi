@@ -1,0 +1,10 @@
+from typing import final
+
+from metalrt._core.queue import Queue
+
+@final
+class GpuQueue(Queue):
+    native: int
+    def __del__(self) -> None: ...
+    def drain(self) -> None: ...
+    def disown(self) -> None: ...
