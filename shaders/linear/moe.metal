@@ -1,5 +1,4 @@
 // What an expert layer needs besides products: choosing experts, grouping rows, and mixing results.
-#include "common/fetch.h"
 #include "common/order_key.h"
 #include "dots.h"
 
@@ -131,8 +130,9 @@ KERNEL void moe_sort(constant SortParams &p, const device int *chosen, device in
 
 inline uint fetch_residual(constant MixParams &p, const device uchar *residual, bool wanted,
                            int row, int column) {
-    return fetch_any(wanted && p.residual.present, residual, p.residual.dtype,
-                     along(p.residual, 0, row) + along(p.residual, 1, column));
+    return load_bits(residual, p.residual.dtype,
+                     along(p.residual, 0, row) + along(p.residual, 1, column),
+                     wanted && p.residual.present);
 }
 
 // The weighted sum of products that are already made. The grid is [rows, columns].
@@ -151,7 +151,7 @@ KERNEL void moe_mix(constant MixParams &p, const device float *hidden,
     for (int i = 0; i < p.k; ++i)
         sum = fma(shares[i], hidden[slots[row * p.k + i] * p.hidden.stride[0] + column], sum);
     store_any(y, p.y.dtype, along(p.y, 0, row) + along(p.y, 1, column),
-              sum + decode(addend, p.residual.dtype));
+              sum + from_bits(addend, p.residual.dtype));
 }
 
 struct DownMemory {
@@ -200,5 +200,5 @@ KERNEL void moe_down(constant MixParams &p, const device uchar *hidden,
     for (int i = 0; i < simds; ++i)
         sum += ((const threadgroup float *)memory.sums)[i * TILE_ROWS + int(at.index)];
     store_any(y, p.y.dtype, along(p.y, 0, row) + along(p.y, 1, column),
-              sum + decode(addend, p.residual.dtype));
+              sum + from_bits(addend, p.residual.dtype));
 }

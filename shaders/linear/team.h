@@ -2,7 +2,6 @@
 #pragma once
 
 #include "activations.h"
-#include "common/fetch.h"
 #include "common/gates.h"
 
 #define MOST_SIMDS 16
@@ -65,13 +64,13 @@ struct Results {
         if (own_row >= end_row)
             return;
         if (p.bias.present)
-            bias_bits = fetch_any(true, bias, p.bias.dtype, along(p.bias, 0, column));
+            bias_bits = load_bits(bias, p.bias.dtype, along(p.bias, 0, column), true);
         if (!p.residual.present)
             return;
         UNROLL for (int i = 0; i < SHARE; ++i) {
             const int row = own_row + i * row_stride;
             const long index = along(p.residual, 0, first + row) + along(p.residual, 1, column);
-            residual_bits[i] = fetch_any(row < end_row, residual, p.residual.dtype, index);
+            residual_bits[i] = load_bits(residual, p.residual.dtype, index, row < end_row);
         }
     }
 
@@ -111,9 +110,9 @@ struct Results {
                 silu(values[i]) * ups[i] * factors[i];
         }
         if (p.bias.present || p.residual.present) {
-            const float addend = decode(bias_bits, p.bias.dtype);
+            const float addend = from_bits(bias_bits, p.bias.dtype);
             UNROLL for (int i = 0; i < SHARE; ++i) {
-                values[i] = values[i] + addend + decode(residual_bits[i], p.residual.dtype);
+                values[i] = values[i] + addend + from_bits(residual_bits[i], p.residual.dtype);
             }
         }
         const long start = along(p.y, 0, first_row + own_row) + along(p.y, 1, column);
