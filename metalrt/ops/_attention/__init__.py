@@ -1,3 +1,6 @@
-"""The attention family."""
+"""Softmax attention over a KV cache, with RoPE."""
 
-__all__: list[str] = []
+from metalrt.ops._attention.op import attention
+from metalrt.ops._attention.rope import Rope
+
+__all__ = ["Rope", "attention"]

@@ -71,7 +71,7 @@ def causal_conv1d(
     channels, width = weight.shape
     pool, history = (None, width - 1) if target is None else (len(target), target.shape[2])
     y = np.zeros(x.shape)
-    for tokens, kept, slot, fresh in live_sequences(batch, x.shape[0], x.shape[1], pool):
+    for tokens, kept, slot, fresh, _ in live_sequences(batch, x.shape[0], x.shape[1], pool):
         past = np.zeros((history, channels)) if fresh or state is None else wide(state[slot]).T
         inputs = np.concatenate([past, x[tokens]])  # [S + length, C]
         total = np.zeros(x[tokens].shape) + (0.0 if bias is None else wide(bias))
@@ -116,7 +116,7 @@ def gated_delta_rule(
     key_head = _pick("head_map", head_map, maps)
     target = state if state_out is None else state_out
     o = np.zeros(v.shape)  # [B, T, Hv, V]
-    for (row, span), kept, slot, fresh in live_sequences(batch, len(v), v.shape[1], len(state)):
+    for (row, span), kept, slot, fresh, _ in live_sequences(batch, len(v), v.shape[1], len(state)):
         s = np.zeros(state.shape[1:]) if fresh else wide(state[slot])  # [Hv, K, V]
         target[slot] = s
         for t in range(span.start, span.stop):

@@ -28,6 +28,7 @@ class Sequence(NamedTuple):
     kept: int
     slot: int
     fresh: bool
+    number: int  # in the batch
 
 
 def _field(values: object, default: ArrayLike | None) -> np.ndarray:
@@ -56,4 +57,4 @@ def live_sequences(
     for i, slot in enumerate(slots):
         if slot >= 0 and (pool is None or slot < pool):
             where = (int(row[i]), slice(int(start[i]), int(start[i] + length[i])))
-            yield Sequence(where, int(kept[i]), int(slot), bool(fresh[i]))
+            yield Sequence(where, int(kept[i]), int(slot), bool(fresh[i]), i)

@@ -1,0 +1,120 @@
+// Attention in three rounds: store the keys and values, attend, and merge the steps' segments.
+// A sequence's own length chooses its form, so its bits do not depend on its neighbours.
+#include "cpu/kernel.h"
+
+#include "prefill.h"
+#include "steps.h"
+
+namespace {
+
+// Where a sequence's share of each of these starts.
+struct Starts {
+    int64_t token, task, step, floats;
+};
+
+struct Member {
+    Chunk chunk;
+    Starts starts;
+
+    bool steps() const { return chunk.tokens.length <= STEP_TOKENS; }
+};
+
+// The last of `count` members whose share starts at or before `index`.
+const Member &owner(const Member *members, int count, int64_t Starts::*share, int64_t index) {
+    for (; count > 1; count -= count / 2)
+        members += members[count / 2].starts.*share <= index ? count / 2 : 0;
+    return *members;
+}
+
+mrt_status run(Cpu cpu, const AttentionParams &p, const void *q, const void *k, const void *v,
+               const void *gate, const float *frequencies, const void *q_norm, const void *k_norm,
+               const int32_t *start_pos, const int32_t *page_table, const int32_t *offsets,
+               const int32_t *lengths, const int32_t *slots, void *key_cache, void *value_cache,
+               void *y) {
+    const FlushSubnormals flush;
+    const Attention call{p,      q,      k,          v,         gate,        frequencies,
+                         q_norm, k_norm, page_table, key_cache, value_cache, y};
+    const int count = p.batch.sequences;
+    double pairs = 0; // of a row and a key
+    const auto list = [&](Member *members) {
+        Starts next = {};
+        pairs = 0;
+        for (int n = 0; n < count; ++n) {
+            const Member member{chunk_at(p, start_pos, offsets, lengths, slots, n, 0), next};
+            const int length = member.chunk.tokens.length;
+            if (members)
+                members[n] = member;
+            next.token += length;
+            if (!y || !length)
+                continue;
+            const Keys seen = visible_keys(p, member.chunk, length - 1);
+            pairs += double(length) * p.heads * max(seen.end - seen.begin, 0);
+            if (member.steps()) {
+                const Steps steps(call, member.chunk, nullptr);
+                next.task += steps.tasks(), next.step += length, next.floats += steps.floats();
+            } else {
+                next.task += Prefill::tasks(p, member.chunk);
+            }
+        }
+        return next;
+    };
+
+    const Starts all = list(nullptr);
+    Member *members;
+    float *memory;
+    const auto carve = [&](Arena arena) {
+        members = arena.take<Member>(count);
+        memory = arena.take<float>(all.floats);
+        return arena.size();
+    };
+    const int64_t spare = max(Steps::spare_floats(p), Prefill::spare_floats(p));
+    const Workspace workspace(carve(Arena()), cpu.threads, sizeof(float) * spare);
+    if (!workspace)
+        return MRT_ERROR_ALLOCATION;
+    carve(Arena(workspace.shared()));
+    list(members);
+    const auto steps_of = [&](const Member &member) {
+        return Steps(call, member.chunk, memory + member.starts.floats);
+    };
+
+    for (int n = 0; y && n < count; ++n) {
+        const Sequence &tokens = members[n].chunk.tokens;
+        for (int token = tokens.begin; token < tokens.end; ++token) {
+            const bool outside = token < tokens.start || token >= tokens.start + tokens.length;
+            for (int head = 0; outside && head < p.heads; ++head)
+                call.write(tokens.row, token, head, nullptr, 0);
+        }
+    }
+
+    const double head_ns = 20 + 0.3 * p.dim;
+    const double heads = 2.0 * all.token * p.kv_heads + double(all.step) * p.heads;
+    parallel(cpu.threads_for(heads * head_ns / 2), all.token, [&](int64_t token, int) {
+        const Member &member = owner(members, count, &Starts::token, token);
+        const int i = int(token - member.starts.token);
+        Rotation by;
+        call.rotation_at(member.chunk.start + i, by);
+        call.store_token(member.chunk, i, by);
+        if (y && member.steps())
+            steps_of(member).prepare(i, by);
+    });
+
+    parallel(cpu.threads_for(pairs * p.pitch / 25), all.task, [&](int64_t task, int thread) {
+        const Member &member = owner(members, count, &Starts::task, task);
+        float *const own = static_cast<float *>(workspace.of(thread));
+        if (member.steps())
+            steps_of(member).run(task - member.starts.task, own);
+        else
+            Prefill(call, member.chunk, task - member.starts.task, own).run();
+    });
+
+    parallel(cpu.threads_for(all.floats / 16.0), all.step * p.kv_heads, [&](int64_t part, int) {
+        const int64_t step = part / p.kv_heads;
+        const Member &member = owner(members, count, &Starts::step, step);
+        steps_of(member).finish(int(step - member.starts.step), int(part % p.kv_heads));
+    });
+    return MRT_OK;
+}
+
+} // namespace
+
+MRT_KERNEL(attention, run)

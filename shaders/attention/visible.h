@@ -1,0 +1,74 @@
+// Which keys a query sees, and where they lie. Shaders include this after common.h, and CPU kernels
+// on its own. Whatever the arrays hold, every cell that it gives is in bounds.
+#pragma once
+
+#include "common/sequence.h"
+#include "params.h"
+
+#ifndef KERNEL
+#define device
+#define constant const
+#endif
+
+// A sequence's tokens in this call, which take the positions from `start` on.
+struct Chunk {
+    Sequence tokens;
+    int start;
+};
+
+// Chunk i, by the rules of sequence_at. A start out of range makes it padding.
+inline Chunk chunk_at(constant AttentionParams &p, const device int *start_pos,
+                      const device int *offsets, const device int *lengths, const device int *slots,
+                      int i, int lane) {
+    Chunk chunk;
+    chunk.start = p.start_pos.present ? start_pos[i * p.start_pos.stride[0]] : 0;
+    // The batch has no `fresh` or `keep`, so any pointer serves for them.
+    chunk.tokens = sequence_at(p.batch, offsets, lengths, slots, slots, slots, i, lane);
+    if (chunk.start < 0 || chunk.start > MAX_START)
+        chunk.start = chunk.tokens.length = 0;
+    return chunk;
+}
+
+// Positions begin..end, or none if end <= begin.
+struct Keys {
+    int begin, end;
+};
+
+// What the chunk's token i sees. Neither bound falls as i rises.
+inline Keys visible_keys(constant AttentionParams &p, Chunk chunk, int i) {
+    const int position = chunk.start + i;
+    const int end = position + (p.causal ? 1 : clamped(chunk.tokens.length - i, 0, p.window));
+    const Keys keys = {clamped(position - p.window + 1, 0, p.capacity),
+                       clamped(end, 0, p.capacity)};
+    return keys;
+}
+
+// An index into the first two axes of the caches.
+struct Cell {
+    int page; // -1 if there is no such cell
+    int row;
+};
+
+// Where a live chunk's sequence has a position, if that is below `end`, at most the capacity.
+inline Cell cell_at(constant AttentionParams &p, const device int *page_table, Chunk chunk,
+                    int position, int end) {
+    Cell cell = {position < end ? chunk.tokens.slot : -1, position};
+    if (p.page_table.present && position < end) {
+        const int entry = int(unsigned(position) / unsigned(p.page_size));
+        const int page =
+            page_table[cell.page * p.page_table.stride[0] + entry * p.page_table.stride[1]];
+        cell.page = page >= 0 && page < p.pool ? page : -1;
+        cell.row = position - entry * p.page_size;
+    }
+    return cell;
+}
+
+// Where a head starts in a cache, or in q, k, v, gate or y.
+inline long head_at(constant Operand &array, int outer, int inner, int head) {
+    return outer * array.stride[0] + inner * array.stride[1] + head * array.stride[2];
+}
+
+#ifndef KERNEL
+#undef device
+#undef constant
+#endif
