@@ -167,13 +167,14 @@ def attention(
     elif not isinstance(batch, Batch):
         refuse_type("attention", "batch", "a metalrt.Batch", batch)
     if rope is None:
-        turning: tuple[object, ...] = None, None, None
+        turning: tuple[object, object, object] = None, None, None
         turning_options = False, 1.0, 0.0
     elif isinstance(rope, Rope):
         turning = rope.frequencies, rope.q_norm, rope.k_norm
         turning_options = rope.interleaved, rope.scale, rope.eps
     else:
         refuse_type("attention", "rope", "a metalrt.ops.Rope", rope)
+    offsets, lengths, slots, _, _ = batch._arrays
     others = (k, v, key_cache, value_cache, start_pos, page_table, gate, *turning)
     options = (scale, causal, window, outputs, batch._bound, *turning_options)
-    return _attention.run((q, *others, *batch._arrays[:3]), options, out)
+    return _attention.run((q, *others, offsets, lengths, slots), options, out)
