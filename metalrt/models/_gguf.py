@@ -34,6 +34,7 @@ class Header(NamedTuple):
     path: Path
     metadata: dict[str, Value]
     tensors: dict[str, Entry]
+    alignment: int
 
 
 class _Reader:
@@ -128,7 +129,7 @@ class _Reader:
             if entry.offset % alignment:
                 self.refuse(f"the offset of {name!r:.80} is not a multiple of {alignment}")
             tensors[name] = entry._replace(offset=start + entry.offset)
-        return Header(self.path, metadata, tensors)
+        return Header(self.path, metadata, tensors, alignment)
 
 
 def read_header(path: Path) -> Header:

@@ -47,15 +47,19 @@ class Network(Protocol):
 
     Attributes:
         width: D, the length of the residual stream.
+        depth: The number of layers.
         context: The number of positions that it was trained for.
         nbytes: The memory that its weights take.
+        token_bytes: The part of that which one decoded token reads.
     """
 
     device: Device
     vocabulary: int
     width: int
+    depth: int
     context: int
     nbytes: int
+    token_bytes: int
 
     def new_caches(self, slots: int, pages: int, page_size: int) -> list[Cache]:
         """A cache for each layer."""

@@ -5,6 +5,8 @@ import os
 import re
 from pathlib import Path
 
+from metalrt.models._extra import models_extra
+
 Source = str | os.PathLike[str]
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::(.+\.gguf))?")
@@ -32,18 +34,31 @@ def locate(source: Source, *, tensors: bool = True) -> Path:
 
 
 def _download(repository: str, file: str | None, tensors: bool) -> Path:
-    import huggingface_hub as hub
+    with models_extra():
+        import huggingface_hub as hub
+        from huggingface_hub.utils.tqdm import tqdm
+
+    class SlowProgress(tqdm):
+        """Stays unseen for a second, so that a cached checkpoint loads in silence."""
+
+        def __init__(self, *arguments: object, **options: object) -> None:
+            super().__init__(*arguments, **options | {"delay": 1})
+
+        def display(self, *arguments: object, **options: object) -> bool:
+            return self.format_dict["elapsed"] > 1 and bool(super().display(*arguments, **options))
 
     try:
         if file:
             parts = split_parts(file) if tensors else [file]
             paths = [hub.hf_hub_download(repository, part) for part in parts]
             return Path(paths[0])
-        wanted = ["*.json", "*.jinja", *(["*.safetensors"] if tensors else [])]
-        unwanted = ["*/*", "consolidated*"]  # the same weights again, for other engines
-        return Path(
-            hub.snapshot_download(repository, allow_patterns=wanted, ignore_patterns=unwanted)
+        folder = hub.snapshot_download(
+            repository,
+            allow_patterns=["*.json", "*.jinja", *(["model*.safetensors"] if tensors else [])],
+            ignore_patterns=["*/*.json", "*/*.safetensors"],
+            tqdm_class=SlowProgress,
         )
+        return Path(folder)
     except OSError as error:
         cause = " ".join(str(error.__cause__ or error).split())
         raise OSError(

@@ -1,0 +1,1 @@
+"""Forward passes, on public ops alone. They know nothing of files."""

@@ -1,0 +1,77 @@
+"""The frequencies of rotary position embedding, for each kind of scaling."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metalrt.models._checkpoints.settings import Settings
+
+# Text has equal positions on all of mRoPE's axes, so its sections change nothing.
+_COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+_COMMON |= {"mrope_section", "mrope_interleaved", "original_max_position_embeddings"}
+_KINDS = {
+    "default": {"factor"},
+    "linear": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
+    "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate"},
+}
+
+
+class Rotation(NamedTuple):
+    """The arguments of an `ops.Rope` that all layers share."""
+
+    frequencies: NDArray[np.float64]
+    scale: float = 1.0
+    interleaved: bool = False
+
+
+def rotation(
+    config: Settings, head_size: int, context: int, share: float | None = None
+) -> Rotation:
+    """`share` is the part of a head that turns by default, where the architecture allows a part."""
+    outer = {key: value for key, value in config.values.items() if key in _COMMON}
+    # Before transformers 5 the scaling stood apart, and it still wins where both are given.
+    inner = config.section("rope_scaling").values or config.section("rope_parameters").values
+    rope = Settings(config.path, outer | inner, config.names)
+    kind = rope.choice("rope_type" if "rope_type" in rope else "type", *_KINDS)
+    for key in sorted(inner.keys() - _COMMON - _KINDS[kind]):
+        rope.refuse(key, f"be absent from RoPE of the kind {kind!r}")
+
+    part = "partial_rotary_factor"
+    size = int(head_size * (rope.number(part, share) if share else rope.choice(part, 1.0)) + 1e-6)
+    if size % 2 or not 0 < size <= head_size:
+        rope.refuse(part, f"turn an even number of a head's {head_size} elements")
+    theta = rope.number("rope_theta", 10000.0)
+    if theta <= 1:
+        rope.refuse("rope_theta", "be above 1")
+    frequencies = theta ** (np.arange(0.0, size, 2) / -size)
+    if kind == "default":
+        return Rotation(frequencies)
+
+    factor, scale = rope.number("factor"), 1.0
+    trained = rope.size("original_max_position_embeddings", context)
+    slowed = np.ones_like(frequencies)  # how far each goes towards frequency / factor
+    if kind == "llama3":
+        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        if high <= low:
+            rope.refuse("high_freq_factor", f"be above low_freq_factor, {low}")
+        slowed = (high - trained * frequencies / math.tau) / (high - low)
+    elif kind == "yarn":
+        slowed = _yarn_ramp(rope, size, theta, trained)
+        scale = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return Rotation(frequencies * (1 + slowed.clip(0, 1) * (1 / factor - 1)), scale)
+
+
+def _yarn_ramp(rope: Settings, size: int, theta: float, trained: int) -> NDArray[np.float64]:
+    """YaRN (Peng et al., 2023) slows the pairs that turn few times over the trained length."""
+
+    def pair(turns: float) -> float:
+        return size * math.log(trained / (math.tau * turns), theta) / 2
+
+    first, last = pair(rope.number("beta_fast", 32)), pair(rope.number("beta_slow", 1))
+    if rope.choice("truncate", True, False):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, size - 1)
+    return (np.arange(size // 2, dtype=np.float64) - first) / (last - first or 0.001)

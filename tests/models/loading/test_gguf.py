@@ -1,0 +1,236 @@
+"""GGUF files as users have them, and damaged ones. The `gguf` package is the judge."""
+
+import os
+import shutil
+import struct
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from metalrt.models._checkpoints.gguf import read_gguf
+from metalrt.models._gguf import read_header
+from metalrt.models._load import load_network
+from scripts import fetch
+from tests.models import checkpoints
+from tests.models.checkpoints import converted
+from tests.models.checkpoints.editing import edit_gguf
+from tests.models.loading.support import assert_matches, assert_refused
+
+F32 = 0
+
+
+@pytest.fixture
+def edited(tmp_path):
+    # Ollama's files have no suffix.
+    return lambda name, change: edit_gguf(
+        converted(name, "f32.gguf"), tmp_path / "sha256-0", change
+    )
+
+
+def test_the_header_is_what_the_gguf_package_reads():
+    import gguf
+
+    path = converted("qwen3_5_moe", "mixed.gguf")
+    ours, theirs = read_header(path), gguf.GGUFReader(path)
+    fields = {key: x.contents() for key, x in theirs.fields.items() if not key.startswith("GGUF.")}
+    assert ours.metadata == fields
+    assert ours.tensors == {
+        x.name: (tuple(x.shape[::-1]), x.tensor_type, x.data_offset) for x in theirs.tensors
+    }
+    mixed = {"Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q5_0"}
+    assert mixed < {x.format for x in read_gguf(path).tensors.values()}
+
+
+def test_a_real_vocabulary():
+    metadata = read_header(fetch.llama_cpp() / "models" / "ggml-vocab-qwen35.gguf").metadata
+    assert len(metadata["tokenizer.ggml.tokens"]) == len(metadata["tokenizer.ggml.token_type"])
+    assert metadata["tokenizer.ggml.merges"][0] == "Ġ Ġ"
+
+
+def test_ollamas_habits(edited):
+    def as_ollama(metadata, tensors):
+        del metadata["qwen35.attention.recurrent_layers"], metadata["qwen35.nextn_predict_layers"]
+        metadata |= {
+            "qwen35.block_count": 3,
+            "qwen35.attention.head_count_kv": [0, 2, 0],
+            "qwen35.rope.dimension_sections": [2, 1, 1],
+            "qwen35.mrope_sections": [2, 1, 1],
+            "qwen35.rope.mrope_interleaved": True,
+            "qwen35.ssm.v_head_reordered": True,
+            "qwen35.vision.block_count": 1,
+            "qwen35.image_token_id": 9,
+            "tokenizer.ggml.eos_token_ids": [2, 0],
+            "general.sampling.temp": 0.5,
+            "general.sampling.top_k": 20,
+        }
+        for name in list(tensors):
+            renamed = name.replace("ssm_dt.bias", "ssm_dt").replace("blk.3.", "mtp.layers.0.")
+            tensors[renamed] = tensors.pop(name)
+        tensors["v.blk.0.attn_q.weight"] = np.zeros((4, 4), np.float32), F32
+
+    path = edited("qwen3_5", as_ollama)
+    assert_matches(path, "qwen3_5")
+    loaded = load_network(path)
+    assert (loaded.stop_tokens, loaded.sampling) == ({0, 2}, {"temperature": 0.5, "top_k": 20})
+
+
+def test_qwen3_5_with_the_projections_apart_as_older_converters_left_them(edited):
+    def take_apart(_, tensors):
+        for layer in ("blk.0", "blk.2"):
+            for whole, first, second, at in [
+                ("attn_qkv_gate", "attn_qkv", "attn_gate", 256),
+                ("ssm_beta_alpha", "ssm_beta", "ssm_alpha", 6),
+            ]:
+                rows, _ = tensors.pop(f"{layer}.{whole}.weight")
+                tensors[f"{layer}.{first}.weight"] = rows[:at], F32
+                tensors[f"{layer}.{second}.weight"] = rows[at:], F32
+
+    assert_matches(edited("qwen3_5", take_apart), "qwen3_5")
+
+
+def test_qwen3_next_with_the_older_ssm_in_and_a_flat_shared_gate(edited):
+    from safetensors.numpy import load_file
+
+    original = load_file(checkpoints.tiny("qwen3_next") / "model.safetensors")
+
+    def interleave(_, tensors):
+        for i in (0, 2):
+            del tensors[f"blk.{i}.attn_qkv.weight"], tensors[f"blk.{i}.attn_gate.weight"]
+            rows = original[f"model.layers.{i}.linear_attn.in_proj_qkvz.weight"]
+            tensors[f"blk.{i}.ssm_in.weight"] = rows, F32
+            gate = f"blk.{i}.ffn_gate_inp_shexp.weight"
+            tensors[gate] = tensors[gate][0].ravel(), F32
+
+    assert_matches(edited("qwen3_next", interleave), "qwen3_next")
+
+
+def test_ssm_a_is_not_exponentiated_again_and_only_qwen3_5_has_tiled_heads(edited):
+    path = edited("qwen3_5", lambda _, x: x.update({"blk.0.ssm_a": (np.full(6, -0.04, "f4"), F32)}))
+    checkpoint = read_gguf(path)
+    a_log = checkpoint.tensors["layers.0.linear_attn.A_log"].floats()
+    assert np.exp(-np.exp(a_log)) == pytest.approx(0.96, abs=1e-3)
+    assert checkpoint.config.layers[0].delta.head_map == "tiled"
+    assert (
+        read_gguf(converted("qwen3_next", "f32.gguf")).config.layers[0].delta.head_map == "grouped"
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"general.architecture": "gemma3"}, "general.architecture must be .* got 'gemma3'"),
+        ({"general.type": "adapter"}, "general.type must be 'model'"),
+        ({"llama.attention.sliding_window": 8}, "llama.attention.sliding_window must be absent"),
+        ({"llama.attention.causal": False}, "llama.attention.causal must be True"),
+        ({"llama.rope.scaling.type": "longrope"}, "got 'longrope'"),
+        ({"llama.attention.head_count_kv": [2, 4]}, "llama.attention.head_count_kv must be an int"),
+        ({"llama.attention.value_length": 16}, "value_length must be 32"),
+        ({"llama.block_count": 3}, "blk.2.attn_norm.weight is missing"),
+        ({"llama.block_count": 1}, "blk.1.* is unexpected"),
+        ({"llama.feed_forward_length": 128}, r"ffn_gate.weight must have shape \[128, 64\]"),
+    ],
+)
+def test_settings_that_are_refused(edited, settings, cause):
+    assert_refused(edited("llama", lambda metadata, _: metadata.update(settings)), cause)
+
+
+def test_unknown_types_are_refused_by_name(edited):
+    import gguf
+
+    kind = gguf.GGMLQuantizationType.MXFP4
+    blocks = {"blk.0.ffn_up.weight": (np.zeros((192, 34), np.uint8), kind)}
+    assert_refused(edited("llama", lambda _, x: x.update(blocks)), "ffn_up.weight has type MXFP4")
+
+
+def test_every_type_has_its_name():
+    import gguf
+
+    from metalrt.models._checkpoints.gguf import _TYPES
+
+    assert {kind.value: kind.name for kind in gguf.GGMLQuantizationType}.items() <= _TYPES.items()
+
+
+def _patched(offset, data):
+    return lambda file: file[:offset] + data + file[offset + len(data) :]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda file: file[:-1], "truncated: it has"),
+        (lambda file: file[:3000], "ends inside its GGUF header"),
+        (lambda file: b"", "not a GGUF file"),
+        (lambda file: b"<!DOCTYPE html>", "not a GGUF file: it starts with b'<!DO'"),
+        (lambda file: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (_patched(4, struct.pack("<I", 1)), "got version 1"),
+        (_patched(4, struct.pack(">I", 3)), "got big-endian"),
+        (_patched(8, struct.pack("<Q", 2**60)), "damaged GGUF header: .* tensors"),
+        (_patched(24, struct.pack("<Q", 2**64 - 1)), "ends inside its GGUF header"),
+    ],
+)
+def test_damaged_files(tmp_path, damage, cause):
+    path = tmp_path / "model.gguf"
+    path.write_bytes(damage(converted("llama", "f32.gguf").read_bytes()))
+    assert_refused(path, cause)
+
+
+def test_a_type_that_does_not_fill_its_tensors_bytes(tmp_path):
+    data = converted("llama", "f32.gguf").read_bytes()
+    entry = b"blk.0.ffn_up.weight" + struct.pack("<IQQ", 2, 64, 192)
+    path = tmp_path / "model.gguf"
+    path.write_bytes(data.replace(entry + b"\0", entry + b"\1"))
+    assert_refused(path, "ffn_up.weight does not end where the next starts")
+
+
+def test_incomplete_split_sets(tmp_path):
+    names = [f"fused-0000{i}-of-00002.gguf" for i in (1, 2)]
+    first, second = (shutil.copy(converted("qwen3_5_moe", name), tmp_path) for name in names)
+    assert_refused(second, f"give the first, {names[0]}", file=names[1])
+    os.truncate(second, 100_000)
+    assert_refused(first, "truncated", file=second)
+    os.remove(second)
+    assert_refused(first, "split set is missing", file=second)
+    assert_refused(shutil.move(first, tmp_path / "renamed.gguf"), "one file of 2")
+
+
+def _mutate(rng, header, spots):
+    """Most changes land on the numbers that follow a key or a tensor's name."""
+    for _ in range(rng.integers(1, 4)):
+        at = (
+            rng.choice(spots) + rng.integers(24)
+            if rng.random() < 0.8
+            else rng.integers(len(header))
+        )
+        if rng.random() < 0.5:
+            header[at] ^= 1 << rng.integers(8)
+        else:
+            edge = int(rng.choice([0, 1, 8, 9, 12, 255, 2**16, 2**22, 2**31, 2**32 - 1, 2**62]))
+            size = 8 if edge >= 2**32 else int(rng.choice([4, 8]))
+            header[at : at + size] = edge.to_bytes(size, "little")
+    return header
+
+
+@pytest.mark.parametrize(("name", "form"), [("qwen3_5_moe", "mixed.gguf"), ("qwen3", "q8_0.gguf")])
+def test_fuzzed_headers_are_read_or_refused_in_bounded_memory(tmp_path, name, form):
+    """FUZZ_ROUNDS in the environment asks for a longer run."""
+    rng, rounds = np.random.default_rng(7), int(os.environ.get("FUZZ_ROUNDS", 300))
+    path = shutil.copy(converted(name, form), tmp_path / "fuzzed.gguf")
+    clean = read_header(path)
+    header = path.read_bytes()[: min(entry.offset for entry in clean.tensors.values()) + 32]
+    spots = [header.index(key.encode()) + len(key) for key in (*clean.metadata, *clean.tensors)]
+    refusals = 0
+    tracemalloc.start()
+    try:
+        for _ in range(rounds):
+            with open(path, "r+b") as file:
+                file.write(_mutate(rng, bytearray(header), spots)[: len(header)])
+            try:
+                read_gguf(path)
+            except ValueError as error:
+                assert str(error).startswith(str(path))
+                refusals += 1
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20
+    finally:
+        tracemalloc.stop()
+    assert rounds / 2 < refusals < rounds
