@@ -14,6 +14,7 @@ Value = bool | int | float | str | list[bool] | list[int] | list[float] | list[s
 _MAX_HEADER = 1 << 28
 _MAX_ITEMS = 1 << 22
 _MAX_ENTRIES = 1 << 16
+_MAX_NAME = 256
 _MAX_AXES = 4
 
 _STRING, _ARRAY = 8, 9
@@ -83,7 +84,7 @@ class _Reader:
         if kind == _STRING:
             return self.strings(count)
         if kind not in _NUMBERS:
-            self.refuse(f"{key!r:.80} has a value of type {kind}")
+            self.refuse(f"{key} has a value of type {kind}")
         layout = struct.Struct(f"<{count}{_NUMBERS[kind]}")
         return list(layout.unpack_from(self.data, self.advance(layout.size)))
 
@@ -92,17 +93,19 @@ class _Reader:
         if kind != _ARRAY:
             return self.items(key, kind, 1)[0]
         kind = self.integer("I")
-        return self.items(key, kind, self.count("Q", _MAX_ITEMS, f"items in {key!r:.80}"))
+        return self.items(key, kind, self.count("Q", _MAX_ITEMS, f"items in {key}"))
 
     def entry(self, name: str) -> Entry:
-        axes = self.count("I", _MAX_AXES, f"axes in {name!r:.80}")
+        axes = self.count("I", _MAX_AXES, f"axes in {name}")
         shape = [self.integer("Q") for _ in range(axes)]
         return Entry(tuple(reversed(shape)), self.integer("I"), self.integer("Q"))
 
     def new_name(self, taken: dict[str, Value] | dict[str, Entry]) -> str:
         (name,) = self.strings(1)
+        if len(name) > _MAX_NAME or not name.isprintable():
+            self.refuse(f"{name!r:.80} is not a name")
         if name in taken:
-            self.refuse(f"{name!r:.80} occurs twice")
+            self.refuse(f"{name} occurs twice")
         return name
 
     def header(self) -> Header:
@@ -127,7 +130,7 @@ class _Reader:
         start = self.at + -self.at % alignment
         for name, entry in tensors.items():
             if entry.offset % alignment:
-                self.refuse(f"the offset of {name!r:.80} is not a multiple of {alignment}")
+                self.refuse(f"the offset of {name} is not a multiple of {alignment}")
             tensors[name] = entry._replace(offset=start + entry.offset)
         return Header(self.path, metadata, tensors, alignment)
 

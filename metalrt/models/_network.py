@@ -39,7 +39,7 @@ class Pass:
     page_table: Buffer
     caches: Sequence[Cache]
     tap: Callable[[int, Buffer], None] | None = None
-    commits: list[Callable[[Batch], None]] | None = None
+    commits: list[Callable[[Batch], object]] | None = None
 
 
 class Network(Protocol):

@@ -42,24 +42,24 @@ def _download(repository: str, file: str | None, tensors: bool) -> Path:
         """Stays unseen for a second, so that a cached checkpoint loads in silence."""
 
         def __init__(self, *arguments: object, **options: object) -> None:
-            super().__init__(*arguments, **options | {"delay": 1})
+            super().__init__(*arguments, **options | {"delay": 1})  # type: ignore[no-untyped-call]
 
         def display(self, *arguments: object, **options: object) -> bool:
             return self.format_dict["elapsed"] > 1 and bool(super().display(*arguments, **options))
 
+    parts = split_parts(file) if file else []
     try:
         if file:
-            parts = split_parts(file) if tensors else [file]
-            paths = [hub.hf_hub_download(repository, part) for part in parts]
+            paths = [hub.hf_hub_download(repository, x) for x in (parts if tensors else [file])]
             return Path(paths[0])
         folder = hub.snapshot_download(
             repository,
-            allow_patterns=["*.json", "*.jinja", *(["model*.safetensors"] if tensors else [])],
-            ignore_patterns=["*/*.json", "*/*.safetensors"],
+            allow_patterns=["*.json", "*.jinja", *(["*.safetensors"] if tensors else [])],
+            ignore_patterns=["*/*.json", "*/*.safetensors", "consolidated*"],
             tqdm_class=SlowProgress,
         )
         return Path(folder)
-    except OSError as error:
+    except Exception as error:  # the client also lets its HTTP library's errors through
         cause = " ".join(str(error.__cause__ or error).split())
         raise OSError(
             f"{repository}: no such folder, and the download from the hub failed: {cause}"

@@ -40,7 +40,6 @@ _ROPE_KEYS = {
     "rope_type": "rope.scaling.type",
     "factor": "rope.scaling.factor",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
-    "attention_factor": "rope.scaling.yarn_attn_factor",
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "truncate": "rope.scaling.yarn_truncate",
@@ -69,7 +68,7 @@ _STOPS = ("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
 
 
 def own_settings(header: Header) -> tuple[str, Settings]:
-    """The architecture, and the settings under its name."""
+    """GGUF's name for the architecture, and the settings under that name."""
     metadata = Settings(header.path, header.metadata)
     if "general.architecture" not in metadata:
         metadata.refuse("general.architecture", "name the architecture")
@@ -86,7 +85,7 @@ def own_settings(header: Header) -> tuple[str, Settings]:
     for key in own:
         if key not in known and not _HARMLESS.fullmatch(key):
             settings.refuse(key, "be absent, as it is not a known setting")
-    return _ARCHITECTURES[name], settings
+    return name, settings
 
 
 def _for_all_layers(count: object) -> object:
@@ -109,7 +108,7 @@ def gguf_config(architecture: str, own: Settings, inventory: Inventory) -> Confi
     head_size = own.size("attention.key_length", usual)
     own.choice("attention.value_length", head_size)
     values = {key: own.values.get(name) for key, name in _KEYS.items()} | {
-        "model_type": architecture,
+        "model_type": _ARCHITECTURES[architecture],
         "num_hidden_layers": layers,
         "head_dim": head_size,
         "vocab_size": (*inventory.peek("token_embd.weight").shape, 0)[0],
@@ -123,12 +122,11 @@ def gguf_config(architecture: str, own: Settings, inventory: Inventory) -> Confi
     if "ssm.inner_size" in own:
         size = own.size("ssm.inner_size") // own.size("ssm.time_step_rank")
         values["linear_value_head_dim"] = size
-    prefix = next(name for name, ours in _ARCHITECTURES.items() if ours == architecture)
-    names = {key: f"{prefix}.{name}" for key, name in (_KEYS | _ROPE_KEYS | _DERIVED).items()}
+    names = {key: f"{architecture}.{name}" for key, name in (_KEYS | _ROPE_KEYS | _DERIVED).items()}
     config = read_config(Settings(own.path, values, names))
 
     # llama.cpp's converter reorders Qwen3.5's value heads, and the rows of Llama's q and k.
-    if own.choice("ssm.v_head_reordered", architecture.startswith("qwen3_5"), True, False):
+    if own.choice("ssm.v_head_reordered", architecture.startswith("qwen35"), True, False):
         tiled = [
             x._replace(delta=x.delta and x.delta._replace(head_map="tiled")) for x in config.layers
         ]

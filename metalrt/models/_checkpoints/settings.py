@@ -47,9 +47,10 @@ class Settings:
         """A list, where a lone value is a list of one, and an absent one is empty."""
         value = self.values.get(key, [])
         items = value if isinstance(value, list) else [value]
-        if not all(isinstance(item, kind) for item in items):
+        typed = [item for item in items if isinstance(item, kind)]
+        if len(typed) < len(items):
             self.refuse(key, f"hold values of type {kind.__name__}")
-        return items
+        return typed
 
     def section(self, key: str) -> "Settings":
         value = self.values.get(key, {})

@@ -13,8 +13,17 @@ from tests.models.checkpoints.configs import CONFIGS
 from tests.models.checkpoints.editing import edit_folder
 from tests.models.loading.support import assert_matches, logits_of, relative_error
 
-# A product of quantised weights may be 1e-2 off, and a token goes through about a dozen.
-QUANTISED = 3e-2
+# Rounding the activations to 8 bits, and nothing else, moves these models' logits by up to 3.4e-2.
+# That could hide a small fault, so the weights themselves are compared too.
+QUANTISED = 5e-2
+
+
+def matrices(source, dev=None, **options):
+    network = load_network(source, device=dev, **options).network
+    halves = [half for layer in network.layers for half in layer]
+    fields = [value for owner in (network, *halves) for value in vars(owner).values()]
+    found = [x for value in fields for x in (value if isinstance(value, tuple) else [value])]
+    return np.concatenate([x.dequantize().ravel() for x in found if isinstance(x, ops.Weight)])
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -52,9 +61,10 @@ def test_gguf_with_fused_tensors_and_in_several_files():
 )
 def test_quantised_files_match_their_dequantised_weights(dev, name, form):
     tokens, _ = checkpoints.expected(name)
-    expected = logits_of(converted(name, f"exact-{form}"), tokens, turns=(21,))
-    found = logits_of(converted(name, form), tokens, dev, turns=(20, 1))
-    assert relative_error(found, expected) < QUANTISED
+    source, exact = converted(name, form), converted(name, f"exact-{form}")
+    np.testing.assert_allclose(matrices(source, dev), matrices(exact), rtol=0, atol=1e-6)
+    found = logits_of(source, tokens, dev, turns=(20, 1))
+    assert relative_error(found, logits_of(exact, tokens, turns=(21,))) < QUANTISED
 
 
 @pytest.mark.parametrize("quantize", ["Q8_0", "Q4_0"])
@@ -66,6 +76,7 @@ def test_quantize_rounds_every_matrix_but_the_routers(tmp_path, quantize):
 
     source = edit_folder(tiny("qwen3_next"), tmp_path / "source", num_experts_per_tok=5)
     rounded = edit_folder(source, tmp_path / "rounded", round_matrices)
+    assert np.array_equal(matrices(source, quantize=quantize), matrices(rounded))
     tokens, _ = checkpoints.expected("qwen3_next")
     found = logits_of(source, tokens, quantize=quantize)
     assert relative_error(found, logits_of(rounded, tokens)) < QUANTISED

@@ -55,10 +55,7 @@ def test_dispatches_of_each_layer(dev, name, most):
 
 
 def test_bytes_of_the_weights_and_of_a_token():
-    dev = metalrt.Device("cpu")
-    before = dev.counters.live_bytes
-    network = random_network(WIDE | {"num_experts": 8}, device=dev, format="Q8_0")
-    assert network.nbytes <= dev.counters.live_bytes - before <= 1.1 * network.nbytes
+    network = random_network(WIDE | {"num_experts": 8}, format="Q8_0")
     unread = 320 * 256 + 2 * 6 * 3 * 256 * 256  # the table, and 6 of 8 experts in two layers
     assert network.nbytes - network.token_bytes == unread * 34 // 32
 

@@ -42,4 +42,5 @@ def test_peak_memory_is_within_a_quarter_of_the_file(kind):
     finally:
         tracemalloc.stop()
     file = loaded.files if loaded.files.is_file() else loaded.files / "model.safetensors"
+    assert loaded.network.nbytes == pytest.approx(file.stat().st_size, rel=0.05)
     assert host + dev.counters.live_bytes <= 1.25 * file.stat().st_size
