@@ -2,9 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from metalrt import Batch, Buffer, Device
+
+
+def storage(device: Device) -> Literal["shared", "private"]:
+    """Where a model's arrays go. On a discrete card, shared storage lies across the bus."""
+    return "private" if device.kind == "cuda" else "shared"
 
 
 class Cache(NamedTuple):

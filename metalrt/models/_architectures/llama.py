@@ -6,15 +6,10 @@ and the sum after them, so a layer is five calls.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Literal, Protocol
+from typing import Protocol
 
 from metalrt import Buffer, Device, ops
-from metalrt.models._network import Cache, Pass
-
-
-def storage(device: Device) -> Literal["shared", "private"]:
-    """Where a model's arrays go. On a discrete card, shared storage lies across the bus."""
-    return "private" if device.kind == "cuda" else "shared"
+from metalrt.models._network import Cache, Pass, storage
 
 
 class Mixer(Protocol):

@@ -5,8 +5,8 @@ import functools
 from typing import Literal
 
 from metalrt import Buffer, ops
-from metalrt.models._architectures.llama import Attention, storage
-from metalrt.models._network import Cache, Pass
+from metalrt.models._architectures.llama import Attention
+from metalrt.models._network import Cache, Pass, storage
 
 
 class GatedAttention(Attention):

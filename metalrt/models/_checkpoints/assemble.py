@@ -5,11 +5,12 @@ import math
 import numpy as np
 
 from metalrt import AllocationError, Buffer, Device, ops
-from metalrt.models._architectures.llama import MLP, Attention, Transformer, storage
+from metalrt.models._architectures.llama import MLP, Attention, Transformer
 from metalrt.models._architectures.qwen3_5 import GatedAttention, GatedDeltaNet
 from metalrt.models._architectures.qwen3_5_moe import Experts
 from metalrt.models._checkpoints.config import DeltaSizes, ExpertSizes
 from metalrt.models._checkpoints.tensors import FLOATS, Checkpoint
+from metalrt.models._network import storage
 from metalrt.ops._linear.sources import GGUF_TYPES
 
 _ROUTER = "mlp.gate.weight"
