@@ -13,11 +13,10 @@ constexpr bool SIGNED_BYTES = false;
 constexpr bool SIGNED_BYTES = true;
 #endif
 
-// In each lane, the sum over q < N of the four bytes of w[q] times x[4q..4q+3]. The bytes of w are
+// Adds to each lane the four bytes of w[q] times x[4q..4q+3], for each q < N. The bytes of w are
 // below 2^BITS, and no x is -128. N is 4 or 8.
 template <int BITS, int N>
-MRT_INLINE I32 dot_bytes(const U32 *w, const int8_t *x) {
-    I32 sum = {};
+MRT_INLINE I32 dot_bytes(I32 sum, const U32 *w, const int8_t *x) {
 #if defined(MRT_ISA_AVX512)
     MRT_UNROLL
     for (int q = 0; q < N; ++q) {
@@ -94,11 +93,16 @@ MRT_INLINE I32 load_bytes(const void *at) {
 
 // The low byte of each lane.
 MRT_INLINE void store_bytes(void *at, I32 x) {
-#if defined(MRT_ISA_AVX2)
+#if defined(MRT_ISA_AVX512)
+    store_bits(at, _mm512_cvtepi32_epi8(__m512i(x)));
+#elif defined(MRT_ISA_AVX2)
     const __m256i low = __m256i(x & 0xff);
     const __m128i shorts =
         _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
     store_bits(at, _mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts)));
+#elif defined(MRT_ISA_NEON)
+    const int16x4_t shorts = vmovn_s32(int32x4_t(x));
+    store_bits(at, vget_lane_s32(int32x2_t(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 #else
     typedef int8_t Bytes __attribute__((vector_size(LANES)));
     store_bits(at, __builtin_convertvector(x, Bytes));

@@ -34,6 +34,11 @@ MRT_INLINE void prefetch(uintptr_t address) {
     __builtin_prefetch(reinterpret_cast<const void *>(address));
 }
 
+// Only into the second cache, which can await more lines at once than the first.
+MRT_INLINE void prefetch_far(uintptr_t address) {
+    __builtin_prefetch(reinterpret_cast<const void *>(address), 0, 2);
+}
+
 MRT_INLINE U32 load_widened(const void *at) {
 #if defined(MRT_ISA_AVX512)
     return U32(_mm512_cvtepu16_epi32(load_bits<__m256i>(at)));

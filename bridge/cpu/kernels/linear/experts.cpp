@@ -1,5 +1,6 @@
 // moe. Tokens are grouped by expert, so only the chosen experts are read, and each once a slab.
 // The shared expert is one more, numbered after the others, that every token visits.
+#include "outputs.h"
 #include "routing.h"
 
 namespace {
@@ -179,10 +180,9 @@ struct Experts {
                     }
                 }
             }
-            for (int token = 0; token < tokens; ++token)
-                for (int column = first * PAIR; column < min(end * PAIR, p.width); column += LANES)
-                    outputs.write(first_token + token, column, load(total(token, column)),
-                                  p.width - column);
+            for (int column = first * PAIR; column < end * PAIR; column += PAIR)
+                outputs.write(first_token, tokens, column, min(PAIR, p.width - column),
+                              total(0, column), total_stride);
         });
     }
 };

@@ -13,7 +13,7 @@ constexpr int CHUNK_ROWS = 128;
 struct Rounded {
     int8_t codes[BLOCK];
     float scale;
-    float sums[3]; // of all the codes, of the first half, and of the second
+    int32_t negated_sums[3]; // of all the codes, of the first half, and of the second
 };
 
 // Which forms the weights of a call need.
@@ -39,7 +39,7 @@ MRT_INLINE void round_block(const F32 (&x)[BLOCK_VECTORS], Rounded &to) {
     const uint32_t both = reduce_sum(sums);
     const int first = int16_t(both), second = int32_t(both - first) >> 16;
     to.scale = largest * (1.f / 127);
-    to.sums[0] = first + second, to.sums[1] = first, to.sums[2] = second;
+    to.negated_sums[0] = -first - second, to.negated_sums[1] = -first, to.negated_sums[2] = -second;
 }
 
 struct Inputs {
@@ -98,9 +98,22 @@ struct Activations {
         return 1 / __builtin_sqrtf(reduce_sum(squares) / width + eps);
     }
 
-    void prepare(int64_t row, const Inputs &to, int to_row) const {
+    void prepare(int64_t row, const Inputs to, int to_row) const {
         const float factor = norm_factor(row);
-        for (int block = 0; block < to.blocks; ++block) {
+        int block = 0;
+        if (x_layout.dtype == FLOAT32 &&
+            (!norm || (norm_layout.dtype == FLOAT32 && norm_layout.stride[0] == 1))) {
+            const float *const from = static_cast<const float *>(x) + row * x_layout.stride[0];
+            const float *const weights = static_cast<const float *>(norm);
+            for (const int whole = width / BLOCK; block < whole; ++block) {
+                F32 values[BLOCK_VECTORS];
+                for (int i = 0, k = block * BLOCK; i < BLOCK_VECTORS; ++i, k += LANES)
+                    values[i] =
+                        weights ? load(from + k) * factor * load(weights + k) : load(from + k);
+                to.put(to_row, block, values);
+            }
+        }
+        for (; block < to.blocks; ++block) {
             F32 values[BLOCK_VECTORS] = {};
             for (int i = 0, k = block * BLOCK; i < BLOCK_VECTORS && k < width; ++i, k += LANES)
                 values[i] = normed(row, k, factor);

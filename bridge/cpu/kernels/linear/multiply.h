@@ -10,26 +10,30 @@ namespace {
 
 constexpr int PAIR = 2 * TILE_ROWS;   // the results that one product gives for each row
 constexpr int STRIP = REGISTERS / 16; // the vectors of weight rows that are in registers at once
-constexpr int PREFETCH_BYTES = 2048;
+constexpr int PREFETCH_BYTES = 8192;
 
 // Tiles 2 * pair and the next, or the last one twice.
 struct TilePair {
     const uint8_t *tiles[2];
-    int64_t ahead; // from each byte to the one to prefetch with it
+    int tile_bytes;
 
-    TilePair(const uint8_t *data, const WeightPart &part, int64_t pair, int64_t expert = 0) {
+    TilePair(const uint8_t *data, const WeightPart &part, int64_t pair, int64_t expert = 0)
+        : tile_bytes(part.tile_bytes) {
         tiles[0] = tile_of(data, part, expert * part.tiles + 2 * pair);
-        tiles[1] = tiles[0] + (2 * pair + 1 < part.tiles ? part.tile_bytes : 0);
-        ahead = 2 * part.tile_bytes;
+        tiles[1] = tiles[0] + (2 * pair + 1 < part.tiles ? tile_bytes : 0);
     }
 
     MRT_INLINE const uint8_t *tile(int column) const { return tiles[column / TILE_ROWS]; }
 
-    MRT_INLINE void prefetch_lines(int64_t offset, int lines) const {
+    // While reading at `offset`. Near the end of these tiles, it runs on into the next pair's.
+    template <int LINES>
+    MRT_INLINE void prefetch_ahead(int64_t offset) const {
+        offset += min(tile_bytes, PREFETCH_BYTES);
+        offset += offset < tile_bytes ? 0 : tile_bytes;
         MRT_UNROLL
-        for (int line = 0; line < lines; ++line)
+        for (int line = 0; line < LINES; ++line)
             for (const uint8_t *tile : tiles)
-                prefetch(uintptr_t(tile) + offset + ahead + line * LINE_BYTES);
+                prefetch_far(uintptr_t(tile) + offset + line * LINE_BYTES);
     }
 };
 
@@ -37,9 +41,10 @@ constexpr int pairs_of(const WeightPart &part) {
     return (part.tiles + 1) / 2;
 }
 
-// A block of LANES rows: weight = scale * byte + minimum.
-template <int CODES, int HALVES>
+// A block of LANES rows, decoded.
+template <int CODES, bool AFFINE, int SUBS>
 struct Decoded {
+    static constexpr int HALVES = SUBS == 2 ? 2 : 1;
     U32 quads[QUADS];
     F32 scales[HALVES], minimums[HALVES];
 
@@ -47,44 +52,46 @@ struct Decoded {
         load_quads<CODES>(tile + codes_offset(layout, block) + 4 * row, quads);
         load_factors(layout, tile + scale_offset(layout, block),
                      tile + sub_scale_offset(layout, block), row, scales);
-        if (layout.affine)
+        if constexpr (AFFINE) {
             load_factors(layout, tile + minimum_offset(layout, block),
                          tile + sub_minimum_offset(layout, block), row, minimums);
-        MRT_UNROLL
-        for (int half = 0; half < HALVES; ++half) {
-            if (!layout.affine)
-                minimums[half] = scales[half] * -quad_zero<CODES>(layout);
-            else if (quad_bias(CODES))
-                minimums[half] += scales[half] * float(quad_bias(CODES));
+            if constexpr (quad_zero(CODES, true) != 0)
+                minimums[0] -= scales[0] * float(quad_zero(CODES, true));
         }
     }
 
-    // In units of x's scale.
+    // In units of x's scale. A zero is taken off in integers, which spares a multiplication.
     MRT_INLINE F32 times(const Rounded &x) const {
-        constexpr int N = QUADS / HALVES;
-        F32 sum = minimums[0] * x.sums[HALVES - 1];
-        if constexpr (HALVES == 2)
-            sum = mul_add(minimums[1], x.sums[2], sum);
+        constexpr int N = QUADS / HALVES, ZERO = AFFINE ? 0 : quad_zero(CODES, false);
+        F32 sum = {};
         MRT_UNROLL
         for (int half = 0; half < HALVES; ++half) {
-            const I32 dot =
-                dot_bytes<quad_bits(CODES), N>(quads + half * N, x.codes + 4 * half * N);
-            sum = mul_add(to_float(dot), scales[half], sum);
+            const I32 negated = splat(x.negated_sums[HALVES - 1 + half]);
+            const F32 dot = to_float(dot_bytes<quad_bits(CODES), N>(
+                negated * ZERO, quads + half * N, x.codes + 4 * half * N));
+            sum = half ? mul_add(dot, scales[half], sum) : dot * scales[half];
+            if constexpr (AFFINE)
+                sum = mul_add(-minimums[half], to_float(negated), sum);
         }
         return sum;
     }
 };
 
-template <int CODES, int HALVES>
-MRT_NOINLINE void multiply_rounded(const WeightLayout layout, const TilePair pair, const Inputs in,
+template <int CODES, bool AFFINE, int SUBS>
+MRT_NOINLINE void multiply_rounded(WeightLayout layout, const TilePair pair, const Inputs in,
                                    float *sums) {
+    // As constants, these fold the arithmetic on offsets away. Only MLX's layouts vary.
+    layout.codes = CODES, layout.affine = AFFINE, layout.subs = SUBS;
+    if (SUBS || !AFFINE)
+        layout.scale_dtype = FLOAT16, layout.group_shift = SUBS ? 3 : 0;
+    constexpr int LINES = code_bits(CODES) + 1; // which cover a block and its share of a head
     const int mean_block_bytes = layout.group_bytes >> layout.group_shift;
-    for (int block = 0; block < in.blocks; ++block) {
-        pair.prefetch_lines(block * mean_block_bytes, code_bits(CODES) + 1);
-        const Rounded *const x = in.rounded + int64_t(block) * in.rows;
+    const Rounded *x = in.rounded;
+    for (int block = 0; block < in.blocks; ++block, x += in.rows) {
+        pair.prefetch_ahead<LINES>(block * mean_block_bytes);
         MRT_NO_UNROLL
         for (int first = 0; first < PAIR; first += STRIP * LANES) {
-            Decoded<CODES, HALVES> w[STRIP];
+            Decoded<CODES, AFFINE, SUBS> w[STRIP];
             MRT_UNROLL
             for (int v = 0, column = first; v < STRIP; ++v, column += LANES)
                 w[v].read(layout, pair.tile(column), block, column % TILE_ROWS);
@@ -103,11 +110,38 @@ MRT_NOINLINE void multiply_rounded(const WeightLayout layout, const TilePair pai
     }
 }
 
+// Whether a format of sources.py has this layout.
+constexpr bool occurs(int codes, bool affine, int subs) {
+    switch (codes) {
+    case CODES_4:
+        return affine || subs != 1;
+    case CODES_TABLE:
+        return !affine && subs < 2;
+    case CODES_5:
+        return subs < 2;
+    case CODES_6:
+        return subs == (affine ? 0 : 2);
+    default:
+        return subs == 0;
+    }
+}
+
+template <int CODES, int KIND = 0>
+MRT_INLINE void multiply_quantized(const WeightLayout &layout, const TilePair &pair,
+                                   const Inputs &in, float *sums) {
+    constexpr int AFFINE = KIND % 2, SUBS = KIND / 2;
+    if constexpr (occurs(CODES, AFFINE, SUBS))
+        if (layout.affine == AFFINE && layout.subs == SUBS)
+            return multiply_rounded<CODES, AFFINE, SUBS>(layout, pair, in, sums);
+    if constexpr (KIND < 5)
+        multiply_quantized<CODES, KIND + 1>(layout, pair, in, sums);
+}
+
 template <int CODES>
 MRT_NOINLINE void multiply_exact(const TilePair pair, const Inputs in, float *sums) {
     constexpr int STEPS = BLOCK / DENSE_STEP, STEP_BYTES = block_bytes(CODES) / STEPS;
     for (int64_t step = 0; step < in.blocks * STEPS; ++step) {
-        pair.prefetch_lines(step * STEP_BYTES, STEP_BYTES / LINE_BYTES);
+        pair.prefetch_ahead<STEP_BYTES / LINE_BYTES>(step * STEP_BYTES);
         const float *const x =
             in.exact + step / STEPS * in.rows * BLOCK + step % STEPS * DENSE_STEP;
         MRT_NO_UNROLL
@@ -142,44 +176,12 @@ void multiply(const WeightLayout &layout, const TilePair &pair, const Inputs &in
         store(sums + i, F32{});
     with_codes(layout.codes, [&](auto codes) {
         constexpr int CODES = decltype(codes)::value;
-        // Only these codes come with a scale for each half of a block.
-        constexpr int MOST_HALVES = CODES == CODES_4 || CODES == CODES_6 ? 2 : 1;
         if constexpr (is_dense(CODES))
             multiply_exact<CODES>(pair, in, sums);
-        else if (layout.subs == 2)
-            multiply_rounded<CODES, MOST_HALVES>(layout, pair, in, sums);
         else
-            multiply_rounded<CODES, 1>(layout, pair, in, sums);
+            multiply_quantized<CODES>(layout, pair, in, sums);
     });
 }
-
-// gates = SiLU(gates) * ups, for one row's PAIR results.
-MRT_INLINE void activate(const float *gates, const float *ups, F32 (&y)[PAIR / LANES]) {
-    for (int i = 0; i < PAIR / LANES; ++i)
-        y[i] = load(gates + i * LANES);
-    silu(y);
-    for (int i = 0; i < PAIR / LANES; ++i)
-        y[i] *= load(ups + i * LANES);
-}
-
-// Where a product's results go: y = result + bias + residual.
-struct Outputs {
-    void *y;
-    const void *bias, *residual;
-    Operand y_layout, bias_layout, residual_layout;
-
-    // Writes min(count, LANES) columns of a row.
-    MRT_INLINE void write(int64_t row, int64_t column, F32 value, int64_t count) const {
-        const int64_t *const b = bias_layout.stride, *const r = residual_layout.stride;
-        if (bias)
-            value += load_any(bias, bias_layout.dtype, column * b[0], count, b[0]);
-        if (residual)
-            value +=
-                load_any(residual, residual_layout.dtype, row * r[0] + column * r[1], count, r[1]);
-        const int64_t *const s = y_layout.stride;
-        store_any(y, y_layout.dtype, row * s[0] + column * s[1], value, count, s[1]);
-    }
-};
 
 // About what a byte of weights costs one thread, for this many rows.
 constexpr double nanoseconds_a_byte(int rows) {

@@ -1,5 +1,5 @@
 // linear, and with `up`, swiglu.
-#include "multiply.h"
+#include "outputs.h"
 
 namespace {
 
@@ -28,9 +28,7 @@ struct Products {
         }
         const int64_t column = part->first_row + pair * PAIR;
         const int count = min<int64_t>(PAIR, part->rows - pair * PAIR);
-        for (int row = 0; row < in.rows; ++row)
-            for (int i = 0; i < count; i += LANES)
-                outputs.write(first_row + row, column + i, load(sums + row * PAIR + i), count - i);
+        outputs.write(first_row, in.rows, column, count, sums, PAIR);
     }
 };
 

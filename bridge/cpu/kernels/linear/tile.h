@@ -46,15 +46,11 @@ constexpr int quad_bits(int codes) {
     return codes == CODES_TABLE ? 8 : code_bits(codes);
 }
 
-// What `load_quads` has taken off each code, to suit `dot_bytes`.
-constexpr int quad_bias(int codes) {
-    return SIGNED_BYTES && quad_bits(codes) == 8 ? 128 : 0;
-}
-
-// The byte in a quad that stands for the minimum if there is one, and else for 0.
-template <int CODES>
-MRT_INLINE float quad_zero(const WeightLayout &layout) {
-    return (layout.affine ? 0 : 1 << (quad_bits(CODES) - 1)) - quad_bias(CODES);
+// The byte in a quad that stands for the minimum if there is one, and else for 0. To suit
+// `dot_bytes`, 8-bit codes may have lost 128.
+constexpr int quad_zero(int codes, bool affine) {
+    const int bits = quad_bits(codes);
+    return (affine ? 0 : 1 << (bits - 1)) - (SIGNED_BYTES && bits == 8 ? 128 : 0);
 }
 
 // Moves bit FROM of each byte to bit TO.
@@ -144,7 +140,7 @@ void dequantize_block(const WeightLayout &layout, const uint8_t *tile, int block
             for (int i = 0; i < 4; ++i) {
                 const U32 top = quads[q] << (24 - 8 * i);
                 const I32 code = SIGNED_BYTES ? I32(top) >> 24 : I32(top >> 24);
-                const F32 centred = to_float(code) - quad_zero<CODES>(layout);
+                const F32 centred = to_float(code - quad_zero(CODES, layout.affine));
                 store(to + (4 * q + i) * TILE_ROWS, scale[0] * centred + minimum[0]);
             }
         }
