@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from metalrt._cases import Case, OnDevice
 from metalrt._dtypes import to_numpy
-from metalrt.ops._linear import sources
+from metalrt.ops._linear import gpu_cases, sources
 from metalrt.ops._linear.weight import Weight
 
 # Where a block's float16 scales are, if not first, and its weights' size if they are 1.
@@ -63,3 +63,4 @@ def cases() -> Iterator[Case]:
         arguments = floats(rows, 64), weight("F32", 4, 64), *feed_forward(4)
         shared = *feed_forward(), floats(64) / 8
         yield Case("moe", f"{rows} rows", arguments, {"k": 2, "shared": shared}, 2e-2)
+    yield from gpu_cases.cases()

@@ -127,7 +127,7 @@ void dequantize_block(const WeightLayout &layout, const uint8_t *tile, int block
     } else {
         U32 quads[QUADS];
         load_quads<CODES>(words, quads);
-        F32 scale[1], minimum[1] = {};
+        F32 scale[1] = {}, minimum[1] = {};
         MRT_NO_UNROLL
         for (int q = 0; q < QUADS; ++q) {
             const uint8_t *const half = tile + (layout.subs == 2 ? q / 4 * TILE_ROWS : 0);
