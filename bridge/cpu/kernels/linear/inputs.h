@@ -98,7 +98,8 @@ struct Activations {
         return 1 / __builtin_sqrtf(reduce_sum(squares) / width + eps);
     }
 
-    void prepare(int64_t row, const Inputs to, int to_row) const {
+    void prepare(int64_t row, const Inputs &inputs, int to_row) const {
+        const Inputs to = inputs; // which no store can be thought to change
         const float factor = norm_factor(row);
         int block = 0;
         if (x_layout.dtype == FLOAT32 &&

@@ -23,7 +23,13 @@ struct TilePair {
         tiles[1] = tiles[0] + (2 * pair + 1 < part.tiles ? tile_bytes : 0);
     }
 
-    MRT_INLINE const uint8_t *tile(int column) const { return tiles[column / TILE_ROWS]; }
+    // Where vector v of the strip that starts at result `first` has its weights.
+    MRT_INLINE const uint8_t *tile(int first, int v = 0) const {
+        return first < TILE_ROWS && v * LANES < TILE_ROWS ? tiles[0] : tiles[1];
+    }
+    static constexpr int row(int first, int v = 0) {
+        return first % TILE_ROWS + v * LANES % TILE_ROWS;
+    }
 
     // While reading at `offset`. Near the end of these tiles, it runs on into the next pair's.
     template <int LINES>
@@ -31,9 +37,10 @@ struct TilePair {
         offset += min(tile_bytes, PREFETCH_BYTES);
         offset += offset < tile_bytes ? 0 : tile_bytes;
         MRT_UNROLL
-        for (int line = 0; line < LINES; ++line)
-            for (const uint8_t *tile : tiles)
-                prefetch_far(uintptr_t(tile) + offset + line * LINE_BYTES);
+        for (int line = 0; line < LINES; ++line) {
+            prefetch_far(uintptr_t(tiles[0]) + offset + line * LINE_BYTES);
+            prefetch_far(uintptr_t(tiles[1]) + offset + line * LINE_BYTES);
+        }
     }
 };
 
@@ -78,8 +85,12 @@ struct Decoded {
 };
 
 template <int CODES, bool AFFINE, int SUBS>
-MRT_NOINLINE void multiply_rounded(WeightLayout layout, const TilePair pair, const Inputs in,
-                                   float *sums) {
+MRT_NOINLINE void multiply_rounded(const WeightLayout &given, const TilePair &tiles,
+                                   const Inputs &inputs, float *sums) {
+    // Copies, which no store can be thought to change.
+    const TilePair pair = tiles;
+    const Inputs in = inputs;
+    WeightLayout layout = given;
     // As constants, these fold the arithmetic on offsets away. Only MLX's layouts vary.
     layout.codes = CODES, layout.affine = AFFINE, layout.subs = SUBS;
     if (SUBS || !AFFINE)
@@ -93,8 +104,8 @@ MRT_NOINLINE void multiply_rounded(WeightLayout layout, const TilePair pair, con
         for (int first = 0; first < PAIR; first += STRIP * LANES) {
             Decoded<CODES, AFFINE, SUBS> w[STRIP];
             MRT_UNROLL
-            for (int v = 0, column = first; v < STRIP; ++v, column += LANES)
-                w[v].read(layout, pair.tile(column), block, column % TILE_ROWS);
+            for (int v = 0; v < STRIP; ++v)
+                w[v].read(layout, pair.tile(first, v), block, TilePair::row(first, v));
             MRT_NO_UNROLL
             for (int row = 0; row < in.rows; ++row) {
                 float *const at = sums + row * PAIR + first;
@@ -138,7 +149,9 @@ MRT_INLINE void multiply_quantized(const WeightLayout &layout, const TilePair &p
 }
 
 template <int CODES>
-MRT_NOINLINE void multiply_exact(const TilePair pair, const Inputs in, float *sums) {
+MRT_NOINLINE void multiply_exact(const TilePair &tiles, const Inputs &inputs, float *sums) {
+    const TilePair pair = tiles;
+    const Inputs in = inputs;
     constexpr int STEPS = BLOCK / DENSE_STEP, STEP_BYTES = block_bytes(CODES) / STEPS;
     for (int64_t step = 0; step < in.blocks * STEPS; ++step) {
         pair.prefetch_ahead<STEP_BYTES / LINE_BYTES>(step * STEP_BYTES);
@@ -148,9 +161,9 @@ MRT_NOINLINE void multiply_exact(const TilePair pair, const Inputs in, float *su
         for (int first = 0; first < PAIR; first += STRIP * LANES) {
             F32 w[STRIP][DENSE_STEP];
             MRT_UNROLL
-            for (int v = 0, column = first; v < STRIP; ++v, column += LANES)
-                load_dense<CODES>(pair.tile(column) + step * STEP_BYTES + column % TILE_ROWS * 4,
-                                  w[v]);
+            for (int v = 0; v < STRIP; ++v)
+                load_dense<CODES>(
+                    pair.tile(first, v) + step * STEP_BYTES + 4 * TilePair::row(first, v), w[v]);
             MRT_NO_UNROLL
             for (int row = 0; row < in.rows; ++row) {
                 float *const at = sums + row * PAIR + first;

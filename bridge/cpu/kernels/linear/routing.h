@@ -27,7 +27,7 @@ void router_logits(const WeightPart &router, const uint8_t *data, int pair, cons
     wide.layout.codes = CODES_F32, wide.tiles = 2;
     wide.tile_bytes = in.blocks * block_bytes(CODES_F32);
     for (int column = 0; column < PAIR; column += LANES) {
-        const int row = column % TILE_ROWS;
+        const int row = TilePair::row(column);
         float *const to = widened + (column - row) * in.blocks * BLOCK + row;
         for (int block = 0; block < in.blocks; ++block)
             dequantize_block(router.layout, packed.tile(column), block, row,
