@@ -1,0 +1,18 @@
+#include "cpu/kernel.h"
+
+#include "decoding/params.h"
+
+namespace {
+
+#include "decoding/advance.h"
+
+mrt_status run(Cpu, const AdvanceParams &p, int *lanes, const int *tokens, const int *stops,
+               const int *advice, int *counts, int *reports) {
+    for (int index = 0; index < p.count; ++index)
+        advance_lane(p, lanes, tokens, stops, advice, counts, reports, index);
+    return MRT_OK;
+}
+
+} // namespace
+
+MRT_KERNEL(advance_lanes, run)
