@@ -1,0 +1,1 @@
+"""Turns a Network into a decoder of many sequences, at one replay a round."""

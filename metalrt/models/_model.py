@@ -1,0 +1,133 @@
+"""A loaded checkpoint: its network, its tokenizer and its own settings."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Literal
+
+from metalrt import Device
+from metalrt.models._decoding.decoder import Decoder, Sequence, count_of
+from metalrt.models._decoding.sampling import Sampling
+from metalrt.models._decoding.scheduler import Scheduler
+from metalrt.models._drafters import Drafter, load_drafter
+from metalrt.models._load import load_network
+from metalrt.models._network import Network
+from metalrt.models._source import Source
+from metalrt.models._text import Tokenizer, load_tokenizer
+
+_CONTEXT = 4096
+_GREEDY = Sampling()
+
+
+class Model:
+    """A language model on a device, from `load`. Several decoders may share it."""
+
+    def __init__(
+        self,
+        _network: Network,
+        _tokenizer: Tokenizer | Path | None = None,
+        _stops: frozenset[int] = frozenset(),
+        _sampling: Sampling = _GREEDY,
+    ) -> None:
+        self._network, self._text = _network, _tokenizer
+        self._stops, self._sampling = _stops, _sampling
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """None if the checkpoint has none. It is read on first use."""
+        return load_tokenizer(self._text) if isinstance(self._text, Path) else self._text
+
+    @functools.cached_property
+    def _stop_tokens(self) -> frozenset[int]:
+        named = self.tokenizer.stop_tokens if self.tokenizer else ()
+        return self._stops.union(token for token in named if token < self._network.vocabulary)
+
+    def decoder(
+        self, sequences: int = 1, context: int = _CONTEXT, draft: Source | None = None
+    ) -> Decoder:
+        """Allocates the caches for that many sequences, of up to `context` tokens each.
+
+        `draft` is "lookup", which continues a match from a sequence's own tokens, or the source of
+        a DFlash or DFlash2 checkpoint. Either leaves greedy output as it is, and sampled output
+        with the model's distribution.
+        """
+        count = count_of("decoder", "sequences", sequences, 1)
+        context = count_of("decoder", "context", context, 1)
+        drafter: Drafter | Literal["lookup"] | None = None
+        if draft is not None:
+            drafter = "lookup" if draft == "lookup" else load_drafter(draft, self._network)
+        scheduler = Scheduler(self._network, count, context, drafter)
+        return Decoder(scheduler, lambda: self._stop_tokens)
+
+    def generate(
+        self,
+        prompt: str | list[Mapping[str, object]],
+        max_tokens: int | None = None,
+        sampling: Sampling | None = None,
+        *,
+        context: int | None = None,
+        draft: Source | None = None,
+        **variables: object,
+    ) -> Iterator[str]:
+        """Streams the answer to a string or a list of messages, in whole characters.
+
+        It ends at a stop token, which it leaves out, at `max_tokens`, or at the context's end.
+
+        Args:
+            prompt: It goes through the chat template. Without one, a string is continued.
+            sampling: By default the checkpoint's own settings.
+            context: By default the prompt and `max_tokens` (or 4096), within the trained length.
+            draft: As in `decoder`.
+            variables: For the template, such as `enable_thinking` or `tools`.
+        """
+        tokenizer = self.tokenizer
+        if tokenizer is None:
+            raise ValueError("generate: the checkpoint has no tokenizer; give ids to a decoder()")
+        if not isinstance(prompt, str):
+            ids = tokenizer.chat(prompt, **variables)
+        elif tokenizer._has_template:
+            ids = tokenizer.chat([{"role": "user", "content": prompt}], **variables)
+        else:
+            ids = tokenizer._document(prompt)
+        if context is None:
+            new = count_of("generate", "max_tokens", max_tokens or _CONTEXT, 0)
+            context = min(len(ids) + new, self._network.context)
+        sequence = self.decoder(context=context, draft=draft).sequence()
+        tokens = sequence.generate(ids, max_tokens, sampling or self._sampling)
+        return self._as_text(tokenizer, sequence, tokens)
+
+    def _as_text(
+        self, tokenizer: Tokenizer, sequence: Sequence, tokens: Iterator[int]
+    ) -> Iterator[str]:
+        stream = tokenizer._stream()
+        with contextlib.closing(sequence):
+            for token in tokens:
+                if token not in self._stop_tokens and (text := stream.push(token)):
+                    yield text
+        if text := stream.finish():
+            yield text
+
+
+def load(
+    source: Source,
+    *,
+    device: Device | None = None,
+    quantize: Literal["Q8_0", "Q4_0"] | None = None,
+) -> Model:
+    """Loads a checkpoint onto a device, by default `metalrt.device()`.
+
+    Args:
+        source: A folder of safetensors, a .gguf file, a hub name, or "hub/name:file.gguf".
+        quantize: Rounds a float checkpoint's matrices to this format.
+
+    Raises:
+        ValueError: It could not be run exactly. The message names the file and the cause.
+        AllocationError: It is too large for the device.
+    """
+    network, stops, settings, files = load_network(source, device=device, quantize=quantize)
+    try:
+        sampling = Sampling(**settings)  # type: ignore[arg-type]
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{files}: {error}") from None
+    return Model(network, files, stops, sampling)
