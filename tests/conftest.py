@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +21,17 @@ def pytest_addoption(parser):
         choices=(*LABELS, "cpus"),
         help="run only the tests that take this device (may be repeated); cpus is every cpu",
     )
+    parser.addoption("--sanitised", action="store_true", help="fail unless the build has ASan")
+
+
+def _check_sanitised():
+    import metalrt  # noqa: F401
+
+    mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    ours = [path for path in mapped if "/metalrt/lib/" in path or "/metalrt/_core/" in path]
+    plain = [path for path in ours if b"__asan_init" not in Path(path).read_bytes()]
+    if plain or not any(path.endswith("libmetalrt.so") for path in ours):
+        raise pytest.UsageError(f"--sanitised: these were built without ASan: {plain}")
 
 
 def _labels(config):
@@ -35,6 +47,8 @@ def pytest_configure(config):
     os.environ["METALRT_DEVICE"] = "cpu"
     if standin.IN_USE and "metal" in _labels(config):
         standin.load()
+    if config.getoption("sanitised"):
+        _check_sanitised()
 
 
 def pytest_generate_tests(metafunc):
