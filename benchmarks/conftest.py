@@ -14,6 +14,7 @@ _RECORDS = pytest.StashKey[list]()
 def pytest_addoption(parser):
     parser.addoption("--seconds", type=float, default=0.4, help="time to spend on each contender")
     parser.addoption("--turns", type=int, default=0, help="take ratios from so many alternations")
+    parser.addoption("--row", action="append", help="part of a row's name; may be repeated")
     parser.addoption("--no-peers", action="store_true", help="time metalrt alone")
 
 
@@ -23,6 +24,8 @@ def pytest_generate_tests(metafunc):
     entries = list(metafunc.function.entries(metalrt.device().kind))
     if metafunc.config.getoption("no_peers"):
         entries = [entry for entry in entries if entry.contender == "metalrt"]
+    parts = [part.lower() for part in metafunc.config.getoption("row") or [""]]
+    entries = [entry for entry in entries if any(part in entry.row.name.lower() for part in parts)]
     metafunc.parametrize(
         "entry",
         [
@@ -92,13 +95,18 @@ def measure(benchmark, case_of, pytestconfig):
         if turns > 0 and entry.contender != "metalrt":
             record["in_turns"] = timing.in_turns(case.metalrt(), timed, dev, turns)
         records.append(record)
+        if entry.row.stated and entry.row.stated[0] in dev.name:
+            _, peer, seconds, target = entry.row.stated
+            stated = {"contender": f"{peer} (stated)", "seconds": seconds, "target": target}
+            records.append(record | stated | {"stated": True})
 
     return run
 
 
 def pytest_benchmark_update_json(config, output_json):
-    """A skipped test leaves no benchmark, so the missing peers are saved beside those."""
-    output_json["missing_peers"] = [x for x in config.stash.get(_RECORDS, []) if "missing" in x]
+    """Missing and stated peers leave no benchmark, so they are saved beside those."""
+    records = config.stash.get(_RECORDS, [])
+    output_json["untimed_peers"] = [x for x in records if "missing" in x or "stated" in x]
 
 
 @pytest.hookimpl(trylast=True)

@@ -39,6 +39,7 @@ class Case:
     footprint = 0  # the memory that repeated calls go through, if not `bytes`
     flops = 0  # of one call
     matrix = False  # whether a GPU could do those on its 16-bit matrix units
+    quantised = False  # whether a CPU could do them as products of bytes
 
     def __init__(self, dev):
         self.dev = dev
@@ -99,6 +100,8 @@ class Row:
     cuda: dict[str, float | None] | None = None
     metal: dict[str, float | None] | None = None
     whole_call: bool = False
+    # A peer that is not run: a word of the device's name, the peer, its seconds there, the target.
+    stated: tuple[str, str, float, float] | None = None
 
 
 @dataclasses.dataclass

@@ -13,7 +13,7 @@ import metalrt
 from benchmarks import timing
 from benchmarks.harness import Timed
 
-_LARGE = 256 << 20
+_LARGE = 512 << 20
 
 
 @functools.cache
@@ -36,7 +36,7 @@ def _cpu_rate(loop, size):
     function.restype = ctypes.c_double
     function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long]
     arrays = [dev.zeros(size // threads // 4).numpy() for _ in range(threads)]
-    repeats = 10_000_000 if loop == "multiply_add" else max(1, 4 * _LARGE // size)
+    repeats = 10_000_000 if loop.startswith("multiply") else max(1, 4 * _LARGE // size)
 
     def once(pool):
         start = time.perf_counter()
@@ -73,26 +73,29 @@ def _gpu_flops(dev, matrix):
     return 4 * 2 * side**3 / (time.perf_counter() - start)
 
 
-def bandwidth(dev, footprint):
+def bandwidth(dev, footprint, writes=True):
     """Bytes a second. The CPU's depends on which cache the footprint fits."""
     if dev.kind != "cpu":
         return _gpu_bandwidth(dev)
     step = 1 << max(footprint.bit_length() - 2, 16)  # so that near sizes share a measurement
     size = min(max(footprint // step, 1) * step, _LARGE)
-    return max(_cpu_rate("read_memory", size), _cpu_rate("update_memory", size))
+    loops = ["read_memory", "read_streams"] + ["update_memory"] * writes
+    return max(_cpu_rate(loop, size) for loop in loops)
 
 
-def flops(dev, matrix):
-    return _cpu_rate("multiply_add", 1 << 20) if dev.kind == "cpu" else _gpu_flops(dev, matrix)
+def flops(case):
+    if case.dev.kind != "cpu":
+        return _gpu_flops(case.dev, case.matrix)
+    return _cpu_rate("multiply_bytes" if case.quantised else "multiply_add", 1 << 20)
 
 
 def floor(case):
     """The least time for one call, whether "memory" or "arithmetic" sets it, and at what rate."""
     floors = []
     if case.bytes:
-        rate = bandwidth(case.dev, int(case.footprint or case.bytes))
+        rate = bandwidth(case.dev, int(case.footprint or case.bytes), not case.quantised)
         floors.append((case.bytes / rate, "memory", rate))
     if case.flops:
-        rate = flops(case.dev, case.matrix)
+        rate = flops(case)
         floors.append((case.flops / rate, "arithmetic", rate))
     return max(floors, default=None)

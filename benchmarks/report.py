@@ -26,7 +26,7 @@ class Line(NamedTuple):
         return self.theirs / self.ours if self.ours and self.theirs else None
 
 
-def _seconds(value):
+def in_units(value):
     if value is None:
         return ""
     unit, scale = ("s", 1) if value >= 1 else ("ms", 1e3) if value >= 1e-3 else ("µs", 1e6)
@@ -64,8 +64,8 @@ def table(records):
         if line.target and line.ratio and line.ratio < line.target:
             target += ", **missed**"
         ratio = f"{line.ratio:.3g}" if line.ratio else ""
-        times = (_seconds(line.ours), _seconds(line.whole_call))
-        rows.append([line.row, *times, line.peer, _seconds(line.theirs), ratio, target, line.limit])
+        times = (in_units(line.ours), in_units(line.whole_call))
+        rows.append([line.row, *times, line.peer, in_units(line.theirs), ratio, target, line.limit])
     return ["| " + " | ".join(row if on_gpu else row[:2] + row[3:]) + " |" for row in rows]
 
 
@@ -113,7 +113,7 @@ def merged(runs):
 
 def _read(path):
     results = json.loads(path.read_text())
-    return results["benchmarks"] + [{"extra_info": x} for x in results.get("missing_peers", ())]
+    return results["benchmarks"] + [{"extra_info": x} for x in results.get("untimed_peers", ())]
 
 
 def main():

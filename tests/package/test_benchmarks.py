@@ -1,34 +1,49 @@
-"""The commands of docs/performance.md, with a doctored baseline so that no real time decides."""
+"""The commands of docs/performance.md, run so that no real time decides."""
 
 import json
 import os
+import re
 
 import pytest
 
-from benchmarks import report
+from benchmarks import compare, report
 from tests.support.processes import run_python
 
 ROW = ("benchmarks/test_overhead.py", "-k", "Buffers", "--seconds", "0.01")
 
 
-def _scale(path, factor):
-    results = json.loads(path.read_text())
-    for benchmark in results["benchmarks"]:
-        benchmark["stats"]["median"] *= factor
-    path.write_text(json.dumps(results))
-
-
-def test_a_slowdown_against_the_baseline_fails(tmp_path, pytestconfig, monkeypatch):
-    monkeypatch.chdir(pytestconfig.rootpath)
+def _compare(*options, status):
     env = {name: value for name, value in os.environ.items() if "XDIST" not in name}
-    command = ("-m", "pytest", *ROW, f"--benchmark-storage={tmp_path}")
-    assert "| Gating call, Buffers |" in run_python(*command, "--benchmark-save=base", env=env)
-    (baseline,) = tmp_path.rglob("*.json")
-    comparison = (*command, "--benchmark-compare", "--benchmark-compare-fail=median:20%")
-    _scale(baseline, 1e4)
-    run_python(*comparison, env=env)
-    _scale(baseline, 1e-8)
-    assert "Performance has regressed" in run_python(*comparison, env=env, status=1)
+    command = ("-m", "benchmarks.compare", str(compare.ROOT), "--seconds=0", "--percent=1e6")
+    return run_python(*command, *options, env=env, status=status)
+
+
+def test_two_trees_take_turns_on_the_rows_named(monkeypatch):
+    monkeypatch.chdir(compare.ROOT)
+    (line,) = _compare("--row", "call, buffers", status=0).splitlines()
+    assert re.fullmatch(r"Gating call, Buffers +[\d.]+ .s -> +[\d.]+ .s +[-+][\d.]+%", line)
+    assert "nothing was compared" in _compare("--row", "no such row", status=1)
+
+
+@pytest.mark.parametrize(
+    ("ratios", "failure"),
+    [
+        ((1.2, 1.3, 1.2), "1 of 2 rows are over 10% slower"),
+        ((1.4, 1.2, 1.0), None),
+        ((1.05,), None),
+    ],
+)
+def test_a_slowdown_fails_only_if_every_attempt_shows_it(capsys, ratios, failure):
+    attempts = iter(ratios)
+
+    def measure(wanted):
+        rows = {"A": compare.Timing(1, 1), "B": compare.Timing(1, next(attempts)), "New": None}
+        return {row: timing for row, timing in rows.items() if wanted(row)}
+
+    assert compare.verdict(compare.confirmed(measure, bool, 1.1), 1.1) == failure
+    assert next(attempts, None) is None
+    assert "New  not in the revision" in capsys.readouterr().out
+    assert "nothing was compared" in compare.verdict({"New": None}, 1.1)
 
 
 def test_a_ratio_can_come_from_alternating_turns(tmp_path, pytestconfig, monkeypatch):
