@@ -32,9 +32,9 @@ struct Eight {
             (const device uint4 *)row.bytes + (wide ? first >> 2 : first >> 3);
         bits[0] = bits[1] = uint4(0u);
         if (wanted)
-            bits[0] = from[0];
+            bits[0] = fetch_bytes<16>(from);
         if (wanted && wide)
-            bits[1] = from[1];
+            bits[1] = fetch_bytes<16>(from + 1);
     }
 
     // Only the first `count` elements are kept.

@@ -47,6 +47,10 @@ struct CodeTable {
     float values[16];
 };
 
+inline float looked_up(threadgroup const CodeTable &table, uint bytes) {
+    return *(const threadgroup float *)((const threadgroup uchar *)table.values + bytes);
+}
+
 template <int Set>
 inline void fill_table(threadgroup CodeTable &table, Place at) {
     if ((Set >> CODES_TABLE & 1) == 0)
@@ -63,15 +67,9 @@ inline const device uchar *tile_of(const device uchar *weight, constant WeightPa
     return weight + part.offset + long(expert * part.tiles + tile) * long(part.tile_bytes);
 }
 
-template <int Bytes>
-inline uint4 fetch_bytes(const device uchar *from) {
-    if (Bytes == 16)
-        return *(const device uint4 *)from;
-    if (Bytes == 8)
-        return uint4(*(const device uint2 *)from, 0u, 0u);
-    if (Bytes == 4)
-        return uint4(*(const device uint *)from, 0u, 0u, 0u);
-    return uint4(Bytes == 2 ? uint(*(const device ushort *)from) : uint(*from), 0u, 0u, 0u);
+// Lanes beyond K take this block again, and multiply it by zeros.
+inline int last_block(int width) {
+    return int(uint(width - 1) / BLOCK);
 }
 
 // Four floats of a run-time type, from the first 8 or 16 bytes.
@@ -113,9 +111,15 @@ struct Scales {
     float4 scale[2], minimum[2];
 };
 
-template <int Codes, int Count>
+// Dense weights would take many registers, which a few rows joined to quantised ones must not cost.
+constexpr int held_lines(long known, bool spare_registers) {
+    return spare_registers && known % (1l << 8 * CODES_F16) == 0 ? 16 : 8;
+}
+
+// Lines beyond the first `Most` are fetched as they are needed.
+template <int Codes, int Count, int Most = 8>
 struct Block {
-    enum { BITS = code_bits(Codes), HELD = BITS < 8 ? BITS : 8 };
+    enum { BITS = code_bits(Codes), HELD = BITS < Most ? BITS : Most };
 
     uint4 held[HELD];
     const device uchar *lines;
@@ -157,7 +161,7 @@ struct Block {
     Scales scales(WeightLayout layout) const thread {
         if (is_dense(Codes))
             return {{float4(1.0f), float4(1.0f)}, {float4(0.0f), float4(0.0f)}};
-        const float zero = Codes == CODES_TABLE ? 0.0f : float(1 << (HELD - 1));
+        const float zero = Codes == CODES_TABLE ? 0.0f : float(1 << (BITS - 1) % 8);
         const float4 a = widened(scale, layout.scale_dtype);
         const float4 b = layout.affine ? widened(minimum, layout.scale_dtype) : a * -zero;
         Scales result = {{a, a}, {b, b}};
@@ -182,9 +186,10 @@ struct Block {
             if (Codes == CODES_4) {
                 split_bytes(line(quarter), 0x000f000fu << 4 * side, to);
             } else if (Codes == CODES_TABLE) {
+                const uint4 offsets =
+                    (side ? line(quarter) >> 2u : line(quarter) << 2u) & 0x3c3c3c3cu;
                 UNROLL for (int i = 0; i < 16; ++i) {
-                    const uint word = line(quarter)[i % 4];
-                    to[i / 4][i % 4] = table.values[word >> (i / 4 * 8 + 4 * side) & 15u];
+                    to[i / 4][i % 4] = looked_up(table, byte_of(offsets[i % 4], i / 4));
                 }
             } else if (Codes == CODES_5 || Codes == CODES_6) {
                 const uint bit = Codes == CODES_5 ? four : four % 4 * 2;

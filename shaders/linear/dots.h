@@ -30,56 +30,65 @@ struct Dots {
     }
 };
 
-// Adds the steps `step`, `step + stride` and so on. Scales apply to the sums over a block, or over
-// its halves: scale * (sum of codes * x) + minimum * (sum of x).
+// Scales apply to the sums over a block, or over its halves:
+// scale * (sum of codes * x) + minimum * (sum of x).
+template <int Codes, int Most, long Known, int Rows>
+inline void add_block(thread Dots<Known, Rows> &dots, thread const Block<Codes, 4, Most> &block,
+                      WeightLayout layout, thread const Weighted *inputs, int count,
+                      threadgroup const CodeTable &table) {
+    float x[Rows][8], totals[Rows];
+    float4 sums[Rows];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+        inputs[r].widen(dots.x[r], dots.norm, dots.normed, count, dots.squares[r], x[r]);
+        totals[r] = ((x[r][0] + x[r][1]) + (x[r][2] + x[r][3])) +
+                    ((x[r][4] + x[r][5]) + (x[r][6] + x[r][7]));
+        if (has_minimum(Codes))
+            totals[r] += quad_shuffle_xor(totals[r], ushort(1));
+        UNROLL for (int i = 0; i < 8; ++i) x[r][i] *= code_factor(Codes, i);
+        sums[r] = float4(0.0f);
+    }
+
+    const bool halves = layout.subs == 2;
+    const Scales scales = block.scales(layout);
+    UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
+        float4 codes[8];
+        block.decode(quarter, table, codes);
+        UNROLL for (int i = 0; i < 8 * Rows; ++i) {
+            const float value = quad_broadcast(x[i % Rows][i / Rows], ushort(quarter));
+            sums[i % Rows] = fma(codes[i / Rows], float4(value), sums[i % Rows]);
+        }
+        if (quarter != 3 && !(quarter == 1 && halves))
+            continue;
+        UNROLL for (int r = 0; r < Rows; ++r) {
+            dots.sums[r] = fma(scales.scale[quarter / 2], sums[r], dots.sums[r]);
+            sums[r] = float4(0.0f);
+            if (!has_minimum(Codes))
+                continue;
+            const float total = halves ? quad_broadcast(totals[r], ushort(quarter))
+                                       : totals[r] + quad_shuffle_xor(totals[r], ushort(2));
+            dots.sums[r] = fma(scales.minimum[quarter / 2], float4(total), dots.sums[r]);
+        }
+    }
+}
+
+// Adds the steps `step`, `step + stride` and so on. Fetching a step ahead was slower on an H100:
+// its registers cost more SIMD groups than it gained.
 template <int Codes, long Known, int Rows>
 inline void add_dots(thread Dots<Known, Rows> &dots, const device uchar *tile,
                      constant WeightLayout &given, int step, int stride,
                      threadgroup const CodeTable &table, Place at) {
     const WeightLayout layout = known_layout<Codes, Known>(given);
-    const bool halves = layout.subs == 2;
-    const int last_block = (dots.width - 1) >> 5;
     ROLLED for (; step * STEP < dots.width; step += stride) {
-        const int first = step * STEP + 8 * int(at.lane);
-        Block<Codes, 4> block;
-        block.fetch(tile, layout, min(first >> 5, last_block), 4 * int(at.lane & 3u));
+        const uint first = uint(step * STEP) + 8u * at.lane;
+        Block<Codes, 4, held_lines(Known, Rows == 1)> block;
+        block.fetch(tile, layout, min(int(first / BLOCK), last_block(dots.width)),
+                    4 * int(at.lane % 4u));
         Weighted inputs[Rows];
         UNROLL for (int r = 0; r < Rows; ++r) {
-            inputs[r].fetch(dots.x[r], dots.norm, dots.normed, first, dots.width);
+            inputs[r].fetch(dots.x[r], dots.norm, dots.normed, int(first), dots.width);
         }
-
-        float x[Rows][8], totals[Rows];
-        float4 sums[Rows];
-        UNROLL for (int r = 0; r < Rows; ++r) {
-            const int count = is_dense(Codes) ? dots.width - first : 8;
-            inputs[r].widen(dots.x[r], dots.norm, dots.normed, count, dots.squares[r], x[r]);
-            totals[r] = ((x[r][0] + x[r][1]) + (x[r][2] + x[r][3])) +
-                        ((x[r][4] + x[r][5]) + (x[r][6] + x[r][7]));
-            if (has_minimum(Codes))
-                totals[r] += quad_shuffle_xor(totals[r], ushort(1));
-            UNROLL for (int i = 0; i < 8; ++i) x[r][i] *= code_factor(Codes, i);
-            sums[r] = float4(0.0f);
-        }
-
-        const Scales scales = block.scales(layout);
-        UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
-            float4 codes[8];
-            block.decode(quarter, table, codes);
-            UNROLL for (int i = 0; i < 8 * Rows; ++i) {
-                const float value = quad_broadcast(x[i % Rows][i / Rows], ushort(quarter));
-                sums[i % Rows] = fma(codes[i / Rows], float4(value), sums[i % Rows]);
-            }
-            if (quarter != 3 && !(quarter == 1 && halves))
-                continue;
-            UNROLL for (int r = 0; r < Rows; ++r) {
-                dots.sums[r] = fma(scales.scale[quarter / 2], sums[r], dots.sums[r]);
-                sums[r] = float4(0.0f);
-                if (!has_minimum(Codes))
-                    continue;
-                const float total = halves ? quad_broadcast(totals[r], ushort(quarter))
-                                           : totals[r] + quad_shuffle_xor(totals[r], ushort(2));
-                dots.sums[r] = fma(scales.minimum[quarter / 2], float4(total), dots.sums[r]);
-            }
-        }
+        issue_fetches();
+        add_block(dots, block, layout, inputs, is_dense(Codes) ? dots.width - int(first) : 8,
+                  table);
     }
 }

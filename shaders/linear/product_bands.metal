@@ -27,6 +27,9 @@ KERNEL void make_bands(constant BandParams &p, const device uchar *x, const devi
                        const device int *sources, device uint4 *bands,
                        threadgroup BandMemory &memory, Place at) {
     const int row = int(at.group.x), piece = int(at.group.y * at.threads + at.index);
+    const int group = row / BAND / p.bands;
+    if (p.indexed && sources[group * p.bands * BAND] < 0)
+        return; // the group has no expert
     const int source = p.indexed ? sources[row] : row < p.rows ? row : -1;
     const int width = source < 0 ? 0 : p.width;
     const Row from = row_of(x, p.x, p.gathers ? max(source, 0) : row);
@@ -56,7 +59,7 @@ KERNEL void make_bands(constant BandParams &p, const device uchar *x, const devi
         pairs[i] = rounded_pair(bf16(), values[2 * i] * factor, values[2 * i + 1] * factor);
     }
     const int step = piece / 32, band = (4 * step + piece % 4) * p.bands + row / BAND % p.bands;
-    bands += bands_start(row / BAND / p.bands, p.bands, p.width);
+    bands += bands_start(group, p.bands, p.width);
     if (step * STEP < p.width)
         bands[band * BAND_CELLS + band_cell(piece / 4 % 8, row % BAND)] = pairs;
 }
@@ -69,45 +72,49 @@ struct Patch {
     float4 sums[Span][Bands];
 };
 
-template <int Codes>
-inline Cells::Left left_factor(thread const Block<Codes, 2> *blocks, thread const Scales *scales,
-                               int quarter, threadgroup const CodeTable &table) {
+template <int Codes, int Most>
+inline Cells::Left left_factor(thread const Block<Codes, 2, Most> *blocks,
+                               thread const Scales *scales, int quarter,
+                               threadgroup const CodeTable &table) {
     float4 weights[2][8];
     UNROLL for (int cell = 0; cell < 2; ++cell) {
         blocks[cell].decode(quarter, table, weights[cell]);
-        UNROLL for (int i = 0; i < 8 && !is_dense(Codes); ++i) {
+        UNROLL for (int i = 0; i < 8; ++i) {
             const float4 scale = scales[cell].scale[quarter / 2] * code_factor(Codes, i);
-            weights[cell][i] = fma(weights[cell][i], scale, scales[cell].minimum[quarter / 2]);
+            if (!is_dense(Codes))
+                weights[cell][i] = fma(weights[cell][i], scale, scales[cell].minimum[quarter / 2]);
         }
     }
     return Cells::left(weights[0], weights[1]);
 }
 
+// Adds the steps `step`, `step + stride` and so on.
 template <int Codes, long Known, int Span, int Bands>
 inline void add_steps(thread Patch<Known, Span, Bands> &patch, Cells cells,
                       constant WeightLayout &given, int width, int step, int stride,
                       threadgroup const CodeTable &table) {
     const WeightLayout layout = known_layout<Codes, Known>(given);
-    const int last_block = (width - 1) >> 5;
     ROLLED for (; step * STEP < width; step += stride) {
-        Block<Codes, 2> blocks[Span][2];
-        Scales scales[Span][2];
+        Block<Codes, 2, held_lines(Known, Bands <= 2)> blocks[Span][2];
         const device uint4 *right[2];
         UNROLL for (int cell = 0; cell < 2; ++cell) {
-            const int block = min(step * (STEP / BLOCK) + cells.column(cell), last_block);
+            const int block = min(step * (STEP / BLOCK) + cells.column(cell), last_block(width));
             UNROLL for (int t = 0; t < Span; ++t) {
                 blocks[t][cell].fetch(patch.tiles[t], layout, block, 2 * cells.row(cell));
             }
             right[cell] = patch.bands + step * (4 * Bands * BAND_CELLS) +
                           band_cell(cells.right_row(cell), cells.right_column(cell));
         }
+        issue_fetches();
+
+        Scales scales[Span][2];
         UNROLL for (int i = 0; i < 2 * Span; ++i) {
             scales[i / 2][i % 2] = blocks[i / 2][i % 2].scales(layout);
         }
         UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
             Cells::Left left[Span];
             UNROLL for (int t = 0; t < Span; ++t) {
-                left[t] = left_factor<Codes>(blocks[t], scales[t], quarter, table);
+                left[t] = left_factor(blocks[t], scales[t], quarter, table);
             }
             UNROLL for (int band = 0; band < Bands; ++band) {
                 const int index = (quarter * Bands + band) * BAND_CELLS;
@@ -163,6 +170,6 @@ KERNEL void product_bands(constant ProductParams &p, const device uint4 *bands,
             UNROLL for (int i = 1; i < Bands; ++i) patch.sums[t][i - 1] = patch.sums[t][i];
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
-        results.store(p, y, memory, team, at);
+        results.finish(p, y, memory, team, at);
     }
 }

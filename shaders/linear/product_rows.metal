@@ -38,5 +38,5 @@ KERNEL void product_rows(constant ProductParams &p, const device uchar *x, const
             memory.squares[at.simd * Rows + r] = squares;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    results.store(p, y, memory, team, at);
+    results.finish(p, y, memory, team, at);
 }

@@ -4,7 +4,7 @@
 #include "activations.h"
 #include "common/gates.h"
 
-#define MOST_SIMDS 16
+#define MOST_SIMDS 8
 
 // Each SIMD group leaves `Count` sums at a time.
 template <int Count>
@@ -50,7 +50,7 @@ struct Results {
     int own_row, row_stride, end_row; // from the first; there are none if the column is padding
     uint bias_bits, residual_bits[SHARE];
 
-    // Call it before the barrier: it starts the loads that `store` needs.
+    // Call it before the barrier: it starts the loads that `finish` needs.
     void fetch(constant ProductParams &p, const device uchar *bias, const device uchar *residual,
                Team team, int first, Place at) thread {
         const int own_column = int(at.lane % Columns);
@@ -61,16 +61,26 @@ struct Results {
         end_row = own_column < team.columns ? min(p.rows - first, Rows) : 0;
         bias_bits = 0u;
         UNROLL for (int i = 0; i < SHARE; ++i) residual_bits[i] = 0u;
-        if (own_row >= end_row)
+        if (!has(0))
             return;
         if (p.bias.present)
             bias_bits = load_bits(bias, p.bias.dtype, along(p.bias, 0, column), true);
         if (!p.residual.present)
             return;
-        UNROLL for (int i = 0; i < SHARE; ++i) {
-            const int row = own_row + i * row_stride;
-            const long index = along(p.residual, 0, first + row) + along(p.residual, 1, column);
-            residual_bits[i] = load_bits(residual, p.residual.dtype, index, row < end_row);
+        long index = along(p.residual, 0, first + own_row) + along(p.residual, 1, column);
+        const long step = along(p.residual, 0, row_stride);
+        UNROLL for (int i = 0; i < SHARE; ++i, index += step) {
+            residual_bits[i] = load_bits(residual, p.residual.dtype, index, has(i));
+        }
+    }
+
+    bool has(int i) const thread { return own_row + i * row_stride < end_row; }
+
+    template <typename T>
+    void write(device T *to, long step, thread const float *values) const thread {
+        UNROLL for (int i = 0; i < SHARE; ++i, to += step) {
+            if (has(i))
+                store(to, values[i]);
         }
     }
 
@@ -87,9 +97,9 @@ struct Results {
         }
     }
 
-    void store(constant ProductParams &p, device uchar *y, threadgroup TeamMemory<COUNT> &memory,
-               Team team, Place at) const thread {
-        if (own_row >= end_row)
+    void finish(constant ProductParams &p, device uchar *y, threadgroup TeamMemory<COUNT> &memory,
+                Team team, Place at) const thread {
+        if (!has(0))
             return;
         const int leader = int(at.simd) - team.member, splits = 1 << p.split_shift;
         const threadgroup float *sums =
@@ -116,9 +126,12 @@ struct Results {
             }
         }
         const long start = along(p.y, 0, first_row + own_row) + along(p.y, 1, column);
-        UNROLL for (int i = 0; i < SHARE; ++i) {
-            if (own_row + i * row_stride < end_row)
-                store_any(y, p.y.dtype, start + along(p.y, 0, i * row_stride), values[i]);
-        }
+        const long step = along(p.y, 0, row_stride);
+        if (p.y.dtype == FLOAT32)
+            write((device float *)y + start, step, values);
+        else if (p.y.dtype == FLOAT16)
+            write((device half *)y + start, step, values);
+        else
+            write((device bf16 *)y + start, step, values);
     }
 };

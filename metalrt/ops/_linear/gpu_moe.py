@@ -56,7 +56,7 @@ def _route(
 def _sort(p: Planner, chosen: Layout, experts: int) -> tuple[Experts, Layout]:
     """Groups of rows that have one expert each, and the row that each pair has among them."""
     pairs = chosen.size
-    step = 64 if pairs >= 48 * experts else 16
+    step = 8 if pairs <= 4 * experts else 16 if pairs < 48 * experts else 64
     groups = (pairs + min(pairs, experts) * (step - 1)) // step
     ids, sources = p.scratch((groups,), "int32"), p.scratch((groups * step,), "int32")
     slots = p.scratch((pairs,), "int32")

@@ -7,7 +7,7 @@ from metalrt._dtypes import CODES
 from metalrt._plan.layout import Layout, ceil_div
 from metalrt._plan.planner import Planner
 from metalrt.ops._linear import gpu_schedule, kernels
-from metalrt.ops._linear.gpu_schedule import Schedule
+from metalrt.ops._linear.gpu_schedule import Schedule, suits_bands
 from metalrt.ops._linear.layout import Packed, Part
 
 _BAND_THREADS = 256
@@ -113,12 +113,11 @@ def add_product(
     """
     rows, width, gated = y.shape[0], weight.packing.width, up is not None
     parts, ups = weight.packing.parts, up.packing.parts if up else ()
-    weights = weight.packing.rows * width << gated
-    suits = not exact and gpu_schedule.suits_bands(p.target, (*parts, *ups))
-    step = experts.rows if experts else gpu_schedule.group_rows(p.target, rows, weights, suits)
+    tiles = sum(part.tiles for part in (*parts, *ups))
+    suits = not exact and suits_bands(p.target, (*parts, *ups))
+    step = experts.rows if experts else gpu_schedule.group_rows(p.target, rows, tiles, width, suits)
     row_groups = ceil_div(rows, step)
-    tiles = row_groups * sum(part.tiles for part in parts)
-    plan = gpu_schedule.schedule(p.target, step, tiles, width, gated)
+    plan = gpu_schedule.schedule(p.target, step, row_groups * tiles, width, gated)
     bands = _bands(p, source, rows, plan, experts) if plan.bands else None
     common = kernels.ProductParams(
         rows=rows,
@@ -140,7 +139,9 @@ def add_product(
         structs += [kernels.WeightPart()] * (kernels.MAX_PARTS - len(structs))
         params = common._replace(units=units, part_count=len(some), parts=tuple(structs))
         groups = row_groups, ceil_div(32 * units * plan.splits << gated, plan.threads)
-        codes, known = formats((*some, *ups), weights, params.x, params.norm)
+        codes, known = formats(
+            (*some, *ups), tiles * kernels.TILE_ROWS * width, params.x, params.norm
+        )
         if bands:
             kernels.product_bands(
                 p,

@@ -10,6 +10,9 @@ from metalrt.ops._linear.layout import Part
 
 # Weights times groups of rows, for each core, that take as long as one more dispatch.
 _DISPATCH_WORK = 40_000
+# By a threadgroup's rows, about how many SIMD groups a core holds at once, as measured on an H100.
+# K is split until they are all in use. Any more would have to wait for a second wave.
+_RESIDENT = {1: 28, 2: 16, 4: 12, 8: 24, 16: 16, 32: 16, 64: 12}
 
 
 class Schedule(NamedTuple):
@@ -28,23 +31,26 @@ def suits_bands(target: Target, parts: Sequence[Part]) -> bool:
     return target.has_matrix and any(part.layout.codes != kernels.CODES_F32 for part in parts)
 
 
-def group_rows(target: Target, rows: int, weights: int, bands: bool) -> int:
+def group_rows(target: Target, rows: int, tiles: int, width: int, bands: bool) -> int:
     """The rows of x for which each weight is decoded once."""
-    if rows == 1:
-        return 1
-    few = 4 if target.registers > 128 else 2
-    small = rows <= 16 and weights * ceil_div(rows, few) <= _DISPATCH_WORK * target.cores
-    if small or rows == 2 or not bands:
+    few = min(rows, 4 if target.registers > 128 and rows > 2 else 2)
+    work = tiles * kernels.TILE_ROWS * width * ceil_div(rows, few)
+    small = rows <= 16 and work <= _DISPATCH_WORK * target.cores
+    # Apple's matrix units are no faster than its other arithmetic, and a band would be mostly empty.
+    if small or not bands or rows <= (1 if target.tensor_cores else 2):
         return few
-    return 8 if rows <= 8 else 16 if rows <= 32 else 64
+    step = 8 if rows <= 8 else 16
+    while step < min(rows, 64) and tiles * ceil_div(rows, 2 * step) >= 2 * target.cores:
+        step *= 2
+    return step
 
 
 def schedule(target: Target, rows: int, tiles: int, width: int, gated: bool) -> Schedule:
-    """For threadgroups of `rows` rows, and so many `tiles` over all of them."""
-    span = 2 if rows == 64 and target.tensor_cores else 1
-    wanted = target.cores * (8 if rows == 64 else 32)  # SIMD groups that keep the GPU busy
-    most = min(ceil_div(width, kernels.STEP), (8 if rows == 64 or rows == 4 else 16) >> gated)
+    """For threadgroups of `rows` rows, with so many `tiles` over all of them."""
+    resident = _RESIDENT[rows] * target.cores
+    span = 2 if rows == 64 and target.tensor_cores and tiles >= resident else 1
+    most = min(ceil_div(width, kernels.STEP), (4 if rows == 64 else 8) >> gated)
     splits = 1
-    while splits < most and (tiles << gated) * splits < wanted * span:
+    while splits < most and 2 * splits * tiles <= resident * span**2:
         splits *= 2
-    return Schedule(rows, span, splits, 32 * max(8, splits << gated))
+    return Schedule(rows, span, splits, 32 * max(4, splits << gated))

@@ -7,6 +7,9 @@ import pytest
 
 from metalrt import ops, reference
 from metalrt._plan.plan import Target
+from metalrt._shading.cuda.nvrtc import compile_program
+from metalrt._shading.cuda.source import cuda_source
+from metalrt._shading.kernels import metal_source
 from metalrt.ops._linear import gpu_products, gpu_schedule
 from metalrt.ops._linear.gpu_schedule import Schedule
 from metalrt.ops._linear.layout import arrange
@@ -29,11 +32,11 @@ def force(monkeypatch, schedule):
 @pytest.mark.parametrize(
     "schedule",
     [
-        Schedule(1, 1, 1, 256),
-        Schedule(1, 1, 8, 512),
-        Schedule(4, 1, 2, 256),
-        Schedule(8, 1, 2, 256),
-        Schedule(64, 2, 2, 256),
+        Schedule(1, 1, 1, 128),
+        Schedule(1, 1, 4, 256),
+        Schedule(4, 1, 2, 128),
+        Schedule(16, 1, 2, 128),
+        Schedule(64, 2, 2, 128),
     ],
     ids=str,
 )
@@ -105,6 +108,14 @@ def test_experts_take_five_dispatches_and_prefill_sorts_them(target):
     options = {"k": 8, "shared": (*feed_forward(), packed(2048, dtype="float32"))}
     assert len(kernel_names(target, ops.moe, 1, *weights, **options)) == 5
     assert "moe_sort" in kernel_names(target, ops.moe, 512, *weights, **options)
+
+
+@pytest.mark.parametrize("rows", [1, 8, 512])
+def test_a_real_layer_compiles_for_tensor_cores_without_spills(rows):
+    gate = planned(("Q4_K", (9216, 2560)))
+    plan = plan_of(TARGETS[1], ops.swiglu, packed(rows, 2560, dtype="float32"), gate, gate)
+    source = cuda_source(metal_source(plan.dispatches[-1].kernel))
+    assert " 0 bytes spill stores" in compile_program(source, "sm_90", "--ptxas-options=-v").log
 
 
 def test_subnormal_scales(gpu, rng):
