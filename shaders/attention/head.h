@@ -1,191 +1,214 @@
 // One head of q, k or v, spread over a SIMD group: its norm, its rotation, and its store.
 //
-// A lane holds four pairs of elements. They are the pairs that RoPE turns, so it needs no shuffles.
+// A decode step's time is that of its longest chain of instructions, so the usual layouts move four
+// elements at a time, and rolled loops serve the rest.
 #pragma once
 
 #include "common/tile.h"
 #include "visible.h"
 
-#define PAIRS (MAX_HEAD_DIM / 64)
-#define LOG2_E 1.44269504f
+#define HALF_HEAD (MAX_HEAD_DIM / 2)
 #define LARGEST_HALF 65504.0f
 
+// A lane's share: the elements of pairs 4 * lane to 4 * lane + 3, which RoPE turns without
+// shuffles.
 struct Head {
-    float2 pair[PAIRS];
+    float4 low, high;
 };
 
-// A Head as it was stored. A thread stalls at the first use of a load, so kernels fetch all that
-// they need before they decode any of it.
-struct HeadBits {
-    uint2 pair[PAIRS];
-};
-
-// The elements of this lane's pair j. Past the `turned` pairs, partners are adjacent.
-inline int2 pair_at(constant AttentionParams &p, int turned, int j, Place at) {
-    const int pair = 32 * j + int(at.lane);
-    const bool apart = pair < turned && !p.interleaved;
-    return apart ? int2(pair, pair + turned) : int2(2 * pair, 2 * pair + 1);
+// The elements of a pair. The first `apart` pairs are that far apart, and the others share out what
+// is left of MAX_HEAD_DIM.
+inline int2 elements_of(int pair, int apart) {
+    return pair < apart ? int2(pair, pair + apart) : int2(pair + apart, pair + HALF_HEAD);
 }
 
-template <typename Bits>
-inline HeadBits fetch_pairs(constant AttentionParams &p, const device Bits *from, int count,
-                            int turned, Place at) {
-    HeadBits bits;
-    UNROLL for (int j = 0; j < PAIRS; ++j) {
-        const int2 i = pair_at(p, turned, j, at);
-        bits.pair[j] =
-            uint2(i.x < count ? uint(from[i.x]) : 0u, i.y < count ? uint(from[i.y]) : 0u);
+// Element n of a lane's eight.
+inline int element_of(int n, int apart, Place at) {
+    const int2 both = elements_of(4 * int(at.lane) + n % 4, apart);
+    return n < 4 ? both.x : both.y;
+}
+
+// Moves a lane's elements down by one, so that a rolled loop can visit them all.
+inline Head shifted(Head x, float last) {
+    const Head moved = {float4(x.low.y, x.low.z, x.low.w, x.high.x),
+                        float4(x.high.y, x.high.z, x.high.w, last)};
+    return moved;
+}
+
+template <typename T>
+inline Head load_quads(const device T *from, int2 first, int count) {
+    const Head x = {first.x < count ? load4(from + first.x) : float4(0.0f),
+                    first.y < count ? load4(from + first.y) : float4(0.0f)};
+    return x;
+}
+
+// The head from element `first` on, with zeros past its end.
+inline Head load_head(constant AttentionParams &p, const device uchar *base,
+                      constant Operand &array, long first, int apart, Place at) {
+    const int2 quads = elements_of(4 * int(at.lane), apart);
+    if (array.aligned && p.whole_quads) {
+        if (array.dtype == FLOAT32)
+            return load_quads((const device float *)base + first, quads, p.dim);
+        if (array.dtype == FLOAT16)
+            return load_quads((const device half *)base + first, quads, p.dim);
+        return load_quads((const device bf16 *)base + first, quads, p.dim);
     }
-    return bits;
-}
-
-// The head from element `first` on. It is zero past `dim`, and if the array is absent.
-inline HeadBits fetch_head(constant AttentionParams &p, const device uchar *base,
-                           constant Operand &array, long first, int turned, Place at) {
-    const int count = array.present ? p.dim : 0;
-    if (array.dtype == FLOAT32)
-        return fetch_pairs(p, (const device uint *)base + first, count, turned, at);
-    return fetch_pairs(p, (const device ushort *)base + first, count, turned, at);
-}
-
-inline Head decoded(HeadBits bits, int dtype) {
-    Head head;
-    UNROLL for (int j = 0; j < PAIRS; ++j) head.pair[j] = as_type<float2>(bits.pair[j]);
-    if (dtype != FLOAT32) {
-        UNROLL for (int j = 0; j < PAIRS; ++j) {
-            const uint2 x = bits.pair[j];
-            head.pair[j] = dtype == FLOAT16 ? float2(as_type<half2>(x.x | (x.y << 16)))
-                                            : float2(to_float(bf16(x.x)), to_float(bf16(x.y)));
-        }
-    }
-    return head;
-}
-
-// This lane's part of a dot product.
-inline float dot_part(Head a, Head b) {
-    float sum = 0.0f;
-    UNROLL for (int j = 0; j < PAIRS; ++j) {
-        sum = fma(a.pair[j].y, b.pair[j].y, fma(a.pair[j].x, b.pair[j].x, sum));
-    }
-    return sum;
-}
-
-// The cosine and sine of position * frequency. Rounding that product would lose 0.008 radians at
-// position 200,000, so whole turns are taken from the exact one, with 2 pi in two parts.
-inline float2 rotation(float position, float frequency) {
-    const float high = position * frequency, low = fma(position, frequency, -high);
-    const float turns = rint(high * 0.159154943f);
-    const float angle = fma(turns, 1.74845553e-7f, fma(turns, -6.28318548f, high) + low);
-    return float2(cospi(angle * 0.318309886f), sinpi(angle * 0.318309886f));
-}
-
-// What a lane needs to norm and turn the heads of q, or those of k.
-struct Rope {
-    HeadBits gains;
-    float frequency[PAIRS];
-};
-
-inline Rope fetch_rope(constant AttentionParams &p, const device float *frequencies,
-                       const device uchar *gains, constant Operand &norm, Place at) {
-    Rope rope;
-    rope.gains = fetch_head(p, gains, norm, 0, p.turned, at);
-    UNROLL for (int j = 0; j < PAIRS; ++j) {
-        const int pair = 32 * j + int(at.lane);
-        rope.frequency[j] = pair < p.turned ? frequencies[pair] : 0.0f;
-    }
-    return rope;
-}
-
-inline Head roped(constant AttentionParams &p, Head x, Rope rope, constant Operand &norm,
-                  int position, Place at) {
-    if (norm.present) {
-        const float factor = rsqrt(simd_sum(dot_part(x, x)) / float(p.dim) + p.eps);
-        const Head gains = decoded(rope.gains, norm.dtype);
-        UNROLL for (int j = 0; j < PAIRS; ++j) {
-            const int2 i = pair_at(p, p.turned, j, at);
-            // With eps = 0 the factor may be infinite, which must not spoil the zeros past `dim`.
-            const float2 factors = float2(i.x < p.dim ? factor : 0.0f, i.y < p.dim ? factor : 0.0f);
-            x.pair[j] = x.pair[j] * factors * gains.pair[j];
-        }
-    }
-    UNROLL for (int j = 0; j < PAIRS; ++j) {
-        if (32 * j + int(at.lane) < p.turned) {
-            const float2 by = rotation(float(position), rope.frequency[j]) * p.rope_scale;
-            const float2 old = x.pair[j];
-            x.pair[j] = float2(fma(old.x, by.x, -old.y * by.y), fma(old.y, by.x, old.x * by.y));
-        }
+    Head x = {float4(0.0f), float4(0.0f)};
+    ROLLED for (int n = 0; n < 8 && array.present; ++n) {
+        const int element = element_of(n, apart, at);
+        x = shifted(x, element < p.dim ? load_any(base, array.dtype, first + element) : 0.0f);
     }
     return x;
 }
 
-// float16 saturates, since one infinite key or value would spoil the rest of its sequence.
-inline float saturated(float x) {
-    return fabs(x) > LARGEST_HALF ? copysign(LARGEST_HALF, x) : x;
-}
-
-// The bits of two elements of a 16-bit cache.
-inline uint narrowed(float2 x, int dtype) {
-    return dtype == FLOAT16 ? rounded_pair(half(0.0f), saturated(x.x), saturated(x.y))
-                            : rounded_pair(bf16(0), x.x, x.y);
-}
-
-// A head as a cache holds it.
-inline HeadBits encoded(Head x, int dtype) {
-    HeadBits bits;
-    UNROLL for (int j = 0; j < PAIRS; ++j) bits.pair[j] = as_type<uint2>(x.pair[j]);
-    if (dtype != FLOAT32) {
-        UNROLL for (int j = 0; j < PAIRS; ++j) {
-            const uint both = narrowed(x.pair[j], dtype);
-            bits.pair[j] = uint2(both & 0xffffu, both >> 16);
-        }
-    }
-    return bits;
-}
-
-// One token's key, in RoPE's pairs, and its value, in adjacent pairs.
-struct Entry {
-    Cell cell;
-    HeadBits key, value;
-};
-
-// What the caches are to hold for the chunk's token i.
-inline Entry entry_at(constant AttentionParams &p, const device uchar *k, const device uchar *v,
-                      const device int *page_table, Rope rope, Chunk chunk, int i, int kv_head,
-                      Place at) {
-    const int row = chunk.tokens.row, token = chunk.tokens.start + i;
-    const HeadBits key = fetch_head(p, k, p.k, head_at(p.k, row, token, kv_head), p.turned, at);
-    const HeadBits value = fetch_head(p, v, p.v, head_at(p.v, row, token, kv_head), 0, at);
-    Entry entry;
-    entry.cell = cell_at(p, page_table, chunk, chunk.start + i, p.capacity);
-    entry.key = encoded(roped(p, decoded(key, p.k.dtype), rope, p.k_norm, chunk.start + i, at),
-                        p.key_cache.dtype);
-    entry.value = encoded(decoded(value, p.v.dtype), p.value_cache.dtype);
-    return entry;
-}
-
-template <typename Bits>
-inline void store_pairs(constant AttentionParams &p, device Bits *to, long step, HeadBits bits,
-                        int turned, Place at) {
-    UNROLL for (int j = 0; j < PAIRS; ++j) {
-        const int2 i = pair_at(p, turned, j, at);
-        if (i.x < p.dim)
-            to[i.x * step] = Bits(bits.pair[j].x);
-        if (i.y < p.dim)
-            to[i.y * step] = Bits(bits.pair[j].y);
-    }
+template <typename T>
+inline void store_quads(device T *to, int2 first, int count, Head x) {
+    if (first.x < count)
+        store4(to + first.x, x.low);
+    if (first.y < count)
+        store4(to + first.y, x.high);
 }
 
 inline void store_head(constant AttentionParams &p, device uchar *base, constant Operand &cache,
-                       Cell cell, int kv_head, HeadBits bits, int turned, Place at) {
-    const long first = head_at(cache, cell.page, cell.row, kv_head);
-    if (cell.page >= 0 && cache.dtype == FLOAT32)
-        store_pairs(p, (device uint *)base + first, cache.stride[3], bits, turned, at);
-    else if (cell.page >= 0)
-        store_pairs(p, (device ushort *)base + first, cache.stride[3], bits, turned, at);
+                       long first, int apart, Head x, Place at) {
+    const int2 quads = elements_of(4 * int(at.lane), apart);
+    if (!cache.aligned || !p.whole_quads) {
+        ROLLED for (int n = 0; n < 8; ++n, x = shifted(x, 0.0f)) {
+            const int element = element_of(n, apart, at);
+            if (element < p.dim)
+                store_any(base, cache.dtype, first + element * cache.stride[3], x.low.x);
+        }
+    } else if (cache.dtype == FLOAT32) {
+        store_quads((device float *)base + first, quads, p.dim, x);
+    } else if (cache.dtype == FLOAT16) {
+        store_quads((device half *)base + first, quads, p.dim, x);
+    } else {
+        store_quads((device bf16 *)base + first, quads, p.dim, x);
+    }
+}
+
+// float16 saturates, since one infinite key or value would spoil the rest of its sequence.
+inline float4 rounded(float4 x, int dtype) {
+    UNROLL for (int i = 0; i < 4 && dtype == FLOAT16; ++i) {
+        x[i] = float(half(fabs(x[i]) > LARGEST_HALF ? copysign(LARGEST_HALF, x[i]) : x[i]));
+    }
+    UNROLL for (int i = 0; i < 4 && dtype == BFLOAT16; ++i) {
+        x[i] = as_type<float>(rounded_pair(bf16(0), 0.0f, x[i]));
+    }
+    return x;
+}
+
+// A head as a cache holds it.
+inline Head rounded(Head x, int dtype) {
+    const Head kept = {rounded(x.low, dtype), rounded(x.high, dtype)};
+    return kept;
+}
+
+inline float head_dot(Head a, Head b) {
+    const float4 parts = fma(a.low, b.low, a.high * b.high);
+    return simd_sum((parts.x + parts.y) + (parts.z + parts.w));
+}
+
+// The pairs that a lane turns. Interleaved ones lie within the quads of a head with none apart.
+inline int4 turned_pairs(constant AttentionParams &p, Place at) {
+    const int lane = int(at.lane);
+    return p.interleaved ? 2 * lane + int4(0, 1, HALF_HEAD / 2, HALF_HEAD / 2 + 1)
+                         : 4 * lane + int4(0, 1, 2, 3);
+}
+
+inline float4 load_frequencies(constant AttentionParams &p, const device float *frequencies,
+                               Place at) {
+    const int4 pairs = turned_pairs(p, at);
+    float4 own;
+    UNROLL for (int i = 0; i < 4; ++i) own[i] = pairs[i] < p.turned ? frequencies[pairs[i]] : 0.0f;
+    return own;
+}
+
+struct Rotation {
+    float4 cosine, sine;
+};
+
+// Rounding position * frequency would lose 0.008 radians at position 200,000, and Metal's sin and
+// cos promise little out there. So whole turns are taken from the exact product, with 2 pi in two
+// parts, and half of what is left goes through Taylor's series.
+inline Rotation rotation_at(constant AttentionParams &p, float4 frequencies, int position) {
+    const float4 steps = float4(0.5f * float(position));
+    const float4 high = steps * frequencies, low = fma(steps, frequencies, -high);
+    const float4 turns = rint(high * 0.318309886f);
+    const float4 rough = fma(turns, float4(-3.14159274f), high) + low;
+    const float4 x = clamp(fma(turns, float4(8.74227766e-8f), rough), float4(-3.0f), float4(3.0f));
+    float4 s = float4(-1.0f / 39916800.0f), c = float4(1.0f / 479001600.0f);
+    float term = 1.0f / 3628800.0f;
+    UNROLL for (int power = 10; power > 0; power -= 2) {
+        const float sign = power % 4 == 0 ? 1.0f : -1.0f;
+        c = fma(c, x * x, float4(sign * term));
+        s = fma(s, x * x, float4(-sign * term * float(power)));
+        term *= float(power * (power - 1));
+    }
+    c = fma(c, x * x, float4(1.0f));
+    s *= x;
+    const Rotation by = {(c - s) * (c + s) * p.rope_scale, s * c * (2.0f * p.rope_scale)};
+    return by;
+}
+
+inline Head turned(constant AttentionParams &p, Head x, Rotation by, Place at) {
+    const int4 pairs = turned_pairs(p, at);
+    float4 a = p.interleaved ? float4(x.low.x, x.low.z, x.high.x, x.high.z) : x.low;
+    float4 b = p.interleaved ? float4(x.low.y, x.low.w, x.high.y, x.high.w) : x.high;
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const float first = a[i], second = b[i];
+        if (pairs[i] < p.turned) {
+            a[i] = fma(first, by.cosine[i], -second * by.sine[i]);
+            b[i] = fma(second, by.cosine[i], first * by.sine[i]);
+        }
+    }
+    x.low = p.interleaved ? float4(a.x, b.x, a.y, b.y) : a;
+    x.high = p.interleaved ? float4(a.z, b.z, a.w, b.w) : b;
+    return x;
+}
+
+// The norm, if there is one, and then the rotation. The result is multiplied by `scale`.
+inline Head roped(constant AttentionParams &p, Head x, constant Operand &norm, Head gains,
+                  Rotation by, float scale, Place at) {
+    if (norm.present) {
+        scale *= rsqrt(fma(head_dot(x, x), p.inverse_dim, p.eps));
+        x.low *= gains.low;
+        x.high *= gains.high;
+    }
+    x.low *= scale;
+    x.high *= scale;
+    return turned(p, x, by, at);
+}
+
+// One token's key and value as the caches are to hold them. The value has no pairs apart.
+struct Entry {
+    Cell cell;
+    Head key, value;
+};
+
+// That of the chunk's token i.
+inline Entry entry_at(constant AttentionParams &p, const device uchar *k, const device uchar *v,
+                      const device uchar *k_norm, const device int *page_table, float4 frequencies,
+                      Chunk chunk, int i, int kv_head, Place at) {
+    const int row = chunk.tokens.row, token = chunk.tokens.start + i;
+    const Head gains = load_head(p, k_norm, p.k_norm, 0, p.apart, at);
+    const Head key = load_head(p, k, p.k, head_at(p.k, row, token, kv_head), p.apart, at);
+    const Head value = load_head(p, v, p.v, head_at(p.v, row, token, kv_head), 0, at);
+    const Cell cell = cell_at(p, page_table, chunk, chunk.start + i, p.capacity);
+    const Rotation by = rotation_at(p, frequencies, chunk.start + i);
+    const Entry entry = {cell,
+                         rounded(roped(p, key, p.k_norm, gains, by, 1.0f, at), p.key_cache.dtype),
+                         rounded(value, p.value_cache.dtype)};
+    return entry;
 }
 
 inline void store_entry(constant AttentionParams &p, device uchar *key_cache,
                         device uchar *value_cache, Entry entry, int kv_head, Place at) {
-    store_head(p, key_cache, p.key_cache, entry.cell, kv_head, entry.key, p.turned, at);
-    store_head(p, value_cache, p.value_cache, entry.cell, kv_head, entry.value, 0, at);
+    const int page = entry.cell.page, row = entry.cell.row;
+    if (page < 0)
+        return;
+    store_head(p, key_cache, p.key_cache, head_at(p.key_cache, page, row, kv_head), p.apart,
+               entry.key, at);
+    store_head(p, value_cache, p.value_cache, head_at(p.value_cache, page, row, kv_head), 0,
+               entry.value, at);
 }

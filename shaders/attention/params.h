@@ -5,9 +5,10 @@
 
 enum AttentionLimits {
     MAX_HEAD_DIM = 256,
+    MAX_HEADS = 8192,
     MAX_START = 1073741823, // so that no position overflows
     STEP_TOKENS = 16,       // the longest decode step, or window of drafts
-    VECTOR_ROWS = 4,        // the queries of a threadgroup of attention_vector
+    VECTOR_ROWS = 4,        // the queries of a threadgroup of attention_vector, and its SIMD groups
     STAGE_KEYS = 32,        // the keys that attention_tiles takes at a time
 };
 
@@ -24,18 +25,22 @@ struct AttentionParams {
     int32_t heads, kv_heads, group, dim; // heads = kv_heads * group
     int32_t pitch;                       // of a head in working memory; a multiple of 64
     int32_t pool, page_size, capacity;
+    int32_t page_shift; // -1 unless page_size is a power of 2
     int32_t causal, window;
     int32_t turned, interleaved; // how many pairs RoPE turns, and whether a pair is adjacent
     float scale, rope_scale, eps;
 
-    // For a GPU, which attends in passes over `span` tokens, and shares the keys among `splits`
-    // threadgroups, in multiples of `split_step`. Each leaves a partial result:
+    // For a GPU, which attends in passes over `span` tokens, with `row_groups` by `splits`
+    // threadgroups for each KV head (splits.h). Each leaves a partial result:
     //   sums [B, kv_heads, span * group, splits, pitch], the values weighted by 2^(score - top);
     //   stats, with a last axis of 2: top, and the total of the weights.
-    int32_t first_token, span, splits, split_step;
-    // The splits cover only the keys of earlier calls. attention_finish adds and stores the rest.
+    int32_t first_token, span, row_groups, splits, split_shift;
+    // The splits cover only the keys of earlier calls. attention_finish adds and stores the rest,
+    // with the queries that the first split leaves in [B, kv_heads, span * group, MAX_HEAD_DIM].
     int32_t stepping;
-    int32_t narrow_queries; // the splits round q as the cache does k, so the rest must too
     // The strides of both caches in units of 16 bytes, where they have such.
     int32_t page_units, row_units, head_units;
+    int32_t apart, whole_quads; // turned unless interleaved; whether 4 divides that and dim
+    uint32_t group_inverse, kv_heads_inverse;
+    float inverse_dim;
 };

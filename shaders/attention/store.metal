@@ -11,10 +11,11 @@ KERNEL void attention_store(constant AttentionParams &p, const device uchar *k,
     const int sequence = int(at.group.x / uint(p.batch.max_tokens));
     const int i = int(at.group.x) - sequence * p.batch.max_tokens;
     const int kv_head = int(at.group.y * (at.threads / 32u) + at.simd);
-    const Rope rope = fetch_rope(p, frequencies, k_norm, p.k_norm, at);
+    const float4 own_frequencies = load_frequencies(p, frequencies, at);
     const Chunk chunk = chunk_at(p, start_pos, offsets, lengths, slots, sequence, int(at.lane));
     if (i < chunk.tokens.length && kv_head < p.kv_heads) {
-        const Entry entry = entry_at(p, k, v, page_table, rope, chunk, i, kv_head, at);
+        const Entry entry =
+            entry_at(p, k, v, k_norm, page_table, own_frequencies, chunk, i, kv_head, at);
         store_entry(p, key_cache, value_cache, entry, kv_head, at);
     }
 }

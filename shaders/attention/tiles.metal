@@ -21,25 +21,31 @@ struct TilesMemory {
     TileProbe probe;
 };
 
-// Puts the queries in the stage, as T.
+// Puts the queries in the stage, as T. The rest of the stage may hold anything, since each row of a
+// product depends only on that row of its left factor.
 template <typename T, int Steps, int Width>
-inline void stage_queries(constant AttentionParams &p, const device uchar *q, Rope rope, Work work,
-                          threadgroup TilesMemory<Steps, Width> &memory, Place at) {
+inline void stage_queries(constant AttentionParams &p, const device uchar *q,
+                          const device uchar *q_norm, float4 frequencies, Work work,
+                          device float *queries, threadgroup TilesMemory<Steps, Width> &memory,
+                          Place at) {
     constexpr int dim = TILE * Steps * Width;
-    HeadBits next = fetch_query(p, q, work, int(at.simd), at);
-    ROLLED for (int row = int(at.simd); row < 4 / Width * TILE; row += 4) {
-        Head query = decoded(next, p.q.dtype);
-        if (row < work.rows) {
-            const HeadBits bits = next;
-            next = fetch_query(p, q, work, row + 4, at);
-            query = query_of(p, bits, rope, work.chunk, token_of(p, work, row), at);
-        }
+    const int share = (work.rows + 3) >> 2, first = int(at.simd) * share;
+    const Head gains = load_head(p, q_norm, p.q_norm, 0, p.apart, at);
+    Head next = load_query(p, q, work, first, at);
+    Rotation by = {float4(0.0f), float4(0.0f)};
+    ROLLED for (int row = first, turned_to = -1; row < min(first + share, work.rows); ++row) {
+        Head query = next;
+        next = load_query(p, q, work, row + 1, at);
+        const int i = token_of(p, work, row);
+        if (i != turned_to)
+            by = rotation_at(p, frequencies, work.chunk.start + i);
+        turned_to = i;
+        query = query_of(p, query, gains, by, p.key_cache.dtype, work, row, queries, at);
         threadgroup ushort *to = (threadgroup ushort *)memory.stage + row * (dim + 8);
-        UNROLL for (int j = 0; j < dim / 64; ++j) {
-            const int2 i = pair_at(p, p.turned, j, at);
-            const uint both = narrowed(query.pair[j], p.key_cache.dtype);
-            to[i.x] = ushort(both);
-            to[i.y] = ushort(both >> 16);
+        UNROLL for (int n = 0; n < 8; ++n, query = shifted(query, 0.0f)) {
+            const int element = element_of(n, p.apart, at);
+            if (element < dim)
+                to[element] = ushort(rounded_pair(T(0), query.low.x, 0.0f));
         }
     }
 }
@@ -130,28 +136,28 @@ inline int origin_at(constant AttentionParams &p, const device int *page_table, 
 
 // Both caches are of T, with strides in units. 16 * Steps * Width is the pitch.
 template <typename T, int Steps, int Width, bool Ahead>
-KERNEL void attention_tiles(constant AttentionParams &p, const device uchar *q,
-                            const device uchar *key_cache, const device uchar *value_cache,
-                            const device float *frequencies, const device uchar *q_norm,
-                            const device int *start_pos, const device int *page_table,
-                            const device int *offsets, const device int *lengths,
-                            const device int *slots, device float *sums, device float *stats,
-                            threadgroup TilesMemory<Steps, Width> &memory, Place at) {
+KERNEL void
+attention_tiles(constant AttentionParams &p, const device uchar *q, const device uchar *key_cache,
+                const device uchar *value_cache, const device float *frequencies,
+                const device uchar *q_norm, const device int *start_pos,
+                const device int *page_table, const device int *offsets, const device int *lengths,
+                const device int *slots, device float *queries, device float *sums,
+                device float *stats, threadgroup TilesMemory<Steps, Width> &memory, Place at) {
     constexpr int dim = TILE * Steps * Width, pitch = dim + 8;
     typedef Share<dim / 8, Ahead> Heads;
     typedef typename Tiles<T, true>::Factor Factor;
+    const float4 own_frequencies = load_frequencies(p, frequencies, at);
     const Chunk chunk =
         chunk_at(p, start_pos, offsets, lengths, slots, int(at.group.x), int(at.lane));
     const Work work = work_at(p, chunk, 4 / Width * TILE, at);
-    if (work.rows == 0)
+    if (work.rows <= 0)
         return;
 
-    const Rope rope = fetch_rope(p, frequencies, q_norm, p.q_norm, at);
     int origin = origin_at(p, page_table, work, work.keys.begin, at);
     Heads keys, values;
     keys.fetch(p, key_cache, origin, at);
     values.fetch(p, value_cache, origin, at);
-    stage_queries<T, Steps, Width>(p, q, rope, work, memory, at);
+    stage_queries<T, Steps, Width>(p, q, q_norm, own_frequencies, work, queries, memory, at);
     Tiles<T, true> tiles;
     tiles.start(memory.probe, at);
     threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -160,23 +166,23 @@ KERNEL void attention_tiles(constant AttentionParams &p, const device uchar *q,
               own_column = int(at.simd) % Width * dim / Width;
     const bool working = own_row < work.rows;
     const threadgroup T *stage = (const threadgroup T *)memory.stage + own_column;
-    Factor queries[Steps];
+    Factor held[Steps];
     Tile totals[Steps];
     UNROLL for (int step = 0; step < Steps; ++step) {
-        queries[step] = tiles.left(stage + own_row * pitch + step * TILE, pitch);
+        held[step] = tiles.left(stage + own_row * pitch + step * TILE, pitch);
         totals[step] = zero_tile();
     }
-    const int row = int(at.index) / (2 * Width), last = work.rows - 1;
-    Softmax softmax = {visible_keys(p, chunk, token_of(p, work, min(row, last))), NO_SCORE, 0.0f};
-    const Keys shared = {visible_keys(p, chunk, token_of(p, work, last)).begin,
-                         visible_keys(p, chunk, work.first_token).end};
+    const int row = int(at.index) / (2 * Width), stride = p.splits * STAGE_KEYS;
+    Softmax softmax = {visible_keys(p, chunk, token_of(p, work, row)), NO_SCORE, 0.0f};
+    const Keys shared = {visible_keys(p, chunk, token_of(p, work, work.rows)).begin,
+                         visible_keys(p, chunk, token_of(p, work, 0)).end};
 
-    ROLLED for (int first = work.keys.begin; first < work.keys.end; first += STAGE_KEYS) {
+    ROLLED for (int first = work.keys.begin; first < work.keys.end; first += stride) {
         // A value that is not finite would reach the rows that do not see it, as 0 times itself.
         // So where there may be such rows, it is taken out, and its key is made NaN instead.
         const bool edge =
             first < shared.begin || min(first + STAGE_KEYS, work.keys.end) > shared.end;
-        const int following = origin_at(p, page_table, work, first + STAGE_KEYS, at);
+        const int following = origin_at(p, page_table, work, first + stride, at);
         uint dropped = 0u;
         if (edge) {
             UNROLL for (int n = 0; n < dim / 32; ++n) {
@@ -199,7 +205,7 @@ KERNEL void attention_tiles(constant AttentionParams &p, const device uchar *q,
                 Tile scores = zero_tile();
                 UNROLL for (int step = 0; step < Steps; ++step) {
                     const threadgroup T *from = stage + (tile * pitch + step) * TILE;
-                    tiles.multiply_add(scores, queries[step], tiles.right_transposed(from, pitch));
+                    tiles.multiply_add(scores, held[step], tiles.right_transposed(from, pitch));
                 }
                 UNROLL for (int i = 0; i < 8; ++i) {
                     to[tiles.row(i) * SCORE_PITCH + tile * TILE + tiles.column(i)] = scores.e[i];
@@ -238,7 +244,7 @@ KERNEL void attention_tiles(constant AttentionParams &p, const device uchar *q,
     UNROLL for (int i = 0; i < 8; ++i) {
         const int r = own_row + tiles.row(i);
         if (r < work.rows) {
-            device float *to = sums + (work.partial + r * p.splits) * dim + own_column;
+            device float *to = sums + partial_at(p, work, r, at) * dim + own_column;
             UNROLL for (int step = 0; step < Steps; ++step) {
                 to[step * TILE + tiles.column(i)] = totals[step].e[i];
             }
@@ -248,6 +254,5 @@ KERNEL void attention_tiles(constant AttentionParams &p, const device uchar *q,
         softmax.total += simd_shuffle_xor(softmax.total, ushort(distance));
     }
     if (row < work.rows && at.index % uint(2 * Width) == 0u)
-        ((device float2 *)stats)[work.partial + row * p.splits] =
-            float2(softmax.top, softmax.total);
+        ((device float2 *)stats)[partial_at(p, work, row, at)] = float2(softmax.top, softmax.total);
 }

@@ -6,14 +6,23 @@
 #include "common/strand.h"
 #include "splits.h"
 
-#define HELD 4 // the SIMD groups whose sums fit threadgroup memory at once
+#define SIMDS VECTOR_ROWS // each prepares one row, and merges it at the end
 
-template <int Simds>
 struct VectorMemory {
     float4 queries[VECTOR_ROWS][MAX_HEAD_DIM / 4];
-    float4 sums[HELD][VECTOR_ROWS][2][32];
-    float tops[VECTOR_ROWS][Simds], totals[VECTOR_ROWS][Simds];
+    int2 seen[VECTOR_ROWS]; // each row's visible keys
+    float4 sums[VECTOR_ROWS][SIMDS][2][32];
+    float2 stats[VECTOR_ROWS][SIMDS][32];
 };
+
+inline int teams_of(constant AttentionParams &p) {
+    return p.pitch == 64 ? 4 : p.pitch == 128 ? 2 : 1;
+}
+
+// Which eight elements are this lane's.
+inline int part_of(constant AttentionParams &p, Place at) {
+    return int(at.lane) & ((p.pitch >> 3) - 1);
+}
 
 struct Eight {
     float4 quad[2];
@@ -70,8 +79,7 @@ template <int Type, int Depth>
 inline Block<Depth> fetch_block(constant AttentionParams &p, const device uchar *key_cache,
                                 const device uchar *value_cache, const device int *page_table,
                                 Work work, int first, Place at) {
-    const int lanes = p.pitch / 8, teams = MAX_HEAD_DIM / p.pitch;
-    const int team = int(at.lane) * teams / 32, part = int(at.lane) & (lanes - 1);
+    const int teams = teams_of(p), team = int(at.lane) * teams >> 5, part = part_of(p, at);
     const Cell own = cell_at(p, page_table, work.chunk, first + int(at.lane), work.keys.end);
     Block<Depth> block;
     UNROLL for (int n = 0; n < Depth; ++n) {
@@ -89,12 +97,11 @@ inline Block<Depth> fetch_block(constant AttentionParams &p, const device uchar 
 struct Row {
     Eight query, sum;
     float top, total;
-    Keys seen;
 };
 
 template <int Type, int Depth>
 inline void add_block(constant AttentionParams &p, thread const Block<Depth> &block,
-                      thread Row *rows) {
+                      const threadgroup int2 *seen, thread Row *rows) {
     float scores[VECTOR_ROWS][Depth];
     UNROLL for (int n = 0; n < Depth; ++n) {
         const Eight key = widened<Type>(block.keys[n], p.key_cache.dtype);
@@ -118,7 +125,7 @@ inline void add_block(constant AttentionParams &p, thread const Block<Depth> &bl
         float top = rows[r].top;
         UNROLL for (int n = 0; n < Depth; ++n) {
             const int position = block.positions[n];
-            if (position < rows[r].seen.begin || position >= rows[r].seen.end)
+            if (position < seen[r].x || position >= seen[r].y)
                 scores[r][n] = -INFINITY;
             top = max(top, scores[r][n]);
         }
@@ -141,101 +148,93 @@ inline void add_block(constant AttentionParams &p, thread const Block<Depth> &bl
 }
 
 // Merges the teams' results into the threadgroup's.
-template <int Simds>
-inline void write_rows(constant AttentionParams &p, Work work, thread Row *rows, device float *sums,
-                       device float *stats, threadgroup VectorMemory<Simds> &memory, Place at) {
-    const int lanes = p.pitch / 8;
+inline void write_rows(constant AttentionParams &p, Work work, thread const Row *rows,
+                       device float *sums, device float *stats, threadgroup VectorMemory &memory,
+                       Place at) {
     UNROLL for (int r = 0; r < VECTOR_ROWS; ++r) {
-        const float top = simd_max(rows[r].top);
-        if (at.lane == 0u)
-            memory.tops[r][at.simd] = top;
+        UNROLL for (int h = 0; h < 2; ++h) memory.sums[r][at.simd][h][at.lane] =
+            rows[r].sum.quad[h];
+        memory.stats[r][at.simd][at.lane] = float2(rows[r].top, rows[r].total);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    UNROLL for (int r = 0; r < VECTOR_ROWS; ++r) {
-        const float kept = exp2(rows[r].top - simd_max(memory.tops[r][at.lane % uint(Simds)]));
-        const bool leads = (int(at.lane) & (lanes - 1)) == 0;
-        const float total = simd_sum(leads ? rows[r].total * kept : 0.0f);
-        if (at.lane == 0u)
-            memory.totals[r][at.simd] = total;
-        UNROLL for (int h = 0; h < 2; ++h) rows[r].sum.quad[h] *= kept;
-    }
-    ROLLED for (uint turn = 0u; turn < uint(Simds / HELD); ++turn) {
-        if (at.simd / HELD == turn) {
-            UNROLL for (int i = 0; i < 2 * VECTOR_ROWS; ++i) {
-                threadgroup float4 &held = memory.sums[at.simd % HELD][i / 2][i % 2][at.lane];
-                held = rows[i / 2].sum.quad[i % 2] + (turn > 0u ? held : float4(0.0f));
-            }
-        }
-        threadgroup_barrier(mem_flags::mem_threadgroup);
-    }
 
-    for (int i = int(at.index); i < work.rows * 64; i += 32 * Simds) {
-        const int r = i / 64, part = i % 32, h = i / 32 % 2, index = work.partial + r * p.splits;
-        float4 sum = float4(0.0f);
-        for (int lane = part; lane < 32; lane += lanes) {
-            UNROLL for (int simd = 0; simd < HELD; ++simd) sum += memory.sums[simd][r][h][lane];
-        }
-        if (part < lanes)
-            store4(sums + index * p.pitch + 8 * part + 4 * h, sum);
-        if (i % 64 == 0) {
-            float2 both = float2(NO_SCORE, 0.0f);
-            UNROLL for (int simd = 0; simd < Simds; ++simd) {
-                both = float2(max(both.x, memory.tops[r][simd]), both.y + memory.totals[r][simd]);
-            }
-            ((device float2 *)stats)[index] = both;
-        }
+    const int row = int(at.simd);
+    float top = NO_SCORE, total = 0.0f;
+    UNROLL for (int simd = 0; simd < SIMDS; ++simd) {
+        top = max(top, memory.stats[row][simd][at.lane].x);
+    }
+    top = simd_max(top);
+    float4 low = float4(0.0f), high = float4(0.0f);
+    UNROLL for (int simd = 0; simd < SIMDS; ++simd) {
+        const float2 both = memory.stats[row][simd][at.lane];
+        const float weight = exp2(both.x - top);
+        total = fma(both.y, weight, total);
+        low = fma(memory.sums[row][simd][0][at.lane], float4(weight), low);
+        high = fma(memory.sums[row][simd][1][at.lane], float4(weight), high);
+    }
+    ROLLED for (int distance = p.pitch >> 3; distance < 32; distance *= 2) {
+        total += simd_shuffle_xor(total, ushort(distance));
+        low += simd_shuffle_xor(low, ushort(distance));
+        high += simd_shuffle_xor(high, ushort(distance));
+    }
+    const int index = partial_at(p, work, row, at), first = 8 * int(at.lane);
+    if (row < work.rows && first < p.pitch) {
+        store4(sums + index * p.pitch + first, low);
+        store4(sums + index * p.pitch + first + 4, high);
+        if (first == 0)
+            ((device float2 *)stats)[index] = float2(top, total);
     }
 }
 
 // `Type` is that of both caches, which then have strides in units, or else ANY_FLOAT.
-template <int Type, int Depth, int Simds>
+template <int Type, int Depth>
 KERNEL void attention_vector(constant AttentionParams &p, const device uchar *q,
                              const device uchar *key_cache, const device uchar *value_cache,
                              const device float *frequencies, const device uchar *q_norm,
                              const device int *start_pos, const device int *page_table,
                              const device int *offsets, const device int *lengths,
-                             const device int *slots, device float *sums, device float *stats,
-                             threadgroup VectorMemory<Simds> &memory, Place at) {
+                             const device int *slots, device float *queries, device float *sums,
+                             device float *stats, threadgroup VectorMemory &memory, Place at) {
+    const float4 own_frequencies = load_frequencies(p, frequencies, at);
     const Chunk chunk =
         chunk_at(p, start_pos, offsets, lengths, slots, int(at.group.x), int(at.lane));
     const Work work = work_at(p, chunk, VECTOR_ROWS, at);
-    if (work.rows == 0)
+    if (work.rows <= 0)
         return;
 
     // The first keys are on their way while the queries are prepared.
-    const int own_keys = Depth * (MAX_HEAD_DIM / p.pitch), row = int(at.simd) % VECTOR_ROWS;
-    int first = work.keys.begin + int(at.simd) * own_keys;
-    const Rope rope = fetch_rope(p, frequencies, q_norm, p.q_norm, at);
-    const HeadBits bits = fetch_query(p, q, work, row, at);
+    const int row = int(at.simd), i = token_of(p, work, row);
+    int first = work.keys.begin + row * Depth * teams_of(p);
+    const Head gains = load_head(p, q_norm, p.q_norm, 0, p.apart, at);
+    Head query = load_query(p, q, work, row, at);
     Block<Depth> block =
         fetch_block<Type, Depth>(p, key_cache, value_cache, page_table, work, first, at);
-    if (at.simd < uint(VECTOR_ROWS)) {
-        const Head query = query_of(p, bits, rope, chunk, token_of(p, work, row), at);
-        threadgroup float *to = (threadgroup float *)memory.queries[row];
-        UNROLL for (int j = 0; j < PAIRS; ++j) {
-            const int2 i = pair_at(p, p.turned, j, at);
-            to[i.x] = query.pair[j].x;
-            to[i.y] = query.pair[j].y;
-        }
+    const Rotation by = rotation_at(p, own_frequencies, chunk.start + i);
+    query = query_of(p, query, gains, by, FLOAT32, work, row, queries, at);
+    UNROLL for (int n = 0; n < 8; ++n, query = shifted(query, 0.0f)) {
+        ((threadgroup float *)memory.queries[row])[element_of(n, p.apart, at)] = query.low.x;
+    }
+    if (at.lane == 0u) {
+        const Keys seen = visible_keys(p, chunk, i);
+        memory.seen[row] = int2(seen.begin, seen.end);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
     Row rows[VECTOR_ROWS];
     UNROLL for (int r = 0; r < VECTOR_ROWS; ++r) {
         UNROLL for (int h = 0; h < 2; ++h) {
-            rows[r].query.quad[h] = memory.queries[r][2 * (int(at.lane) & (p.pitch / 8 - 1)) + h];
+            rows[r].query.quad[h] = memory.queries[r][2 * part_of(p, at) + h];
             rows[r].sum.quad[h] = float4(0.0f);
         }
         rows[r].top = NO_SCORE;
         rows[r].total = 0.0f;
-        rows[r].seen = visible_keys(p, chunk, token_of(p, work, min(r, work.rows - 1)));
     }
     ROLLED while (first < work.keys.end) {
-        add_block<Type, Depth>(p, block, rows);
-        first += Simds * own_keys;
+        add_block<Type, Depth>(p, block, memory.seen, rows);
+        first += p.splits << p.split_shift;
         if (first < work.keys.end)
             block =
                 fetch_block<Type, Depth>(p, key_cache, value_cache, page_table, work, first, at);
     }
-    write_rows<Simds>(p, work, rows, sums, stats, memory, at);
+    write_rows(p, work, rows, sums, stats, memory, at);
 }

@@ -10,6 +10,11 @@
 #define constant const
 #endif
 
+// The planner keeps strides within 32 bits, which saves a GPU most of its address arithmetic.
+inline long along(constant Operand &array, int axis, int index) {
+    return long(int(array.stride[axis])) * index;
+}
+
 // A sequence's tokens in this call, which take the positions from `start` on.
 struct Chunk {
     Sequence tokens;
@@ -21,7 +26,7 @@ inline Chunk chunk_at(constant AttentionParams &p, const device int *start_pos,
                       const device int *offsets, const device int *lengths, const device int *slots,
                       int i, int lane) {
     Chunk chunk;
-    chunk.start = p.start_pos.present ? start_pos[i * p.start_pos.stride[0]] : 0;
+    chunk.start = p.start_pos.present ? start_pos[along(p.start_pos, 0, i)] : 0;
     // The batch has no `fresh` or `keep`, so any pointer serves for them.
     chunk.tokens = sequence_at(p.batch, offsets, lengths, slots, slots, slots, i, lane);
     if (chunk.start < 0 || chunk.start > MAX_START)
@@ -37,9 +42,8 @@ struct Keys {
 // What the chunk's token i sees. Neither bound falls as i rises.
 inline Keys visible_keys(constant AttentionParams &p, Chunk chunk, int i) {
     const int position = chunk.start + i;
-    const int end = position + (p.causal ? 1 : clamped(chunk.tokens.length - i, 0, p.window));
-    const Keys keys = {clamped(position - p.window + 1, 0, p.capacity),
-                       clamped(end, 0, p.capacity)};
+    const int end = position + (p.causal ? 1 : min(chunk.tokens.length - i, p.window));
+    const Keys keys = {min(max(position - p.window + 1, 0), p.capacity), min(end, p.capacity)};
     return keys;
 }
 
@@ -54,9 +58,9 @@ inline Cell cell_at(constant AttentionParams &p, const device int *page_table, C
                     int position, int end) {
     Cell cell = {position < end ? chunk.tokens.slot : -1, position};
     if (p.page_table.present && position < end) {
-        const int entry = int(unsigned(position) / unsigned(p.page_size));
+        const int entry = p.page_shift >= 0 ? position >> p.page_shift : position / p.page_size;
         const int page =
-            page_table[cell.page * p.page_table.stride[0] + entry * p.page_table.stride[1]];
+            page_table[along(p.page_table, 0, cell.page) + along(p.page_table, 1, entry)];
         cell.page = page >= 0 && page < p.pool ? page : -1;
         cell.row = position - entry * p.page_size;
     }
@@ -65,7 +69,7 @@ inline Cell cell_at(constant AttentionParams &p, const device int *page_table, C
 
 // Where a head starts in a cache, or in q, k, v, gate or y.
 inline long head_at(constant Operand &array, int outer, int inner, int head) {
-    return outer * array.stride[0] + inner * array.stride[1] + head * array.stride[2];
+    return along(array, 0, outer) + along(array, 1, inner) + along(array, 2, head);
 }
 
 #ifndef KERNEL

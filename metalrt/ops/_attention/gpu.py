@@ -5,9 +5,11 @@ own. A longer chunk is stored first, and then attends and finishes in passes of 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from metalrt._plan.dispatches import MAX_GROUPS
 from metalrt._plan.layout import ceil_div, given
 from metalrt._plan.plan import Target
 from metalrt._plan.planner import Planner
@@ -16,22 +18,18 @@ from metalrt.ops._attention.kernels import AttentionParams
 from metalrt.ops._shared.sequences import INT32_MAX
 
 _TILE = 16
-_TILES_SIMDS = 4
-_VECTOR_SIMDS = 8
-_STORE_SIMDS = 4
-_GROUPS_A_CORE = 2
-_PREFILL_SPLIT = 256  # keys; fewer would not repay the partial results of so many rows
+_SIMDS = 4  # of a threadgroup that attends or stores
+_GROUPS_A_CORE = 3
 _PASS_BYTES = 32 << 20
-_MAX_GRID = 65535
+_NARROW = ("float16", "bfloat16")
 
 
 class _Kernel(NamedTuple):
-    """One of the two that attend, with its threads and template arguments."""
+    """One of the two that attend, with its template arguments."""
 
     launch: Callable[..., None]
     rows: int  # of a threadgroup
     keys: int  # that it takes at a time
-    narrow: bool  # it rounds the queries to 16 bits
 
 
 def _with_units(params: AttentionParams) -> AttentionParams | None:
@@ -45,75 +43,74 @@ def _with_units(params: AttentionParams) -> AttentionParams | None:
     return params._replace(page_units=page, row_units=row, head_units=head)
 
 
-def _choose(target: Target, dtype: str | None, rows: int, pitch: int) -> _Kernel:
-    """`dtype` is that of caches with strides in units, and `rows` those of a KV head."""
-    roomy = target.registers > 128
-    if rows > kernels.VECTOR_ROWS and target.has_matrix and dtype in ("float16", "bfloat16"):
+def _choose(target: Target, params: AttentionParams, dtype: str | None) -> _Kernel:
+    """`dtype` is that of caches with strides in units."""
+    roomy, rows = target.registers > 128, params.batch.max_tokens * params.group
+    if rows > kernels.VECTOR_ROWS and target.has_matrix and dtype in _NARROW:
         # Wide slices of a head leave more SIMD groups for more rows, which share the loads.
-        steps = 8 if roomy and pitch > 64 and rows > _TILE * _TILES_SIMDS * 64 // pitch else 4
-        width = pitch // (_TILE * steps)
+        steps = 8 if roomy and params.pitch > 64 and not params.stepping else 4
+        width = params.pitch // (_TILE * steps)
         tiles = functools.partial(
-            kernels.attention_tiles,
-            threads=32 * _TILES_SIMDS,
-            T=dtype,
-            Steps=steps,
-            Width=width,
-            Ahead=roomy,
+            kernels.attention_tiles, T=dtype, Steps=steps, Width=width, Ahead=roomy
         )
-        return _Kernel(tiles, _TILE * _TILES_SIMDS // width, kernels.STAGE_KEYS, narrow=True)
-    depth = (4 if roomy else 2) // (1 if dtype in ("float16", "bfloat16") else 2)
-    vector = functools.partial(
-        kernels.attention_vector,
-        threads=32 * _VECTOR_SIMDS,
-        Type=dtype.upper() if dtype else "ANY_FLOAT",
-        Depth=depth,
-        Simds=_VECTOR_SIMDS,
+        return _Kernel(tiles, _TILE * _SIMDS // width, kernels.STAGE_KEYS)
+    depth = (4 if roomy else 2) // (1 if dtype in _NARROW else 2)
+    kind = dtype.upper() if dtype else "ANY_FLOAT"
+    vector = functools.partial(kernels.attention_vector, Type=kind, Depth=depth)
+    keys = _SIMDS * depth * kernels.MAX_HEAD_DIM // params.pitch
+    return _Kernel(vector, kernels.VECTOR_ROWS, keys)
+
+
+def _add_passes(p: Planner, params: AttentionParams) -> None:
+    batch, heads, outer = params.batch, params.heads, given(params.y).shape[0]
+    in_units = _with_units(params)
+    kernel = _choose(p.target, params, given(in_units.key_cache).dtype if in_units else None)
+    span, fitting = batch.tokens, _PASS_BYTES // (4 * outer * heads * params.pitch)
+    if not params.stepping:
+        span = min(span, max(fitting, _TILE), MAX_GROUPS[1] // heads)
+    tokens = max(min(batch.max_tokens, span), 1)
+    row_groups = ceil_div(tokens * params.group, kernel.rows)
+    most_keys = min(params.capacity, params.window + tokens)
+    wanted = _GROUPS_A_CORE * p.target.cores // (batch.sequences * row_groups * params.kv_heads)
+    splits = max(min(wanted, ceil_div(most_keys, kernel.keys), fitting // span), 1)
+
+    rows = outer * heads * span
+    if rows * splits * params.pitch > INT32_MAX:
+        raise OverflowError(f"{rows * splits} rows of partial results")
+    scratch = {
+        "queries": p.scratch((rows * params.stepping, kernels.MAX_HEAD_DIM), "float32"),
+        "sums": p.scratch((rows, splits, params.pitch), "float32"),
+        "stats": p.scratch((rows, splits, 2), "float32"),
+    }
+    params = (in_units or params)._replace(
+        span=span,
+        row_groups=row_groups,
+        splits=splits,
+        split_shift=kernel.keys.bit_length() - 1,
     )
-    keys = _VECTOR_SIMDS * depth * kernels.MAX_HEAD_DIM // pitch
-    return _Kernel(vector, kernels.VECTOR_ROWS, keys, narrow=False)
+    attending = batch.sequences, row_groups * params.kv_heads, splits
+    finishing = batch.sequences, tokens, heads + params.stepping * params.kv_heads
+    # Few rows leave room to share out each one's splits and new keys.
+    simds = 8 if math.prod(finishing) <= 2 * p.target.cores else 2
+    for first in range(0, batch.tokens, span):
+        params = params._replace(first_token=first)
+        kernel.launch(p, params, attending, 32 * _SIMDS, **scratch)
+        kernels.attention_finish(p, params, finishing, 32 * simds, Simds=simds, **scratch)
 
 
 def add_attention(p: Planner, params: AttentionParams) -> None:
-    batch, kv_heads, group = params.batch, params.kv_heads, params.group
-    stepping = params.y is not None and batch.max_tokens <= kernels.STEP_TOKENS
-    if not stepping:
-        grid = batch.sequences * batch.max_tokens, ceil_div(kv_heads, _STORE_SIMDS)
-        kernels.attention_store(p, params, grid, 32 * _STORE_SIMDS)
-    if params.y is None or not params.y.size:
-        return
-
-    pitch = max(64, 1 << (params.dim - 1).bit_length())
-    in_units = _with_units(params)
-    dtype = in_units and given(in_units.key_cache).dtype
-    kernel = _choose(p.target, dtype, batch.max_tokens * group, pitch)
-    outer = params.y.shape[0]
-    span, fitting = batch.tokens, _PASS_BYTES // (4 * outer * params.heads * pitch)
-    if not stepping:
-        span = min(span, max(fitting, _TILE), max(_MAX_GRID // params.heads, 1))
-    tokens = max(min(batch.max_tokens, span), 1)
-    row_groups = ceil_div(tokens * group, kernel.rows) * kv_heads
-    split_step = kernel.keys if stepping else _PREFILL_SPLIT
-    most_keys = min(params.capacity, params.window + tokens)
-    wanted = _GROUPS_A_CORE * p.target.cores // (batch.sequences * row_groups)
-    splits = max(min(wanted, ceil_div(most_keys, split_step), fitting // span), 1)
-
-    partials = outer * params.heads * span * splits
-    if partials * pitch > INT32_MAX:
-        raise OverflowError(f"{partials} rows of partial results")
-    sums, stats = p.scratch((partials, pitch), "float32"), p.scratch((partials, 2), "float32")
-    params = (in_units or params)._replace(
-        pitch=pitch,
-        span=span,
-        splits=splits,
-        split_step=split_step,
-        stepping=stepping,
-        narrow_queries=kernel.narrow,
+    batch, apart = params.batch, 0 if params.interleaved else params.turned
+    params = params._replace(
+        pitch=max(64, 1 << (params.dim - 1).bit_length()),
+        stepping=params.y is not None and batch.max_tokens <= kernels.STEP_TOKENS,
+        apart=apart,
+        whole_quads=params.dim % 4 == apart % 4 == 0,
+        group_inverse=ceil_div(2**31, params.group),
+        kv_heads_inverse=ceil_div(2**31, params.kv_heads),
+        inverse_dim=1 / params.dim,
     )
-    simds = 8 if stepping else 2
-    finishing = batch.sequences, tokens, params.heads + stepping * kv_heads
-    for first in range(0, batch.tokens, span):
-        params = params._replace(first_token=first)
-        kernel.launch(p, params, (batch.sequences, row_groups, splits), sums=sums, stats=stats)
-        kernels.attention_finish(
-            p, params, finishing, 32 * simds, Simds=simds, sums=sums, stats=stats
-        )
+    if not params.stepping:
+        grid = batch.sequences * batch.max_tokens, ceil_div(params.kv_heads, _SIMDS)
+        kernels.attention_store(p, params, grid, 32 * _SIMDS)
+    if params.y is not None and params.y.size:
+        _add_passes(p, params)

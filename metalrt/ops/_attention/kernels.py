@@ -7,6 +7,7 @@ from metalrt._plan.dispatches import Dispatches, Grid
 from metalrt._plan.layout import Layout
 from metalrt.ops._shared.kernels import BatchParams
 
+MAX_HEADS: Final = 8192
 MAX_HEAD_DIM: Final = 256
 MAX_START: Final = 1073741823
 STAGE_KEYS: Final = 32
@@ -35,6 +36,7 @@ class AttentionParams(NamedTuple):
     pool: int = 0
     page_size: int = 0
     capacity: int = 0
+    page_shift: int = 0
     causal: int = 0
     window: int = 0
     turned: int = 0
@@ -44,20 +46,25 @@ class AttentionParams(NamedTuple):
     eps: float = 0
     first_token: int = 0
     span: int = 0
+    row_groups: int = 0
     splits: int = 0
-    split_step: int = 0
+    split_shift: int = 0
     stepping: int = 0
-    narrow_queries: int = 0
     page_units: int = 0
     row_units: int = 0
     head_units: int = 0
+    apart: int = 0
+    whole_quads: int = 0
+    group_inverse: int = 0
+    kv_heads_inverse: int = 0
+    inverse_dim: float = 0
 
 def attention_finish(p: Dispatches, params: AttentionParams, groups: Grid, threads: int, *,
-        Simds: int | str, sums: Layout | None, stats: Layout | None) -> None:
-    pointers = [params.q, params.k, params.v, params.gate, params.frequencies, params.q_norm,
-        params.k_norm, params.start_pos, params.page_table, params.batch.offsets,
-        params.batch.lengths, params.batch.slots, sums, stats, params.key_cache, params.value_cache,
-        params.y]
+        Simds: int | str, queries: Layout | None, sums: Layout | None,
+        stats: Layout | None) -> None:
+    pointers = [params.k, params.v, params.gate, params.frequencies, params.k_norm,
+        params.start_pos, params.page_table, params.batch.offsets, params.batch.lengths,
+        params.batch.slots, queries, sums, stats, params.key_cache, params.value_cache, params.y]
     p.launch("attention_finish", [Simds], params, pointers, groups, threads)
 
 def attention_store(p: Dispatches, params: AttentionParams, groups: Grid, threads: int) -> None:
@@ -67,20 +74,20 @@ def attention_store(p: Dispatches, params: AttentionParams, groups: Grid, thread
     p.launch("attention_store", [], params, pointers, groups, threads)
 
 def attention_tiles(p: Dispatches, params: AttentionParams, groups: Grid, threads: int, *, T: str,
-        Steps: int | str, Width: int | str, Ahead: bool, sums: Layout | None,
-        stats: Layout | None) -> None:
+        Steps: int | str, Width: int | str, Ahead: bool, queries: Layout | None,
+        sums: Layout | None, stats: Layout | None) -> None:
     pointers = [params.q, params.key_cache, params.value_cache, params.frequencies, params.q_norm,
         params.start_pos, params.page_table, params.batch.offsets, params.batch.lengths,
-        params.batch.slots, sums, stats]
+        params.batch.slots, queries, sums, stats]
     p.launch("attention_tiles", [T, Steps, Width, Ahead], params, pointers, groups, threads)
 
 def attention_vector(p: Dispatches, params: AttentionParams, groups: Grid, threads: int, *,
-        Type: int | str, Depth: int | str, Simds: int | str, sums: Layout | None,
+        Type: int | str, Depth: int | str, queries: Layout | None, sums: Layout | None,
         stats: Layout | None) -> None:
     pointers = [params.q, params.key_cache, params.value_cache, params.frequencies, params.q_norm,
         params.start_pos, params.page_table, params.batch.offsets, params.batch.lengths,
-        params.batch.slots, sums, stats]
-    p.launch("attention_vector", [Type, Depth, Simds], params, pointers, groups, threads)
+        params.batch.slots, queries, sums, stats]
+    p.launch("attention_vector", [Type, Depth], params, pointers, groups, threads)
 
 def cpu_attention(p: Dispatches, params: AttentionParams) -> None:
     pointers = [params.q, params.k, params.v, params.gate, params.frequencies, params.q_norm,

@@ -67,8 +67,9 @@ def _attention(
     eps: float,
 ) -> None:
     _, _, heads, dim = p.match(q, "B", "T", "H", "d")
-    if not 1 <= dim <= kernels.MAX_HEAD_DIM:
-        refuse(q, f"have d in 1..{kernels.MAX_HEAD_DIM}", list(q.shape))
+    if not 1 <= dim <= kernels.MAX_HEAD_DIM or heads > kernels.MAX_HEADS:
+        limits = f"have d in 1..{kernels.MAX_HEAD_DIM} and H up to {kernels.MAX_HEADS}"
+        refuse(q, limits, list(q.shape))
     kv_heads = p.match(k, "B", "T", "Hkv", "d")[2]
     if not kv_heads or not heads or heads % kv_heads:
         refuse(q, f"have H a positive multiple of Hkv = {kv_heads} (from k)", list(q.shape))
@@ -90,6 +91,7 @@ def _attention(
     window = INT32_MAX if window is None else within("window", window, 1, INT32_MAX)
 
     y = p.output((q.shape, q.dtype), outputs, [key_cache, value_cache])
+    pool, page_size = key_cache.shape[:2]
     params = kernels.AttentionParams(
         q=y and p.dense_rows(q),
         gate=y and gate and p.dense_rows(gate),
@@ -109,8 +111,9 @@ def _attention(
         group=heads // kv_heads,
         dim=dim,
         pitch=64 * ceil_div(dim, 64),
-        pool=key_cache.shape[0],
-        page_size=key_cache.shape[1],
+        pool=pool,
+        page_size=page_size,
+        page_shift=page_size.bit_length() - 1 if page_size.bit_count() == 1 else -1,
         capacity=capacity,
         causal=causal,
         window=window,
@@ -120,6 +123,9 @@ def _attention(
         rope_scale=rope_scale,
         eps=eps,
     )
+    for array in params:
+        if isinstance(array, Layout) and max(map(abs, array.strides), default=0) > INT32_MAX:
+            refuse(array, f"have strides of at most {INT32_MAX} elements", list(array.strides))
     (kernels.cpu_attention if p.target.is_cpu else add_attention)(p, params)
 
 
