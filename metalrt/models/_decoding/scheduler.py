@@ -7,6 +7,7 @@ is up to two rounds old. Whatever needs the exact state of one collects those ro
 from __future__ import annotations
 from typing import TYPE_CHECKING
 import collections
+import contextlib
 import dataclasses
 from types import TracebackType
 from typing import Literal, NamedTuple
@@ -77,6 +78,9 @@ class Scheduler:
         """
         if error is None:
             return
+        if isinstance(error, ExecutionError):
+            with contextlib.suppress(ExecutionError):  # that of the round queued behind it
+                self.network.device.synchronize()
         for slot in self._unconfirmed.union(run.slot for run in self._lanes.runs):
             self.slots.forget(slot)
             if isinstance(error, ExecutionError):
