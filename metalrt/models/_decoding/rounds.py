@@ -30,7 +30,7 @@ class Rounds:
     def __init__(self, passes: Passes, lanes: Lanes, count: int, rows: int) -> None:
         self._passes, self._lanes = passes, lanes
         self._device = dev = passes.network.device
-        self._drafts = dev.zeros((count, rows - 1), "int32")
+        self._drafts = dev.zeros((count, rows), "int32")[:, 1:]
         self.drafts = self._drafts.numpy()
         self._graphs: dict[tuple[int, int, bool], Graph] = {}
         self._costs: dict[int, list[float]] = {}
