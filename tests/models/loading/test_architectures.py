@@ -39,10 +39,14 @@ def test_released_layout(name):
     assert_matches(folder, name)
 
 
-@pytest.mark.parametrize("form", ["f32.gguf", "mlx"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_other_containers(dev, name, form):
-    assert_matches(converted(name, form), name, dev)
+def test_gguf(dev, name):
+    assert_matches(converted(name, "f32.gguf"), name, dev)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_mlx(name):
+    assert_matches(converted(name, "mlx"), name)
 
 
 def test_gguf_with_fused_tensors_and_in_several_files():
