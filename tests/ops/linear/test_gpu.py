@@ -110,6 +110,18 @@ def test_experts_take_five_dispatches_and_prefill_sorts_them(target):
     assert "moe_sort" in kernel_names(target, ops.moe, 512, *weights, **options)
 
 
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("shape", [(1, 256), (1024, 2048), (248_320, 1024)], ids=str)
+def test_any_number_of_rows_has_a_grid_that_covers_it(target, shape):
+    weight = planned(("Q4_K", shape))
+    for rows in (*range(1, 67), 513):
+        x = packed(rows, shape[1], dtype="float32")
+        last = plan_of(target, ops.swiglu, x, weight, weight).dispatches[-1]
+        step = int(last.kernel.template[-1]) * (8 if last.kernel.name == "product_bands" else 1)
+        assert (last.groups[0] - 1) * step < rows <= last.groups[0] * step
+        assert last.kernel.threads <= 256
+
+
 @pytest.mark.parametrize("rows", [1, 8, 512])
 def test_a_real_layer_compiles_for_tensor_cores_without_spills(rows):
     gate = planned(("Q4_K", (9216, 2560)))
