@@ -9,6 +9,7 @@
 #include <time.h>
 
 #define HUGE_PAGE ((size_t)2 << 20)
+#define KEPT_WORKSPACE ((size_t)64 << 20)
 
 /* The build defines MRT_KERNELS from the files in kernels/, and builds each for every set. A
  * processor that has one of the sets has all those before it. */
@@ -95,7 +96,11 @@ static mrt_status allocate(size_t size, void **memory) {
 
 static mrt_status buffer_create(mrt_buffer *buffer, mrt_storage storage) {
     void *memory;
-    const mrt_status status = allocate(buffer->size, &memory);
+    mrt_status status = allocate(buffer->size, &memory);
+    if (status != MRT_OK) {
+        mrt_cpu_workspace_trim(0);
+        status = allocate(buffer->size, &memory);
+    }
     if (status != MRT_OK)
         return status;
     buffer_wrap(buffer, MRT_HOST_POINTER, memory);
@@ -168,6 +173,7 @@ static mrt_status run(const mrt_device *device, const mrt_dispatch *dispatches, 
         status = run_one(device, &dispatches[i]);
     if (mode != MRT_FP_IEEE)
         mrt_fp_set_mode(mode);
+    mrt_cpu_workspace_trim(KEPT_WORKSPACE);
     return status;
 }
 

@@ -10,6 +10,9 @@
 #ifdef __APPLE__
 #include <sys/sysctl.h>
 #else
+#include <dlfcn.h>
+#include <inttypes.h>
+#include <limits.h>
 #include <sched.h>
 #include <sys/auxv.h>
 #endif
@@ -50,13 +53,31 @@ static void read_name(char *name, size_t size) {
     sysctlbyname("machdep.cpu.brand_string", name, &size, NULL, 0);
 }
 
-/* Performance cores only: an equal share on an efficiency core would finish long after the rest. */
+static bool read_level(int level, const char *field, void *value, size_t size) {
+    char name[64];
+    snprintf(name, sizeof name, "hw.perflevel%d.%s", level, field);
+    return sysctlbyname(name, value, &size, NULL, 0) == 0;
+}
+
+/* An equal share on an efficiency core would finish long after the rest. A chip may have two other
+ * kinds, as the M5 Max has (JuliaLang/julia#62891). */
 static long usable_cores(void) {
-    int cores = 0;
-    size_t size = sizeof cores;
-    if (sysctlbyname("hw.perflevel0.logicalcpu", &cores, &size, NULL, 0) == 0 && cores > 0)
-        return cores;
-    return sysconf(_SC_NPROCESSORS_ONLN);
+    long total = 0;
+    for (int level = 0, cores; read_level(level, "logicalcpu", &cores, sizeof cores); level++) {
+        char kind[64] = "";
+        read_level(level, "name", kind, sizeof kind - 1);
+        total += strcmp(kind, "Efficiency") ? cores : 0;
+    }
+    return total > 0 ? total : sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+static uint64_t memory_limit(void) {
+    return UINT64_MAX;
+}
+
+void mrt_cpu_place_workers(pthread_attr_t *attributes) {
+    /* macOS has no affinity: the class of service asks for performance cores. */
+    pthread_attr_set_qos_class_np(attributes, QOS_CLASS_USER_INITIATED, 0);
 }
 #else
 static void read_name(char *name, size_t size) {
@@ -73,24 +94,72 @@ static void read_name(char *name, size_t size) {
     fclose(file);
 }
 
-/* A container's limit on processor time, in cores; 0 if it has none. */
-static long quota_cores(void) {
-    FILE *file = fopen("/sys/fs/cgroup/cpu.max", "re");
-    if (!file)
-        return 0;
-    long quota, period;
-    const bool limited = fscanf(file, "%ld %ld", &quota, &period) == 2 && quota > 0 && period > 0;
-    fclose(file);
-    return limited ? (quota + period - 1) / period : 0;
+/* The least limit in the files of this name, from the process's control group up to the root. A
+ * file holds "max", an amount, or an amount and the period to divide it by. */
+static uint64_t group_limit(const char *name) {
+    char line[PATH_MAX], group[PATH_MAX] = "", path[2 * PATH_MAX];
+    FILE *file = fopen("/proc/self/cgroup", "re");
+    while (file && fgets(line, sizeof line, file))
+        sscanf(line, "0::%[^\n]", group);
+    if (file)
+        fclose(file);
+    for (uint64_t least = UINT64_MAX;;) {
+        snprintf(path, sizeof path, "/sys/fs/cgroup%s/%s", group, name);
+        if ((file = fopen(path, "re"))) {
+            uint64_t amount, period = 1;
+            if (fscanf(file, "%" SCNu64 " %" SCNu64, &amount, &period) > 0 && amount && period &&
+                (amount - 1) / period < least)
+                least = (amount - 1) / period + 1;
+            fclose(file);
+        }
+        char *last = strrchr(group, '/');
+        if (!last)
+            return least;
+        *last = 0;
+    }
+}
+
+static uint64_t memory_limit(void) {
+    return group_limit("memory.max");
+}
+
+/* An OpenMP library that is told to bind its threads, such as PyTorch's, pins the thread that loads
+ * it to one core. Its places are then the cores that the process was given. */
+static void add_openmp_places(cpu_set_t *cores) {
+    if (!getenv("OMP_PROC_BIND") && !getenv("OMP_PLACES") && !getenv("GOMP_CPU_AFFINITY"))
+        return;
+    int (*count_places)(void) = dlsym(RTLD_DEFAULT, "omp_get_num_places");
+    int (*count_cores)(int) = dlsym(RTLD_DEFAULT, "omp_get_place_num_procs");
+    void (*list_cores)(int, int *) = dlsym(RTLD_DEFAULT, "omp_get_place_proc_ids");
+    for (int place = count_places && count_cores && list_cores ? count_places() : 0; place--;) {
+        int ids[CPU_SETSIZE], count = count_cores(place);
+        if (count > CPU_SETSIZE)
+            continue;
+        for (list_cores(place, ids); count--;)
+            CPU_SET(ids[count], cores);
+    }
+}
+
+static bool allowed_cores(cpu_set_t *cores) {
+    if (sched_getaffinity(0, sizeof *cores, cores))
+        return false;
+    add_openmp_places(cores);
+    return true;
 }
 
 static long usable_cores(void) {
     cpu_set_t allowed;
-    const long cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                           ? CPU_COUNT(&allowed)
-                           : sysconf(_SC_NPROCESSORS_ONLN);
-    const long quota = quota_cores();
-    return quota && quota < cores ? quota : cores;
+    const long cores =
+        allowed_cores(&allowed) ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
+    const uint64_t quota = group_limit("cpu.max");
+    return quota < (uint64_t)cores ? (long)quota : cores;
+}
+
+void mrt_cpu_place_workers(pthread_attr_t *attributes) {
+    cpu_set_t own, allowed;
+    if (!sched_getaffinity(0, sizeof own, &own) && allowed_cores(&allowed) &&
+        !CPU_EQUAL(&own, &allowed))
+        pthread_attr_setaffinity_np(attributes, sizeof allowed, &allowed);
 }
 #endif
 
@@ -114,7 +183,9 @@ static mrt_status count_threads(uint32_t *threads) {
 mrt_status mrt_cpu_describe(mrt_device_info *info) {
     strcpy(info->name, "CPU");
     read_name(info->name, sizeof info->name);
-    info->memory_bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    const uint64_t installed = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    const uint64_t limit = memory_limit();
+    info->memory_bytes = limit < installed ? limit : installed;
     /* The system would promise more, and then kill the process that used it. */
     info->max_buffer_bytes = info->memory_bytes;
     return count_threads(&info->cores);

@@ -64,8 +64,10 @@ static bool spin_until(seat *s, int phase) {
                 return true;
             relax();
         }
+#ifndef __APPLE__ /* where it lowers the thread's priority for a quantum (llama.cpp#3192) */
         if (waited > YIELD_NS)
             sched_yield();
+#endif
         const int64_t now = now_ns();
         start = start ? start : now;
         waited = now - start;
@@ -167,9 +169,7 @@ static void start_workers(int threads) {
         return;
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
-#ifdef __APPLE__ /* which has no affinity: the class of service asks for performance cores */
-    pthread_attr_set_qos_class_np(&attributes, QOS_CLASS_USER_INITIATED, 0);
-#endif
+    mrt_cpu_place_workers(&attributes);
     sigset_t all, previous; /* signals are for the application's own threads */
     sigfillset(&all);
     sigdelset(&all, SIGSEGV);

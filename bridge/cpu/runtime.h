@@ -5,6 +5,8 @@
 
 #include "backend.h"
 
+#include <pthread.h>
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -47,11 +49,15 @@ void mrt_cpu_parallel(int threads, int64_t count, mrt_cpu_task task, const void 
 /* At least `size` bytes that belong to the calling thread until its next request, aligned to
  * MRT_CPU_LINE. NULL, with the error message set, if there is no memory. */
 void *mrt_cpu_workspace(size_t size);
+/* Frees the calling thread's, if it is larger than `keep`. */
+void mrt_cpu_workspace_trim(size_t keep);
 /* The total over all threads. */
 uint64_t mrt_cpu_workspace_bytes(void);
 
 /* Fills in the name, the memory and the thread count. */
 mrt_status mrt_cpu_describe(mrt_device_info *info);
+/* Lets a new thread run on all the cores that were counted. */
+void mrt_cpu_place_workers(pthread_attr_t *attributes);
 /* 2 if AVX-512 can be used, 1 if only AVX2, and otherwise 0. */
 int mrt_cpu_avx_level(void);
 /* Whether there is AVX-512 VNNI, or Arm's sdot. */

@@ -1,4 +1,4 @@
-/* Working memory for kernels: one block per calling thread, which only grows, and is freed when the
+/* Working memory for kernels: one block per calling thread, which lasts until it is trimmed or the
  * thread ends. A kernel gives its workers slices of that block, so a worker never allocates. */
 #include "runtime.h"
 
@@ -24,10 +24,19 @@ static void create_key(void) {
     has_key = pthread_key_create(&key, release) == 0;
 }
 
-static size_t *grow(size_t *old, size_t size) {
+void mrt_cpu_workspace_trim(size_t keep) {
+    size_t *block = atomic_load(&total) > keep ? pthread_getspecific(key) : NULL;
+    if (block && *block > keep) {
+        pthread_setspecific(key, NULL);
+        release(block);
+    }
+}
+
+static size_t *grow(size_t size) {
     void *block;
     if (size > SIZE_MAX / 2)
         return NULL;
+    mrt_cpu_workspace_trim(0);
     size = (size + MRT_CPU_LINE + GRAIN - 1) & ~(GRAIN - 1);
     if (posix_memalign(&block, MRT_CPU_LINE, size))
         return NULL;
@@ -35,7 +44,6 @@ static size_t *grow(size_t *old, size_t size) {
         free(block);
         return NULL;
     }
-    release(old);
     *(size_t *)block = size;
     atomic_fetch_add(&total, size);
     return block;
@@ -45,7 +53,7 @@ void *mrt_cpu_workspace(size_t size) {
     pthread_once(&key_once, create_key);
     size_t *block = has_key ? pthread_getspecific(key) : NULL;
     if (has_key && (!block || *block - MRT_CPU_LINE < size))
-        block = grow(block, size);
+        block = grow(size);
     if (block)
         return (char *)block + MRT_CPU_LINE;
     mrt_backend_fail(MRT_ERROR_ALLOCATION, "out of memory for a CPU workspace of %zu bytes", size);

@@ -60,6 +60,39 @@ def test_the_pool_keeps_to_the_affinity_mask():
     _run(code)
 
 
+def test_openmp_binding_the_first_thread_leaves_the_pool_its_cores():
+    code = """
+    import ctypes
+    allowed, before = os.sched_getaffinity(0), metalrt.Device("cpu")._registry.target.cores
+    os.environ["OMP_PROC_BIND"] = "true"
+    ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)  # as importing PyTorch does
+    assert len(os.sched_getaffinity(0)) == 1
+    assert metalrt.Device("cpu")._registry.target.cores == before
+    make_step()()
+    assert workers() or before == 1
+    assert all(os.sched_getaffinity(int(worker)) == allowed for worker in workers())
+    """
+    _run(code)
+
+
+def test_the_least_limit_of_the_control_groups_counts(tmp_path):
+    files = {
+        "proc/self/cgroup": "1:name=other:/x\n0::/pod/box\n",
+        "sys/fs/cgroup/memory.max": "3000000\n",
+        "sys/fs/cgroup/pod/cpu.max": "50000 100000\n",
+        "sys/fs/cgroup/pod/memory.max": "max\n",
+        "sys/fs/cgroup/pod/box/cpu.max": "max 100000\n",
+        "sys/fs/cgroup/pod/box/memory.max": "2000000\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    sources = ["tests/cpu/machine_facts.c", "bridge/cpu/machine.c"]
+    build = ["gcc", "-Ibridge", "-Wl,--wrap=fopen", *sources, "-o", tmp_path / "facts"]
+    subprocess.run(build, cwd=ROOT, check=True)
+    assert subprocess.check_output([tmp_path / "facts"], cwd=tmp_path, env={}) == b"1 2000000"
+
+
 def test_idle_workers_sleep():
     code = """
     def states():
@@ -131,6 +164,30 @@ def test_a_workspace_that_cannot_be_had_changes_no_state():
     _run(code, threads=1)
 
 
+def test_spare_memory_gives_way_and_a_large_workspace_is_not_kept():
+    code = """
+    import resource
+    dev = metalrt.device("cpu")
+    q, g = np.ones((1, 1, 1, 256), "f"), np.ones((1, 1, 1), "f")
+    v, state = np.ones((1, 1, 1, 65536), "f"), np.ones((1, 1, 256, 65536), "f")
+    ops.gated_delta_rule(q, q, v, g, g, state)
+    assert dev.counters.live_bytes < 1 << 20
+    rows = np.broadcast_to(g[0], (1 << 24, 1))
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    for call in (
+        lambda: ops.gated_delta_rule(q, q, v, g, g, state),
+        lambda: ops.gdn_gating(rows, rows, g[0, 0], g[0, 0]),
+        lambda: dev.empty(100 << 20, "uint8"),
+    ):
+        dev.empty(200 << 20, "uint8")
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (16 << 20), limits[1]))
+        call()
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    """
+    _run(code, threads=1)
+
+
 def test_a_thread_gives_its_workspace_back(rng):
     dev = metalrt.Device("cpu")
     before, during = dev.counters.live_bytes, []
@@ -161,7 +218,10 @@ def test_a_bad_setting_is_named(monkeypatch, name, value):
 
 def test_the_pool_is_clean_under_thread_sanitizer(tmp_path):
     program = tmp_path / "stress"
-    sources = ["tests/cpu/pool_stress.c", "bridge/cpu/pool.c", "bridge/cpu/workspace.c"]
+    sources = [
+        "tests/cpu/pool_stress.c",
+        *(f"bridge/cpu/{x}.c" for x in ("pool", "workspace", "machine")),
+    ]
     flags = ["-O1", "-g", "-Wall", "-Werror", "-fsanitize=thread", "-pthread", "-Ibridge"]
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     build = ["gcc", *flags, *sources, "-o", program]
