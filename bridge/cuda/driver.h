@@ -23,6 +23,8 @@ enum {
     CUDA_ERROR_OUT_OF_MEMORY = 2,
     CUDA_ERROR_NOT_FOUND = 500,
     CUDA_ERROR_NOT_READY = 600,
+    CUDA_ERROR_ILLEGAL_ADDRESS = 700,
+    CUDA_ERROR_LAUNCH_FAILED = 719,
     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
@@ -111,7 +113,12 @@ extern cuda_driver cu;
 /* Loads and initialises the driver, once for the process. */
 mrt_status cuda_load(void);
 
-/* MRT_OK on success. Otherwise `failure`, or MRT_ERROR_ALLOCATION if memory ran out, with a
+/* Whether an earlier kernel has faulted, after which every call gives its error. */
+static inline bool cuda_faulted(CUresult result) {
+    return result >= CUDA_ERROR_ILLEGAL_ADDRESS && result <= CUDA_ERROR_LAUNCH_FAILED;
+}
+
+/* MRT_OK on success. Otherwise `failure`, unless memory ran out or a kernel has faulted, with a
  * message that says what `subject` failed and why. */
 mrt_status cuda_status(CUresult result, mrt_status failure, const char *subject);
 

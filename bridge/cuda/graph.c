@@ -2,6 +2,7 @@
 #include "internal.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <semaphore.h>
 #include <stdlib.h>
 #include <time.h>
@@ -10,19 +11,29 @@
 enum { MAX_DIRECT_EDGES = 16 };
 enum { GATE_TIMEOUT_NS = 20000000 };
 
+/* The driver does not let two threads use one graph at once. */
+static CUresult enqueue(CUresult (*function)(CUgraphExec, CUstream), CUgraphExec graph,
+                        CUstream stream) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&lock);
+    const CUresult result = function(graph, stream);
+    pthread_mutex_unlock(&lock);
+    return result;
+}
+
 static CUresult add_kernel(CUgraph graph, const mrt_dispatch *dispatch, const CUgraphNode *after,
                            size_t after_count, CUgraphNode *node) {
-    cuda_call call;
-    cuda_bind(dispatch, &call);
+    cuda_arguments packed;
+    cuda_pack(dispatch, &packed);
     const CUDA_KERNEL_NODE_PARAMS_v2 launch = {
-        .func = call.function,
+        .func = packed.function,
         .gridDimX = dispatch->groups[0],
         .gridDimY = dispatch->groups[1],
         .gridDimZ = dispatch->groups[2],
         .blockDimX = dispatch->threads[0],
         .blockDimY = dispatch->threads[1],
         .blockDimZ = dispatch->threads[2],
-        .kernelParams = call.parameters,
+        .kernelParams = packed.parameters,
     };
     return cu.GraphAddKernelNode(node, graph, after_count ? after : NULL, after_count, &launch);
 }
@@ -69,7 +80,7 @@ void cuda_graph_release(mrt_graph *graph) {
 
 mrt_status cuda_graph_launch(mrt_encoder *encoder, const mrt_graph *graph) {
     WITH_CONTEXT(graph->device);
-    return cuda_status(cu.GraphLaunch(graph->state, encoder->native), MRT_ERROR_EXECUTION,
+    return cuda_status(enqueue(cu.GraphLaunch, graph->state, encoder->native), MRT_ERROR_EXECUTION,
                        "replaying a graph");
 }
 
@@ -89,10 +100,11 @@ static void hold_stream(void *gate) {
 static CUresult run_between(CUgraphExec graph, CUstream stream, CUevent start, CUevent end) {
     sem_t gate;
     sem_init(&gate, 0, 0);
-    CUresult result = cu.GraphUpload(graph, stream);
+    CUresult result = enqueue(cu.GraphUpload, graph, stream);
     CUDA_STEP(result, LaunchHostFunc, stream, hold_stream, &gate);
     CUDA_STEP(result, EventRecord, start, stream);
-    CUDA_STEP(result, GraphLaunch, graph, stream);
+    if (result == CUDA_SUCCESS)
+        result = enqueue(cu.GraphLaunch, graph, stream);
     CUDA_STEP(result, EventRecord, end, stream);
     sem_post(&gate);
     const CUresult finished = cu.StreamSynchronize(stream);

@@ -31,9 +31,9 @@ typedef struct {
     CUfunction function;
     void *parameters[MRT_MAX_ARGUMENTS];
     uint64_t words[MRT_MAX_ARGUMENTS][2];
-} cuda_call;
+} cuda_arguments;
 
-void cuda_bind(const mrt_dispatch *dispatch, cuda_call *call);
+void cuda_pack(const mrt_dispatch *dispatch, cuda_arguments *packed);
 
 mrt_status cuda_buffer_create(mrt_buffer *buffer, mrt_storage storage);
 mrt_status cuda_buffer_wrap(mrt_buffer *buffer, mrt_origin origin, void *memory);

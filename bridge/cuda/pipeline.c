@@ -30,7 +30,7 @@ static mrt_status load_module(CUmodule *module, const void *code, size_t size) {
     void *values[] = {log, (void *)(sizeof log - 1)};
     const CUresult result = cu.ModuleLoadDataEx(module, image, 2, options, values);
     free(image);
-    if (result != CUDA_SUCCESS && log[0])
+    if (result != CUDA_SUCCESS && !cuda_faulted(result) && log[0])
         return mrt_backend_fail(MRT_ERROR_COMPILE, "%s", log);
     return cuda_status(result, MRT_ERROR_COMPILE, "loading a kernel");
 }
@@ -119,19 +119,19 @@ mrt_status cuda_dispatch_check(const mrt_dispatch *dispatch) {
     return status;
 }
 
-void cuda_bind(const mrt_dispatch *dispatch, cuda_call *call) {
+void cuda_pack(const mrt_dispatch *dispatch, cuda_arguments *packed) {
     const cuda_pipeline *state = dispatch->pipeline->state;
-    call->function = state->function;
+    packed->function = state->function;
     for (uint32_t i = 0; i < state->parameter_count; i++) {
         const mrt_argument *argument = &dispatch->arguments[i];
-        uint64_t *words = call->parameters[i] = call->words[i];
+        uint64_t *words = packed->parameters[i] = packed->words[i];
         if (!argument->bytes) {
             words[0] = (argument->buffer ? argument->buffer->address : 0) + argument->offset;
         } else if (argument->size < state->sizes[i]) {
             memcpy(words, argument->bytes, sizeof *words);
             words[1] = 0;
         } else {
-            call->parameters[i] = (void *)argument->bytes;
+            packed->parameters[i] = (void *)argument->bytes;
         }
     }
 }
@@ -142,11 +142,11 @@ mrt_status cuda_stream_dispatch(mrt_device *device, void *stream, const mrt_disp
     WITH_CONTEXT(device);
     for (const mrt_dispatch *dispatch = dispatches; dispatch < dispatches + count; dispatch++) {
         const uint32_t *groups = dispatch->groups, *threads = dispatch->threads;
-        cuda_call call;
-        cuda_bind(dispatch, &call);
+        cuda_arguments packed;
+        cuda_pack(dispatch, &packed);
         const CUresult result =
-            cu.LaunchKernel(call.function, groups[0], groups[1], groups[2], threads[0], threads[1],
-                            threads[2], 0, stream, call.parameters, NULL);
+            cu.LaunchKernel(packed.function, groups[0], groups[1], groups[2], threads[0],
+                            threads[1], threads[2], 0, stream, packed.parameters, NULL);
         if (result != CUDA_SUCCESS)
             return cuda_status(result, MRT_ERROR_EXECUTION, dispatch->pipeline->name);
     }

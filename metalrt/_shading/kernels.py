@@ -120,10 +120,11 @@ def metal_source(kernel: Kernel) -> str:
     for slot, (pointer, name) in enumerate(zip(signature.pointers, names, strict=True), start=1):
         arguments.append(f"{pointer.declared_type()}{name} [[buffer({slot})]]")
     arguments += [f"{kind} {name} [[{attribute}]]" for kind, name, attribute in PLACE]
+    most_threads = max(kernel.threads, 64)  # 32 has been miscompiled (KhronosGroup/MoltenVK#2711)
     return (
         files.expanded(signature.file)
         + '#line 1 "entry point"\n'
-        + f"[[kernel, max_total_threads_per_threadgroup({kernel.threads})]] "
+        + f"[[kernel, max_total_threads_per_threadgroup({most_threads})]] "
         + f"void {kernel.entry_name}(\n    "
         + ",\n    ".join(arguments)
         + f") {{\n{entry_body(kernel, 'parameters', names)}}}\n"

@@ -2,6 +2,7 @@
 
 import os
 import re
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from metalrt import CompileError, NoDeviceError
+from metalrt import CompileError
 from metalrt._plan.plan import Target
 from metalrt._shading.cuda import nvrtc
 from metalrt._shading.cuda.source import cuda_source
-from metalrt._shading.kernels import metal_source, signatures
+from metalrt._shading.kernels import Kernel, metal_source, signatures
 from tests.shaders.simulator.instantiations import instantiations
 
 pytestmark = pytest.mark.linux
@@ -66,6 +67,35 @@ def test_vectors_move_in_one_access_and_arithmetic_is_not_contracted():
     assert "mul.rn.ftz.f32" in code and "fma" not in code
 
 
+@pytest.mark.parametrize("store", ["v.xy[0] = 5", "v.xy.x = 5", "SET(v.xy)", "v.xyz.xy = 5"])
+def test_a_store_that_a_swizzle_would_lose_is_refused(store):
+    source = "#define SET(x) x = 5\nkernel void k(device float4 &v) { %s; }"
+    with pytest.raises(CompileError, match=r"shader\(2\): error"):
+        ptx(source % store)
+
+
+def test_members_named_like_swizzles_are_told_from_swizzles():
+    code = ptx("""
+        struct A { union { float2 xy; int i; }; int zw : 4; float yx() { return 1; } };
+        template <typename T> struct B { T a, xy; T f(T wz) const { return wz + this->xy; } };
+        kernel void k(device float2 *out) {
+            struct { float2 yy; } local = {float2(1, 2)};
+            float4 v = float4(3, 4, 5, 6);
+            A a = {};
+            a.xy = v.xy + local.yy.yy;
+            a.zw = 2;
+            const B<float2> b = {0, a.xy.yx * a.zw * a.yx()};
+            *out = b.f(v.wz) + b.xy;
+        }""")
+    stored = re.findall(r"0[fF]([0-9A-F]{8})", code)
+    assert sorted(stored) == sorted(struct.pack(">f", x).hex().upper() for x in (30, 25))
+
+
+def test_no_kernel_is_declared_for_32_threads():
+    source = metal_source(Kernel("strided_copy", ("uint",), 32))
+    assert "max_total_threads_per_threadgroup(64)" in source and "at_simd, 32u}" in source
+
+
 def test_an_error_points_at_its_line():
     source = "/* one\n two */\nkernel void k(device float *x) {\n    x[0] = 0.5 * missing;\n}"
     with pytest.raises(CompileError, match=r"shader\(4\): error: .*missing"):
@@ -75,13 +105,6 @@ def test_an_error_points_at_its_line():
 def test_an_unknown_architecture_is_named():
     with pytest.raises(CompileError, match="sm_11"):
         nvrtc.compile_cubin(SOURCE, "sm_11")
-
-
-def test_without_nvrtc_the_extra_is_named(monkeypatch):
-    monkeypatch.setattr(nvrtc, "_LIBRARY", "libabsent.so")
-    monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
-    with pytest.raises(NoDeviceError, match=r"metalrt\[cuda\]"):
-        nvrtc.check_available()
 
 
 @pytest.fixture

@@ -18,6 +18,10 @@ def words(source):
         ("constant float table[] = {1};", "MSL_CONSTANT float table[] = {1};"),
         ("static constant constexpr int n = 1;", "static constexpr int n = 1;"),
         ("#define SPACE constant\nint x = 1;", "#define SPACE const int x = 1;"),
+        (
+            "#define T(x) threadgroup x\nvoid f(T(int) *p);",
+            "#define T(x) x void f(T(int) *p);",
+        ),
         ('// device\nauto s = "constant";', '// device auto s = "constant";'),
     ],
 )
@@ -76,6 +80,7 @@ def test_an_entry_point_is_described_and_lines_stay(start):
         ("kernel void f() {} kernel void f() {}", "defined twice"),
         ("void g() { threadgroup float x; }", "must be declared in a kernel function"),
         ("kernel void f() { threadgroup float x = 0; }", "cannot be initialised"),
+        ("kernel void f() { DECLARE(threadgroup, x); }", "through a macro"),
         ("kernel void f() { double x; }", "'double' is not supported"),
         ("kernel void f() {", "never closed"),
     ],
@@ -83,3 +88,17 @@ def test_an_entry_point_is_described_and_lines_stay(start):
 def test_what_is_outside_the_subset_is_refused_with_its_line(source, message):
     with pytest.raises(CompileError, match=rf"^own\.metal:8: error: .*{message}"):
         translate(f'#line 7 "own.metal"\n\n{source}')
+
+
+@pytest.mark.parametrize(
+    ("macros", "statement"),
+    [
+        ("#define SHARED threadgroup", "SHARED float x[4];"),
+        ("#define A threadgroup\n#define B A float", "B x;"),
+        ("#define SHARED(T) \\\n threadgroup T", "SHARED(float) x[4];"),
+        ("#define DECLARE(x) threadgroup float x", "DECLARE(x);"),
+    ],
+)
+def test_a_threadgroup_variable_cannot_hide_behind_a_macro(macros, statement):
+    with pytest.raises(CompileError, match="through a macro"):
+        translate(f"{macros}\nkernel void f() {{ {statement} }}")

@@ -92,8 +92,10 @@ constant float4 WEIGHTS = float4(1.0, 2.0, 3.0, 4.0);
 constant half QUARTER = 0.25h;
 
 struct Corner {
-    float2 yx; // a member, not a swizzle
+    float2 wy; // a member, named like a swizzle below
 };
+
+#define SAME(x) (x)
 
 kernel void vectors(const device float4 *x [[buffer(0)]], device float4 *out [[buffer(1)]],
                     uint i [[thread_position_in_grid]]) {
@@ -101,9 +103,9 @@ kernel void vectors(const device float4 *x [[buffer(0)]], device float4 *out [[b
     const Corner corner = {v.zw};
     float4 mixed = v;
     mixed.xz = v.wy;
-    mixed.yw += corner.yx;
+    mixed.yw += corner.wy;
     device float4 *row = out + 10 * i;
-    row[0] = v.wzyx * WEIGHTS;
+    row[0] = SAME(v.wzyx) * WEIGHTS;
     row[1] = mixed;
     row[2] = select(v, -v, v < 0.0);
     row[3] = clamp(v, -0.5, 0.5);

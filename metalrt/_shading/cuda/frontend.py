@@ -94,13 +94,16 @@ def rewrite(tokens: Tokens) -> tuple[Entry, ...]:
     """Translates in place, for a caller that goes on to rewrite more."""
     entries: list[Entry] = []
     body, depth = range(0), 0
+    aliases: set[str] = set()  # macros that end before what their `threadgroup` applies to
     for index, word in enumerate(tokens.words):
         if tokens.output[index] != word:
             continue
         if word == "#" and tokens[index + 1] == "include":
             _drop_include(tokens, index)
+        elif word in aliases:
+            _check_alias(tokens, index, aliases)
         elif word in SPACES:
-            _rewrite_space(tokens, index, len(entries) - 1 if index in body else None)
+            _rewrite_space(tokens, index, len(entries) - 1 if index in body else None, aliases)
         elif word == "double":
             tokens.refuse(index, "'double' is not supported in Metal")
         elif word in ("{", "}") and not tokens.in_directive[index]:
@@ -122,26 +125,49 @@ def _drop_include(tokens: Tokens, index: int) -> None:
     tokens.erase(index, tokens.closer(index + 2) + 1)
 
 
-def _rewrite_space(tokens: Tokens, index: int, entry: int | None) -> None:
-    """Rewrites one address space, which stands in the body of `entry` or outside any."""
-    start, stop = index, index + 1
-    while tokens[start - 1] in ("const", "constexpr", "static", "volatile"):
-        start -= 1
-    while tokens[stop].isidentifier() or tokens[stop] in ("::", "<"):
-        if tokens.in_directive[stop] != tokens.in_directive[index]:
+def _qualified(tokens: Tokens, index: int, start: int) -> tuple[int, str]:
+    """The end of the words from `start`, and what the address space at `index` makes of them."""
+    stop = start
+    while tokens.in_directive[stop : stop + 1] == [tokens.in_directive[index]]:
+        if tokens[stop + (tokens[stop] == "(")] in ("*", "&"):
+            return stop, "pointer"
+        if stop > start and tokens[stop] in ("=", ";", "[", ",", "{", "("):
+            return stop, "variable"
+        if not tokens[stop].isidentifier() and tokens[stop] not in ("::", "<"):
             break
         stop = 1 + (tokens.closer(stop) if tokens[stop] == "<" else stop)
-    words = tokens.words[start:stop]
-    indirect = tokens[stop + (tokens[stop] == "(")] in ("*", "&")
-    variable = not indirect and stop > index + 1 and tokens[stop] in ("=", ";", "[", ",", "{", "(")
+    return stop, "unclear"
 
+
+def _rewrite_space(tokens: Tokens, index: int, entry: int | None, aliases: set[str]) -> None:
+    """Rewrites one address space, which stands in the body of `entry` or outside any."""
+    start, (stop, kind) = index, _qualified(tokens, index, index + 1)
+    while tokens[start - 1] in ("const", "constexpr", "static", "volatile"):
+        start -= 1
     tokens.output[index] = ""
-    if tokens[index] == "constant" and not {"const", "constexpr"}.intersection(words):
-        tokens.output[index] = "MSL_CONSTANT" if variable else "const"
-    elif tokens[index] == "threadgroup" and variable:
-        if entry is None:
+    if tokens[index] == "constant" and not {"const", "constexpr"} & set(tokens.words[start:stop]):
+        tokens.output[index] = "MSL_CONSTANT" if kind == "variable" else "const"
+    elif tokens[index] == "threadgroup" and kind == "variable":
+        if entry is None or tokens.in_directive[index]:
             tokens.refuse(index, "a threadgroup variable must be declared in a kernel function")
         _declare_shared(tokens, index, entry)
+    elif tokens[index] == "threadgroup" and kind == "unclear" and tokens[stop] != "{":
+        _note_alias(tokens, index, aliases)  # with a brace, it qualifies a member function
+
+
+def _note_alias(tokens: Tokens, index: int, aliases: set[str]) -> None:
+    """Without its address space a variable would be each thread's own, so no doubt may remain."""
+    if not tokens.in_directive[index]:
+        tokens.refuse(index, f"a threadgroup variable declared through a macro {_SUBSET}")
+    start = tokens.directive_start(index)
+    if tokens[start + 1] == "define":
+        aliases.add(tokens[start + 2])
+
+
+def _check_alias(tokens: Tokens, index: int, aliases: set[str]) -> None:
+    after = tokens.closer(index + 1) + 1 if tokens[index + 1] == "(" else index + 1
+    if _qualified(tokens, index, after)[1] != "pointer":
+        _note_alias(tokens, index, aliases)
 
 
 def _declare_shared(tokens: Tokens, index: int, entry: int) -> None:

@@ -28,7 +28,7 @@ _OPTIONS = (
 )
 
 
-class Program(NamedTuple):
+class Compiled(NamedTuple):
     cubin: bytes
     ptx: str
     log: str
@@ -66,9 +66,28 @@ def _library() -> ctypes.CDLL:
     )
 
 
-def check_available() -> None:
-    """Raises NoDeviceError unless NVRTC can be loaded."""
+def check_driver(driver: ctypes.CDLL) -> None:
+    """Raises NoDeviceError unless NVRTC is there and the driver, not yet started, runs its code."""
     _library()
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    if version.value < 13000:
+        raise NoDeviceError(
+            "the NVIDIA driver must be release 580 or later, for CUDA 13, but this one is for "
+            f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
+        )
+
+
+def check_card(architecture: str) -> None:
+    """Raises NoDeviceError unless NVRTC can compile for it."""
+    count = ctypes.c_int()
+    _library().nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    known = (ctypes.c_int * count.value)()
+    _library().nvrtcGetSupportedArchs(known)
+    if architecture not in [f"sm_{number}" for number in known]:
+        raise NoDeviceError(
+            f"NVRTC compiles for sm_{min(known)} to sm_{max(known)}, but the card is {architecture}"
+        )
 
 
 @functools.cache
@@ -93,7 +112,7 @@ def _text(program: ctypes.c_void_p, kind: str) -> str:
     return _output(program, kind).rstrip(b"\0").decode(errors="replace")
 
 
-def compile_program(source: str, architecture: str, *options: str) -> Program:
+def compile_program(source: str, architecture: str, *options: str) -> Compiled:
     """Runs NVRTC on CUDA C++, with no cache."""
     library, program = _library(), ctypes.c_void_p()
     words = [word.encode() for word in (f"--gpu-architecture={architecture}", *_OPTIONS, *options)]
@@ -108,7 +127,7 @@ def compile_program(source: str, architecture: str, *options: str) -> Program:
         if status:
             reason = library.nvrtcGetErrorString(status).decode()
             raise CompileError(f"NVRTC refused the shader for {architecture} ({reason}):\n{log}")
-        return Program(_output(program, "CUBIN"), _text(program, "PTX"), log)
+        return Compiled(_output(program, "CUBIN"), _text(program, "PTX"), log)
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))
 

@@ -6,7 +6,7 @@ import re
 
 from metalrt._shading import files
 from metalrt._shading.cuda.frontend import BufferArgument, Entry, PositionArgument, translate
-from metalrt._shading.cuda.tokens import Tokens
+from metalrt._shading.cuda.swizzles import rewrite_swizzles
 
 _PRELUDE = ("scalars.h", "vectors.h", "math.h", "threads.h")
 
@@ -17,7 +17,6 @@ _FLOAT_LITERAL = re.compile(
     r"(?<![\w.])((?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)(|[hH]|bf|BF)(?![\w.])"
 )
 _LITERAL_FORMS = {"": "{}f", "h": "half({}f)", "bf": "bfloat({}f)"}
-_SWIZZLE = re.compile(r"(\.|->)\s*([xyzw]{2,4})\b(\s*(?:[-+*/&|^]|<<|>>)?=(?!=))?")
 
 _INDEX = "(threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z))"
 # "@" stands for the axis.
@@ -49,38 +48,6 @@ def prelude() -> str:
         with open(os.path.join(os.path.dirname(__file__), name), encoding="ascii") as file:
             parts.append(f'#line 1 "{name}"\n{file.read()}')
     return "".join(parts)
-
-
-def _member_names(code: str) -> set[str]:
-    """The words that stand directly inside a struct, which include the names of its members."""
-    names = set()
-    in_struct, opening = [False], False
-    tokens = Tokens(code)
-    for index, word in enumerate(tokens.words):
-        if word == "{":
-            in_struct.append(opening)
-        elif word == "}" and len(in_struct) > 1:
-            in_struct.pop()
-        elif in_struct[-1] and tokens[index - 1] != ".":
-            names.add(word)
-        opening = word in ("struct", "class", "union") or (opening and word not in (";", "{", ">"))
-    return names
-
-
-def _with_swizzles(code: str) -> str:
-    """C++ has no `v.zx`, so it becomes a call, unless a struct has a member of that name."""
-    if not _SWIZZLE.search(code):
-        return code
-    members = _member_names(code)
-
-    def rewrite(match: re.Match[str]) -> str:
-        access, name, assignment = match.groups("")
-        if name in members:
-            return match[0]
-        axes = ", ".join(str("xyzw".index(axis)) for axis in name)
-        return f"{access}template {'assign_' if assignment else ''}swizzle<{axes}>(){assignment}"
-
-    return _SWIZZLE.sub(rewrite, code)
 
 
 def _with_float_literals(code: str) -> str:
@@ -126,11 +93,12 @@ def _entry_point(entry: Entry, positions: dict[str, str]) -> str:
 def cuda_source(msl_source: str) -> str:
     """A whole program for NVRTC. Raises CompileError for what is outside the subset."""
     code, entries = translate(msl_source)
-    code = _with_swizzles(_with_float_literals(files.without_comments(code)))
+    code, swizzles = rewrite_swizzles(_with_float_literals(files.without_comments(code)))
     shipped = _SHIPPED in msl_source
     positions = _SHIPPED_POSITIONS if shipped else _POSITIONS
     return (
-        f"#define MSL_WHOLE_SIMD_GROUPS {int(shipped)}\n{prelude()}"
+        f"#define MSL_WHOLE_SIMD_GROUPS {int(shipped)}\n"
+        f"#define MSL_SWIZZLES {swizzles}\n{prelude()}"
         f'namespace msl {{\n#line 1 "shader"\n{code}\n'
         '#line 1 "CUDA entry points"\nnamespace entry_points {\n'
         + "".join(_entry_point(entry, positions) for entry in entries)

@@ -49,6 +49,12 @@ class Tokens:
         parts = (" " * bool(self._gaps[index]) + self.output[index] for index in indices)
         return " ".join("".join(parts).split())
 
+    def directive_start(self, index: int) -> int:
+        """The position of the first token on this one's line, with its continuations."""
+        while index and "\n" not in re.sub(r"\\\r?\n", "", self._gaps[index]):
+            index -= 1
+        return index
+
     def closer(self, start: int) -> int:
         """The position of the bracket that closes the one at `start`."""
         opener, depth = self.words[start], 0

@@ -108,8 +108,9 @@ struct alignas(sizeof(T) * (Packed   ? 1
 
     MSL_INLINE T &operator[](int i) { return (&this->x)[i]; }
     MSL_INLINE const T &operator[](int i) const { return (&this->x)[i]; }
+    // The copy is const, so that a store into it is refused and not lost.
     template <int... I>
-    MSL_INLINE constexpr vec<T, sizeof...(I)> swizzle() const {
+    MSL_INLINE constexpr const vec<T, sizeof...(I)> swizzle() const {
         return {detail::nth<I>(*this)...};
     }
     template <int... I>
@@ -117,6 +118,15 @@ struct alignas(sizeof(T) * (Packed   ? 1
         static_assert(((I < N) && ...), "the vector has no such component");
         return detail::swizzled<vec, vec<T, sizeof...(I)>, I...>{*this};
     }
+#define MSL_SWIZZLE(name, ...)                                                                     \
+    MSL_INLINE constexpr decltype(auto) msl_read_##name() const {                                  \
+        return swizzle<__VA_ARGS__>();                                                             \
+    }                                                                                              \
+    MSL_INLINE auto msl_write_##name() {                                                           \
+        return assign_swizzle<__VA_ARGS__>();                                                      \
+    }
+    MSL_SWIZZLES // those that the source uses
+#undef MSL_SWIZZLE
 };
 
 } // namespace metal
