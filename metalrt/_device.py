@@ -1,11 +1,12 @@
 """Devices, and the choice of one."""
 
 import atexit
+import ctypes
 import operator
 import os
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,9 @@ from metalrt._core.queue import CpuQueue
 from metalrt._core.sink import outside_capture
 from metalrt._errors import CompileError, NoDeviceError
 from metalrt._registry import Library, Registry
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 _KINDS = ("metal", "cuda", "cpu")  # in order of preference
 
@@ -46,6 +50,20 @@ def _is_private(storage: str) -> bool:
     return storage == "private"
 
 
+def _open_cuda(index: int) -> Context:
+    """Starting the driver is slow and ends the use of fork, so it comes after the other checks."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise NoDeviceError(f"no NVIDIA driver: {error}") from None
+    from metalrt._shading.cuda import nvrtc
+
+    nvrtc.check_driver(driver)
+    context = Context("cuda", index)
+    nvrtc.check_card(context.facts()["architecture"])
+    return context
+
+
 class Device:
     """A processor, with its memory and one queue of work. Get one from `metalrt.device`."""
 
@@ -53,11 +71,7 @@ class Device:
         if kind not in _KINDS:
             raise ValueError(f"the device must be one of {', '.join(_KINDS)}, got {kind!r}")
         try:
-            self._context = Context(kind, _index)
-            if kind == "cuda":
-                from metalrt._shading.cuda.nvrtc import check_available
-
-                check_available()
+            self._context = _open_cuda(_index) if kind == "cuda" else Context(kind, _index)
         except NoDeviceError as error:
             raise NoDeviceError(f"no {kind} device: {error}") from None
         self._registry = Registry(self._context)
@@ -90,7 +104,7 @@ class Device:
         return counters
 
     def empty(
-        self, shape: int | Sequence[int], dtype: Any = "float32", *, storage: str = "shared"
+        self, shape: int | Sequence[int], dtype: "DTypeLike" = "float32", *, storage: str = "shared"
     ) -> Buffer:
         """An uninitialised Buffer. The host cannot view one whose storage is "private"."""
         try:
@@ -101,7 +115,7 @@ class Device:
         return buffer.empty(self._queue, lengths, _dtypes.name_of(dtype), _is_private(storage))
 
     def zeros(
-        self, shape: int | Sequence[int], dtype: Any = "float32", *, storage: str = "shared"
+        self, shape: int | Sequence[int], dtype: "DTypeLike" = "float32", *, storage: str = "shared"
     ) -> Buffer:
         """A Buffer of zeros. During capture it is filled now, and not by each replay."""
         result = self.empty(shape, dtype, storage=storage)
@@ -111,14 +125,16 @@ class Device:
             outside_capture(result.copy_from, 0)
         return result
 
-    def array(self, data: Any, dtype: Any = None, *, storage: str = "shared") -> Buffer:
+    def array(
+        self, data: object, dtype: "DTypeLike | None" = None, *, storage: str = "shared"
+    ) -> Buffer:
         """A contiguous Buffer that holds a copy of `data`. Python numbers are float32 or int32."""
         private = _is_private(storage)
         name = None if dtype is None else _dtypes.name_of(dtype)
         result = _transfer.snapshot(self, _transfer.host_data("array", data, name))
-        return outside_capture(_transfer.duplicate, result, storage) if private else result
+        return _transfer.duplicate(result, storage) if private else result
 
-    def wrap(self, other: Any) -> Buffer:
+    def wrap(self, other: object) -> Buffer:
         """A Buffer over the memory of a NumPy array or a DLPack object. It never copies."""
         if isinstance(other, Buffer) and other.device is self:
             return other
@@ -152,11 +168,10 @@ class Device:
         """Submits the queued work and waits for it. Raises ExecutionError if any of it failed."""
         self._queue.synchronize()
 
-    def _copy(self, target: Buffer, data: Any) -> None:
-        _transfer.copy_into(target, data)
-
-    def _duplicate(self, source: Buffer, storage: str) -> Buffer:
-        return outside_capture(_transfer.duplicate, source, storage)
+    # For the core, which cannot import what is built on it.
+    _copy = staticmethod(_transfer.copy_into)
+    _converted = staticmethod(_transfer.converted)
+    _duplicate = staticmethod(_transfer.duplicate)
 
 
 _alive: "weakref.WeakSet[Device]" = weakref.WeakSet()

@@ -1,28 +1,69 @@
-"""Copies into and out of Buffers."""
+"""Copies into and out of Buffers, and casts."""
 
-from typing import Annotated, Any
+import sys
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
 from metalrt import _dtypes
 from metalrt._core.buffer import Buffer
+from metalrt._core.sink import outside_capture
+from metalrt._core.view import is_masked
 from metalrt._op import op
+from metalrt._plan import kernels
 from metalrt._plan.declaration import Takes
-from metalrt._plan.layout import Layout
+from metalrt._plan.layout import Layout, ceil_div
 from metalrt._plan.planner import Planner
+
+if TYPE_CHECKING:
+    from metalrt._device import Device
+
+_AnyDtype = Annotated[Layout, Takes(_dtypes.NAMES)]
+_THREADS = 256
 
 
 @op("copy_from", results=("target",), staging=False)
-def _copy_from(p: Planner, data: Annotated[Layout, Takes(_dtypes.NAMES)]) -> None:
+def _copy(p: Planner, data: _AnyDtype) -> None:
     p.copy(data, *p.results((data.shape, data.dtype)))
 
 
-_copy = _copy_from.run
+@op("astype", results=("target",))
+def _cast(p: Planner, data: _AnyDtype, *, dtype: str) -> None:
+    (target,) = p.results((data.shape, dtype))
+    source = data if data.contiguous else p.staged(data)
+    params = kernels.CastParams(data.size, _dtypes.CODES[data.dtype], _dtypes.CODES[dtype])
+    if p.target.is_cpu:
+        kernels.cpu_cast(p, params, source=source, target=target)
+    else:
+        groups = ceil_div(data.size, _THREADS)
+        kernels.cast(p, params, groups, _THREADS, source=source, target=target)
 
 
-def host_data(caller: str, data: Any, dtype: str | None) -> np.ndarray:
+def converted(source: Buffer, dtype: str) -> Buffer:
+    """Queues a contiguous copy in that dtype."""
+    if dtype == source.dtype.name:
+        return _copy.run((source,), (), None)
+    return _cast.run((source,), (dtype,), None)
+
+
+def _as_ndarray(data: object) -> np.ndarray:
+    """PyTorch and MLX cannot hand bfloat16 to NumPy, so it goes as its bits."""
+    torch, mlx = sys.modules.get("torch"), sys.modules.get("mlx.core")
+    if torch and isinstance(data, torch.Tensor):
+        tensor = data.detach().resolve_neg().cpu()
+        if tensor.dtype != torch.bfloat16:
+            return np.asarray(tensor)
+        return np.asarray(tensor.view(torch.int16)).view(_dtypes.to_numpy("bfloat16"))
+    if mlx and isinstance(data, mlx.array) and data.dtype == mlx.bfloat16:
+        return np.asarray(data.view(mlx.uint16)).view(_dtypes.to_numpy("bfloat16"))
+    return np.asarray(data)
+
+
+def host_data(caller: str, data: object, dtype: str | None) -> np.ndarray:
     """Host data as an array of `dtype`, or of its own; Python numbers are float32 or int32."""
-    array = np.asarray(data)
+    if is_masked(data):
+        raise ValueError(f"{caller}: data must have no masked elements; use its filled()")
+    array = _as_ndarray(data)
     kind = "f" if array.dtype.name == "bfloat16" else array.dtype.kind
     if kind not in "biuf":
         raise TypeError(f"{caller}: data must be real numbers, got {array.dtype}")
@@ -41,19 +82,20 @@ def host_data(caller: str, data: Any, dtype: str | None) -> np.ndarray:
     return array.astype(_dtypes.to_numpy(dtype), copy=False)
 
 
-def snapshot(device: Any, array: np.ndarray) -> Buffer:
+def snapshot(device: "Device", array: np.ndarray) -> Buffer:
     """A shared Buffer that holds a copy of an array now. It queues nothing."""
-    buffer: Buffer = device.empty(array.shape, array.dtype)
+    buffer = device.empty(array.shape, array.dtype)
     buffer._host_view()[...] = array
     return buffer
 
 
 def duplicate(source: Buffer, storage: str) -> Buffer:
-    """Queues a contiguous copy."""
-    return _copy((source,), (), source.device.empty(source.shape, source.dtype, storage=storage))
+    """Queues a contiguous copy in that storage, even during a capture."""
+    target = source.device.empty(source.shape, source.dtype, storage=storage)
+    return outside_capture(_copy.run, (source,), (), target)
 
 
-def copy_into(target: Buffer, data: Any) -> None:
+def copy_into(target: Buffer, data: object) -> None:
     if not isinstance(data, Buffer):
         data = snapshot(target.device, host_data("copy_from", data, target.dtype.name))
     elif data.device is not target.device:
@@ -65,8 +107,8 @@ def copy_into(target: Buffer, data: Any) -> None:
         raise TypeError(f"copy_from: data must be {target.dtype}, got {data.dtype}")
     source = _broadcast(data, target)
     if source._may_overlap(target):
-        source = _broadcast(duplicate(data, "private"), target)
-    _copy((source,), (), target)
+        source = _broadcast(data.copy(), target)
+    _copy.run((source,), (), target)
 
 
 def _broadcast(data: Buffer, target: Buffer) -> Buffer:

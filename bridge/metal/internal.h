@@ -36,6 +36,7 @@ typedef struct {
 /* What a kernel needs of the argument in one slot; all zero if it reads nothing there. */
 typedef struct {
     size_t size, alignment;
+    bool written;
 } metal_slot;
 
 typedef struct {

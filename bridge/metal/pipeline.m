@@ -41,7 +41,8 @@ static void read_slots(metal_pipeline *state, NSArray<id<MTLBinding>> *bindings)
             continue;
         id<MTLBufferBinding> buffer = (id<MTLBufferBinding>)binding;
         const size_t size = buffer.bufferDataSize, alignment = buffer.bufferAlignment;
-        state->slots[binding.index] = (metal_slot){size, alignment < size ? alignment : size};
+        state->slots[binding.index] = (metal_slot){size, alignment < size ? alignment : size,
+                                                   binding.access != MTLBindingAccessReadOnly};
         if (binding.index >= state->slot_count)
             state->slot_count = (uint32_t)binding.index + 1;
     }
@@ -129,6 +130,10 @@ mrt_status metal_dispatch_check(const mrt_dispatch *dispatch) {
             return mrt_backend_fail(MRT_ERROR_ARGUMENT,
                                     "%s: argument %u must have at least %zu bytes, got %zu", name,
                                     i, slot->size, size);
+        if (slot->written && argument->bytes)
+            return mrt_backend_fail(MRT_ERROR_ARGUMENT,
+                                    "%s: argument %u is written, so it must be a buffer, got bytes",
+                                    name, i);
         if (slot->alignment && offset % slot->alignment)
             return mrt_backend_fail(MRT_ERROR_ARGUMENT,
                                     "%s: argument %u must be aligned to %zu bytes, got offset %zu",

@@ -1,6 +1,7 @@
 """A strided array in device memory."""
 
 cimport cython
+from cpython.object cimport PyObject_RichCompare
 from cpython.ref cimport Py_INCREF
 
 from metalrt._core cimport bridge
@@ -14,6 +15,7 @@ from metalrt._core.view cimport (
 )
 
 import math
+import numbers
 import operator
 
 import numpy as np
@@ -100,6 +102,7 @@ cdef _basic_index(item):
     raise TypeError(f"a Buffer takes integers, slices, ... and None as indices, got {item!r}")
 
 
+@cython.final
 @cython.no_gc_clear
 cdef class Buffer:
     """A strided array in a device's memory. Get one from a Device or from an op."""
@@ -125,6 +128,30 @@ cdef class Buffer:
         if not self.view.ndim:
             raise TypeError("len() of a Buffer with no axes")
         return self.view.shape[0]
+
+    def __richcmp__(self, other, int comparison):
+        """With a number it compares by value, and with anything else by identity."""
+        if not isinstance(other, (numbers.Real, np.generic)):
+            return NotImplemented
+        values = self.item() if self.size == 1 else np.asarray(self)
+        return PyObject_RichCompare(values, other, comparison)
+
+    def __hash__(self):
+        return object.__hash__(self)
+
+    def __bool__(self):
+        return bool(self.item() if self.size == 1 else len(self))
+
+    def __int__(self):
+        return int(self.item())
+
+    def __float__(self):
+        return float(self.item())
+
+    def __index__(self):
+        if self.view.ndim or self.dtype.kind not in "iu":
+            raise TypeError("only an integer Buffer with no axes can be an index")
+        return self.item()
 
     @property
     def shape(self):
@@ -179,11 +206,17 @@ cdef class Buffer:
             items.append(Ellipsis)  # or NumPy would read a single element
         return self._like(self._phantom()[tuple(items)])
 
+    def __setitem__(self, index, data):
+        if type(data) is Buffer and data.dtype != self.dtype:
+            data = data.astype(self.dtype)
+        self[index].copy_from(data)
+
     def reshape(self, *shape):
         """A view of another shape; ValueError if the strides do not allow one."""
         return self._like(self._phantom().reshape(*shape, copy=False))
 
     def swapaxes(self, first, second):
+        """A view with two axes exchanged."""
         return self._like(self._phantom().swapaxes(first, second))
 
     def _broadcast(self, tuple shape):
@@ -226,6 +259,24 @@ cdef class Buffer:
             return np.array(self.numpy(), dtype, copy=copy)
         self.queue.refuse_in_capture("reading a buffer")
         return np.array(self.device._duplicate(self, "shared").numpy(), dtype)
+
+    def item(self):
+        """The one element, as a Python number. It waits as `numpy` does."""
+        if self.size != 1:
+            raise ValueError(f"a Buffer of shape {list(self.shape)} is not one number")
+        return np.asarray(self).item()
+
+    def tolist(self):
+        """The elements, as nested lists. It waits as `numpy` does."""
+        return np.asarray(self).tolist()
+
+    def astype(self, dtype):
+        """Queues a contiguous copy in another dtype. Floats become integers by truncation."""
+        return self.device._converted(self, _dtypes.name_of(dtype))
+
+    def copy(self):
+        """Queues a contiguous copy, of the same storage."""
+        return self.astype(self.dtype)
 
     def copy_from(self, data):
         """Queues a copy of `data`, broadcast to this shape, without waiting.

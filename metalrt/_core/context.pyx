@@ -20,6 +20,7 @@ cdef int raise_status(mrt_status status) except -1:
     raise _ERRORS.get(status, _errors.ExecutionError)(message)
 
 
+@cython.final
 @cython.no_gc
 cdef class Context:
     """Every other handle holds its Context, so the device is released last."""

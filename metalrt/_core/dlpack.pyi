@@ -1,4 +1,4 @@
-from typing import Any
+from typing_extensions import CapsuleType
 
 from metalrt._core.buffer import Buffer
 from metalrt._core.queue import Queue
@@ -9,5 +9,5 @@ def export(
     max_version: tuple[int, int] | None,
     dl_device: tuple[int, int] | None,
     copy: bool | None,
-) -> Any: ...
-def wrap(queue: Queue, producer: Any) -> Buffer: ...
+) -> CapsuleType: ...
+def wrap(queue: Queue, producer: object) -> Buffer: ...

@@ -13,9 +13,11 @@ from libc.stdlib cimport calloc, free
 from metalrt._core cimport bridge
 from metalrt._core.buffer cimport Buffer, borrowed
 from metalrt._core.dltensor cimport DLTensor
+from metalrt._core.gpu_queue cimport GpuQueue
 from metalrt._core.view cimport MAX_AXES, View, describe, from_dlpack, itemsize
 from metalrt._core.queue cimport Queue
 
+from metalrt._core.watch import watch_of
 from metalrt._dtypes import DTYPES, NAMES
 
 
@@ -197,6 +199,9 @@ def wrap(Queue queue not None, producer):
             f"wrap: expected a NumPy array or a DLPack object, got {type(producer).__name__}; "
             "Device.array copies other data"
         )
+    watch = watch_of(producer, detached=True)
+    if watch is not None and producer.is_neg():  # which DLPack would drop
+        raise ValueError("wrap: the tensor is lazily negated; use its resolve_neg()")
     kind, index = producer.__dlpack_device__()
     _origin(queue, kind, index)
     # Given our stream, a CUDA producer orders its pending work before ours.
@@ -223,4 +228,8 @@ def wrap(Queue queue not None, producer):
         raise ValueError(f"wrap: the array {error}") from None
     layout.writable = owner.writable
     origin = _origin(queue, tensor.device_type, tensor.device_id)
-    return borrowed(queue, &layout, origin, tensor.data, tensor.byte_offset, owner)
+    cdef Buffer buffer = borrowed(queue, &layout, origin, tensor.data, tensor.byte_offset, owner)
+    buffer.memory.watch = watch
+    if kind == _CUDA:
+        (<GpuQueue?>queue).note_import(buffer.memory)
+    return buffer

@@ -1,5 +1,5 @@
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import Self, final
 
 import numpy as np
 
@@ -7,7 +7,10 @@ from metalrt._core.buffer import Buffer
 from metalrt._core.pipeline import Pipeline
 from metalrt._core.queue import Queue
 
+@final
 class Encoder:
+    """Queues your own kernels, in order with the ops. Get one from `with dev.encoder()`."""
+
     def __init__(self, queue: Queue) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, kind: object, error: object, traceback: object) -> None: ...
@@ -19,4 +22,10 @@ class Encoder:
         groups: int | Sequence[int],
         threads: int | Sequence[int],
         writes: Iterable[Buffer] | None = None,
-    ) -> None: ...
+    ) -> None:
+        """Queues `groups` threadgroups of `threads` threads, with argument i as [[buffer(i)]].
+
+        An argument is a Buffer (a pointer to its first element), or bytes or a NumPy scalar (by
+        value). `writes` lists the Buffers that the kernel writes, by default all; it decides the
+        barriers.
+        """

@@ -1,5 +1,6 @@
 """Dispatches of a user's own shaders."""
 
+cimport cython
 from libc.stdint cimport uint32_t
 
 from metalrt._core.bridge cimport MRT_MAX_ARGUMENTS, MRT_MAX_BYTES, mrt_argument, mrt_dispatch
@@ -12,6 +13,7 @@ from metalrt._core.sink cimport Sink, Work
 
 import math
 import operator
+import warnings
 
 import numpy as np
 
@@ -35,6 +37,11 @@ cdef object _read_argument(Queue queue, int index, value):
             raise ValueError(
                 f"dispatch: argument {index} must be on {queue.device!r}, got {value.device!r}"
             )
+        if not (<Buffer>value)._phantom().flags.c_contiguous:
+            warnings.warn(
+                f"dispatch: argument {index} is not contiguous, and a kernel gets no strides; "
+                "pass its copy(), or the Buffer that it is a view of"
+            )
         return value
     if not isinstance(value, (bytes, bytearray, memoryview, np.generic)):
         raise TypeError(
@@ -49,6 +56,7 @@ cdef object _read_argument(Queue queue, int index, value):
     return data
 
 
+@cython.final
 cdef class Encoder:
     """Queues your own kernels, in order with the ops. Get one from `with dev.encoder()`."""
 

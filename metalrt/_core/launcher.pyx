@@ -9,7 +9,7 @@ from libc.string cimport memcpy
 
 from metalrt._core.cache cimport PlanCache
 from metalrt._core.view cimport MAX_AXES, View, shape_of
-from metalrt._core.operands cimport Operands
+from metalrt._core.operands cimport HOST, Operands
 from metalrt._core.program cimport MAX_SLOTS, Limit, Program
 from metalrt._core.values cimport Values
 
@@ -192,7 +192,11 @@ cdef class Launcher:
                 operands.read(slot, <str>self.list_dtypes[slot])
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"{self.name}: {self.names[slot]} {str(error).lstrip()}") from None
+            message = str(error).lstrip()
+            if slot < self.argument_count:  # the readers list all dtypes, and not this argument's
+                taken = self.arguments[slot].takes.dtypes
+                message = message.replace(", ".join(NAMES), ", ".join(taken))
+            raise kind(f"{self.name}: {self.names[slot]} {message}") from None
 
         cdef Program program = self._program(operands, options)
         if operands.has_values:
@@ -208,7 +212,7 @@ cdef class Launcher:
         cdef int slot
         key.count, key.complete = 0, True
         _push(key, self.number)
-        if operands.queue is None:
+        if operands.route == HOST:
             _push_named(key, operands.host.target)
         for slot in range(self.argument_count + self.result_count):
             _push_view(key, operands.views[slot])
@@ -217,7 +221,7 @@ cdef class Launcher:
         return 0
 
     cdef Program _program(self, Operands operands, tuple options):
-        cdef PlanCache cache = _hosted_plans if operands.queue is None else operands.queue.plans
+        cdef PlanCache cache = _hosted_plans if operands.route == HOST else operands.queue.plans
         cdef Key key
         self._fill_key(&key, operands, options)
         cdef Program program = cache.find(key.words, key.count) if key.complete else None
@@ -229,7 +233,7 @@ cdef class Launcher:
 
     cdef Program _plan(self, Operands operands, tuple options, Key *key):
         cdef int slot
-        registry = None if operands.queue is None else operands.queue.device._registry
+        registry = None if operands.route == HOST else operands.queue.device._registry
         target = operands.host.target if registry is None else registry.target
         layouts = tuple([
             _layout(self.names[slot], slot, operands.views[slot])

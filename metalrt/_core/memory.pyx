@@ -74,11 +74,11 @@ cdef class Pool:
 
     cdef Memory allocate(self, size_t size, bint private):
         """A new block has its own size, to a page, since weights would waste the rest for ever."""
-        cdef size_t rounded = size
+        cdef size_t rounded = size, own_size = (max(size, 1) + _PAGE - 1) // _PAGE * _PAGE
         cdef int index = _size_class(&rounded)
         cdef Block *block = self.spare[private][index]
         if not block:
-            block = _create(self.context, min(rounded, size + -size % _PAGE), private)
+            block = _create(self.context, min(rounded, own_size), private)
         else:
             self.spare[private][index] = block.next
             self.spare_bytes -= block.size

@@ -6,6 +6,7 @@ from metalrt._core cimport bridge
 from metalrt._core.context cimport check
 
 
+@cython.final
 @cython.no_gc
 cdef class Pipeline:
     """A compiled kernel, from `Library.pipeline`."""

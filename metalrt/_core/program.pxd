@@ -27,7 +27,7 @@ cdef struct Limit:
 cdef class Program:
     cdef bytes key
     cdef readonly object plan
-    cdef tuple tensors
+    cdef tuple layouts
     cdef tuple kernels
     cdef tuple pipelines  # None until they are built
     cdef dict disjoint

@@ -22,11 +22,11 @@ cdef void *_array(size_t count, size_t size) except NULL:
 
 
 cdef class Program:
-    def __cinit__(self, bytes key not None, plan, tuple tensors not None):
-        cdef Py_ssize_t i, first_result = len(tensors) - len(plan.results)
+    def __cinit__(self, bytes key not None, plan, tuple layouts not None):
+        cdef Py_ssize_t i, first_result = len(layouts) - len(plan.results)
         self.key = key
         self.plan = plan
-        self.tensors, self.first_result = tensors, first_result
+        self.layouts, self.first_result = layouts, first_result
         for i in plan.written:
             self.written |= <uint64_t>1 << i
 
@@ -36,7 +36,7 @@ cdef class Program:
                 continue
             describe(&self.results[i], result.shape, None, 0, CODES[result.dtype])
             self.result_bytes += self.results[i].high
-            if tensors[first_result + i] is None:
+            if layouts[first_result + i] is None:
                 self.missing |= <uint64_t>1 << (first_result + i)
 
         self.limit_count = len(plan.bounds)
@@ -44,8 +44,8 @@ cdef class Program:
         for i, bound in enumerate(plan.bounds):
             self.limits[i] = Limit(bound.slot, bound.low, bound.high)
 
-        for tensor in (*tensors[:first_result], *plan.results):
-            if tensor is not None and tensor.size > _BRIEF_ELEMENTS:
+        for array in (*layouts[:first_result], *plan.results):
+            if array is not None and array.size > _BRIEF_ELEMENTS:
                 self.releases_gil = True
 
     def __dealloc__(self):
@@ -56,7 +56,7 @@ cdef class Program:
 
     cdef int link(self) except -1:
         """Lays the dispatches out for the bridge, and the scratch arrays in one block."""
-        cdef Py_ssize_t i, slots = len(self.tensors)
+        cdef Py_ssize_t i, slots = len(self.layouts)
         cdef int64_t start
         plan = self.plan
         self.kernels = tuple([dispatch.kernel for dispatch in plan.dispatches])
@@ -108,7 +108,7 @@ cdef class Program:
     cdef int check_overlap(self, str name, const View **views) except -1:
         """Refuses a call in which a written array shares a byte with any other."""
         cdef Range[MAX_SLOTS] ranges
-        cdef int i, j, slots = len(self.tensors)
+        cdef int i, j, slots = len(self.layouts)
         for i in range(slots):
             ranges[i].low = ranges[i].high = 0
             if views[i] and views[i].low != views[i].high:
@@ -125,7 +125,7 @@ cdef class Program:
         if self.disjoint is None or len(self.disjoint) >= _MOST_DISJOINT:
             self.disjoint = {(*slots, 0): None for slots in self.plan.in_place}
         if (first, second, distance) not in self.disjoint:
-            written, other = self.tensors[first], self.tensors[second]
+            written, other = self.layouts[first], self.layouts[second]
             if overlap(written, other, distance):
                 raise ValueError(
                     f"{name}: {written.name} is written, so it must not overlap {other.name}"

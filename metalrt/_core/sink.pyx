@@ -31,6 +31,10 @@ cdef int set_capture(Sink sink) except -1:
     return 0
 
 
+def capturing():
+    return capture() is not None
+
+
 def outside_capture(function, *arguments):
     """Calls a function whose work is to be done now, even during a capture."""
     cdef Sink sink = capture()

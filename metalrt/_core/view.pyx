@@ -2,6 +2,8 @@
 
 from cpython.ref cimport Py_INCREF
 
+import sys
+
 from metalrt._dtypes import CODES, DTYPES, NAMES
 
 cnp.import_array()
@@ -95,8 +97,15 @@ cdef int _dtype_code(cnp.ndarray array) except -1:
     raise TypeError(f"must have a dtype among {', '.join(NAMES)}, got {array.dtype}")
 
 
+def is_masked(array):
+    module = sys.modules.get("numpy.ma")
+    return module is not None and isinstance(array, module.MaskedArray) and module.is_masked(array)
+
+
 cdef int describe_ndarray(View *view, cnp.ndarray array) except -1:
     cdef int axis
+    if not cnp.PyArray_CheckExact(array) and is_masked(array):
+        raise ValueError("must have no masked elements; use its filled()")
     _set_axes(view, cnp.PyArray_NDIM(array))
     view.dtype = _dtype_code(array)
     view.handle = NULL

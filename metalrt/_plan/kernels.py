@@ -16,9 +16,19 @@ class CopyParams(NamedTuple):
     axes: int = 0
     unit: int = 0
 
+class CastParams(NamedTuple):
+    count: int = 0  # type: ignore[assignment]
+    source_dtype: int = 0
+    target_dtype: int = 0
+
 class UploadParams(NamedTuple):
     count: int = 0  # type: ignore[assignment]
     words: tuple[int, ...] = ()
+
+def cast(p: Dispatches, params: CastParams, groups: Grid, threads: int, *, source: Layout | None,
+        target: Layout | None) -> None:
+    pointers = [source, target]
+    p.launch("cast", [], params, pointers, groups, threads)
 
 def strided_copy(p: Dispatches, params: CopyParams, groups: Grid, threads: int, *, Unit: str,
         source: Layout | None, target: Layout | None) -> None:
@@ -29,6 +39,11 @@ def upload(p: Dispatches, params: UploadParams, groups: Grid, threads: int, *,
         target: Layout | None) -> None:
     pointers = [target]
     p.launch("upload", [], params, pointers, groups, threads)
+
+def cpu_cast(p: Dispatches, params: CastParams, *, source: Layout | None,
+        target: Layout | None) -> None:
+    pointers = [source, target]
+    p.call("cast", params, pointers, [1])
 
 def cpu_strided_copy(p: Dispatches, params: CopyParams, *, source: Layout | None,
         target: Layout | None) -> None:

@@ -13,6 +13,16 @@ struct CopyParams {
     int32_t unit;
 };
 
+// A float beyond this, or NaN, is cast to the integer 0.
+#define LONG_RANGE 9223372036854775808.0f
+
+// A cast of contiguous elements.
+struct CastParams {
+    int64_t count;
+    int32_t source_dtype;
+    int32_t target_dtype;
+};
+
 struct UploadParams {
     uint32_t count;
     uint32_t words[255];

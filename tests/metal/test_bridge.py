@@ -176,6 +176,7 @@ def test_a_foreign_buffer_that_cannot_be_used_is_explained(options, size, reason
         (None, "takes 1 arguments, got 0"),
         (slice(2, 64), "aligned to 4 bytes"),
         (b"ab", "at least 4 bytes"),
+        (b"abcd", "is written, so it must be a buffer"),
     ],
 )
 def test_an_argument_that_would_fault_the_gpu_is_refused(metal, bytes_given, reason):

@@ -7,6 +7,7 @@ import metalrt
 from metalrt._cases import all_cases, measure
 from tests.metal import standin
 from tests.metal.kernel import SOURCE, increment
+from tests.shaders.simulator.instantiations import METAL_TARGETS, planned
 
 pytestmark = pytest.mark.standin
 
@@ -50,7 +51,18 @@ def test_a_built_in_kernel_over_the_limit_is_named(fresh):
         fresh.zeros(4, storage="private")
 
 
-def test_a_gpu_without_bfloat_or_matrices_runs_every_case():
+def test_a_virtual_machines_gpu_uses_matrices():
+    with standin.playing(family=5, paravirtual=True):
+        dev = metalrt.Device("metal")
+        with_matrices, without = METAL_TARGETS
+        assert dev._registry.target == with_matrices
+        case = next(c for c in all_cases() if planned(c, with_matrices) != planned(c, without))
+        assert wrong_cases(dev, [case]) == []
+
+
+def test_a_gpu_without_bfloat_or_matrices_runs_every_case_with_contraction(monkeypatch):
+    """Its kernels are built apart anyway, so they also show that fused arithmetic does no harm."""
+    monkeypatch.setenv("METALRT_SIMULATOR_CONTRACT", "1")
     with standin.playing(family=5):
         dev = metalrt.Device("metal")
         assert dev.architecture == "apple5"

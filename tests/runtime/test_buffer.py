@@ -29,6 +29,10 @@ def test_zeros_clears_a_recycled_block(dev, storage):
     assert not np.array(dev.zeros(1000, storage=storage)).any()
 
 
+def test_a_new_device_makes_an_empty_buffer(dev):
+    assert metalrt.Device(dev.kind).zeros((0, 3)).tolist() == []
+
+
 def test_python_numbers_become_32_bits(dev):
     assert dev.array([1.5, 2]).dtype == np.float32
     assert dev.array([[1], [2]]).dtype == np.int32

@@ -1,11 +1,12 @@
 import os
+import shutil
 
 import pytest
 
 import metalrt
 from tests.support import devices
 from tests.support.instruction_sets import SETS
-from tests.support.processes import run_code
+from tests.support.processes import run_code, run_python
 
 
 def test_devices_are_listed_best_first():
@@ -50,3 +51,11 @@ def test_importing_opens_no_device_and_no_extra():
         assert "ml_dtypes" not in sys.modules
         assert metalrt.reference.topk(np.arange(4.0), 1)[1] == 3
     """)
+
+
+def test_the_unbuilt_source_says_what_to_run(tmp_path, monkeypatch):
+    unbuilt = shutil.ignore_patterns("*.so", "lib", "shaders", "ops", "models", "__pycache__")
+    shutil.copytree(metalrt.__path__[0], tmp_path / "metalrt", ignore=unbuilt)
+    monkeypatch.chdir(tmp_path)
+    last_line = run_python("-S", "-c", "import metalrt", status=1).splitlines()[-1]
+    assert last_line.startswith("ImportError: ") and "`pip install -e .`" in last_line

@@ -90,6 +90,29 @@ def test_ctrl_c_ends_a_wait_and_leaves_the_device_usable(wait):
     assert run_code(code, standin.environment(), timeout=120) == "[1. 1. 1. 1.]\n"
 
 
+@pytest.mark.standin
+def test_ctrl_c_ends_a_profile_and_later_work_comes_after_it():
+    code = """
+        import os, signal, threading
+        from tests.metal import standin
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        dev = metalrt.device()
+        x = dev.array([1, 2, 3])
+        with dev.capture() as graph:
+            x[1] = x[0]
+            x[2] = x[1]
+        standin.play(stalled=True)
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            graph.profile()
+        except KeyboardInterrupt:
+            standin.play(stalled=False)
+            x[1] = 9
+            print(x.tolist())
+    """
+    assert run_code(code, standin.environment(), timeout=120) == "[1, 9, 1]\n"
+
+
 def test_exit_with_work_pending(dev):
     code = """
         import threading

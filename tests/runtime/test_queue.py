@@ -69,6 +69,26 @@ def test_calls_that_share_scratch_do_not_disturb_each_other(dev, rng):
         assert_gates(result, inputs)
 
 
+@pytest.mark.standin
+def test_scratch_is_given_back():
+    with standin.playing(working_set=128 << 20):
+        dev = metalrt.Device("metal")
+    heads = dev.empty(1 << 20)
+
+    def stage(rows):
+        x = dev.empty((rows, 1 << 20))[:, ::-1]
+        with standin.playing(fail_command_buffers=True):  # so that the simulator is spared it
+            ops.gdn_gating(x, x, heads, heads)
+            with pytest.raises(metalrt.ExecutionError):
+                dev.synchronize()
+
+    stage(4)
+    assert dev.counters.live_bytes == heads.nbytes
+    stage(1)
+    assert dev.counters.live_bytes > heads.nbytes
+    dev.empty((128 << 20) - heads.nbytes, "uint8")
+
+
 def test_results_take_the_storage_of_the_first_argument(dev, rng):
     first, *rest = gating_inputs(rng)
     for storage in ("shared", "private"):

@@ -189,3 +189,11 @@ def test_address_sanitizer_names_the_line():
     assert done.stdout == "in bounds\n"
     assert "stack-buffer-overflow" in done.stderr
     assert "program_source:4" in done.stderr
+
+
+def test_contraction_can_be_turned_on(monkeypatch):
+    body = "const float square = x[0] * x[0];\ny[i] = square + x[1];"
+    x = np.array([1 + 2.0**-12, -1 - 2.0**-11], np.float32)
+    for setting, expected in (("0", 0), ("1", 2.0**-24)):
+        monkeypatch.setenv("METALRT_SIMULATOR_CONTRACT", setting)
+        assert run(body, x)[0] == expected

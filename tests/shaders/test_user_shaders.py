@@ -103,6 +103,12 @@ def test_arithmetic_is_that_of_an_apple_gpu(gpu):
     assert (infinity, bit_counts) == (np.inf, 2407)
 
 
+def test_a_strided_view_gets_a_warning(gpu):
+    x = gpu.zeros((5, 2))
+    with pytest.warns(UserWarning, match="argument 1 is not contiguous"):
+        run(gpu, "arithmetic", [gpu.zeros(4), x[:, 0]])
+
+
 def test_a_refused_shader_shows_the_compilers_log(gpu):
     with pytest.raises(metalrt.CompileError, match="undeclared_name"):
         gpu.compile("kernel void k(device int *x) { x[0] = undeclared_name; }").pipeline("k")

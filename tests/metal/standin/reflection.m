@@ -21,6 +21,10 @@
     return held ? self.argument->slot : 0;
 }
 
+- (MTLBindingAccess)access {
+    return self.argument->written ? MTLBindingAccessReadWrite : MTLBindingAccessReadOnly;
+}
+
 - (BOOL)isUsed {
     return YES;
 }

@@ -25,6 +25,7 @@ def planned(case, target):
 def instantiations(target, *families):
     """The kernels of the doctor's cases, or of some families', and those that move data."""
     found = {upload.KERNEL, *(Kernel("strided_copy", (unit,), 256) for unit in UNIT_TYPES.values())}
+    found.add(Kernel("cast", (), 256))
     for case in all_cases(*families):
         found |= planned(case, target)
     return tuple(sorted(found))

@@ -137,10 +137,13 @@ def build(source, *, bfloat=True, matrix=True, sanitize=None):
 
     `bfloat` and `matrix` say what the GPU supports. With `sanitize`, AddressSanitizer checks the
     shader's accesses in place of the simulator; the default is whether this process has it loaded.
+    Metal may fuse a multiply and an add; here METALRT_SIMULATOR_CONTRACT=1 fuses all that it can.
     """
     if sanitize is None:
         sanitize = hasattr(ctypes.CDLL(None), "__asan_init")
     code = library_source(source)
+    if os.environ.get("METALRT_SIMULATOR_CONTRACT") == "1":
+        code = f"#pragma clang fp contract(fast)\n{code}"
 
     def make(path):
         flags = [*_SHADER, *(_SANITIZED if sanitize else _CHECKED)]

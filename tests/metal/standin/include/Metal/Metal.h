@@ -49,6 +49,11 @@ typedef NS_ENUM(NSInteger, MTLBindingType) {
     MTLBindingTypeThreadgroupMemory = 1,
 };
 
+typedef NS_ENUM(NSUInteger, MTLBindingAccess) {
+    MTLBindingAccessReadOnly = 0,
+    MTLBindingAccessReadWrite = 1,
+};
+
 typedef NS_ENUM(NSUInteger, MTLDispatchType) {
     MTLDispatchTypeSerial = 0,
     MTLDispatchTypeConcurrent = 1,
@@ -124,6 +129,7 @@ SINCE_MACOS_15
 
 @protocol MTLBinding <NSObject>
 @property(readonly) MTLBindingType type;
+@property(readonly) MTLBindingAccess access;
 @property(readonly) NSUInteger index;
 - (BOOL)isUsed;
 - (BOOL)isArgument;

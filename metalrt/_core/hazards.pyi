@@ -1,0 +1,1 @@
+# This module has no Python face: see hazards.pxd.
