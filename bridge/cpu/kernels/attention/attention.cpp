@@ -50,7 +50,7 @@ mrt_status run(Cpu cpu, const AttentionParams &p, const void *q, const void *k, 
             const Keys seen = visible_keys(p, member.chunk, length - 1);
             pairs += double(length) * p.heads * max(seen.end - seen.begin, 0);
             if (member.steps()) {
-                const Steps steps(call, member.chunk, nullptr);
+                const Steps steps(call, member.chunk, cpu.threads, nullptr);
                 next.task += steps.tasks(), next.step += length, next.floats += steps.floats();
             } else {
                 next.task += Prefill::tasks(p, member.chunk);
@@ -74,7 +74,7 @@ mrt_status run(Cpu cpu, const AttentionParams &p, const void *q, const void *k, 
     carve(Arena(workspace.shared()));
     list(members);
     const auto steps_of = [&](const Member &member) {
-        return Steps(call, member.chunk, memory + member.starts.floats);
+        return Steps(call, member.chunk, cpu.threads, memory + member.starts.floats);
     };
 
     for (int n = 0; y && n < count; ++n) {

@@ -1,143 +1,28 @@
-// Attention for decode steps and windows of drafts. Keys are read where they lie, with their
-// elements across the lanes, by four query heads of one token at a time.
+// Attention for decode steps and windows of drafts.
 //
 // Segments and blocks of keys start at fixed positions, and no two tokens share any arithmetic. So
 // a row has the same bits alone, in a window, in any batch and on any number of threads.
 #pragma once
 
-#include "heads.h"
+#include "quad.h"
 
 namespace {
 
-constexpr int SEGMENT = 4 * BLOCK;     // the keys of a task
-constexpr int QUAD = 4;                // query heads
-constexpr int ABREAST = REGISTERS / 8; // keys, or vectors of a value, that a quad takes at a time
-constexpr int QUADS = LANES / QUAD;    // in a vector, whose lane i belongs to head i % QUAD
-constexpr int STATS = 2 * LANES;       // a quad's partial result: tops, totals, and then its sums
-
-template <typename Combine>
-MRT_INLINE F32 across_quads(F32 x, Combine combine) {
-#if defined(MRT_ISA_AVX512)
-    x = combine(x, permute(x, x, lane_index() ^ 8));
-    return combine(x, permute(x, x, lane_index() ^ 4));
-#elif defined(MRT_ISA_AVX2)
-    return combine(x, shuffle<4, 5, 6, 7, 0, 1, 2, 3>(x, x));
-#else
-    return (void)combine, x;
-#endif
-}
-
-// Lane QUAD * key + head is the sum of products[key][head], for QUADS keys.
-MRT_INLINE F32 summed(F32 (*products)[QUAD]) {
-    F32 x[QUADS];
-    MRT_UNROLL
-    for (int key = 0; key < QUADS; ++key) {
-        transpose_quads(products[key]);
-        x[key] = (products[key][0] + products[key][1]) + (products[key][2] + products[key][3]);
-    }
-#if defined(MRT_ISA_AVX512)
-    transpose_blocks(x[0], x[1], x[2], x[3]);
-    return (x[0] + x[1]) + (x[2] + x[3]);
-#elif defined(MRT_ISA_AVX2)
-    return shuffle<0, 1, 2, 3, 8, 9, 10, 11>(x[0], x[1]) +
-           shuffle<4, 5, 6, 7, 12, 13, 14, 15>(x[0], x[1]);
-#else
-    return x[0];
-#endif
-}
-
-// Where a block's heads are. The lists go on past its last with more that may be read.
-struct Heads {
-    const void *keys[BLOCK + ABREAST], *values[BLOCK + ABREAST];
-};
-
-// Adds `count` keys from `first` on to a quad's partial result, and fetches those of `next`.
-template <typename T>
-MRT_NOINLINE void add_keys(const float *queries, int64_t pitch, const Heads &heads, int first,
-                           int count, const Heads &next, float *partial) {
-    constexpr int LINE = 64 / sizeof(T);
-    float weights[BLOCK * QUAD];
-    F32 top = load(partial);
-    for (int n = 0; n < count; n += ABREAST) {
-        F32 products[ABREAST][QUAD] = {};
-        for (int64_t line = 0; line < pitch; line += LINE) {
-            MRT_UNROLL
-            for (int key = 0; key < ABREAST; ++key)
-                prefetch(uintptr_t(next.keys[n + key]) + line * sizeof(T));
-            MRT_NO_UNROLL
-            for (int64_t d = line; d < line + LINE; d += LANES) {
-                F32 keys[ABREAST];
-                MRT_UNROLL
-                for (int key = 0; key < ABREAST; ++key)
-                    keys[key] = load(static_cast<const T *>(heads.keys[first + n + key]) + d);
-                MRT_UNROLL
-                for (int head = 0; head < QUAD; ++head) {
-                    const F32 query = in_register(load(queries + head * pitch + d));
-                    MRT_UNROLL
-                    for (int key = 0; key < ABREAST; ++key)
-                        products[key][head] = mul_add(query, keys[key], products[key][head]);
-                }
-            }
-        }
-        MRT_UNROLL
-        for (int key = 0; key < ABREAST; key += QUADS) {
-            const I32 real = lane_index() < QUAD * (count - n - key);
-            const F32 scores = select(real, summed(products + key), splat(-INF));
-            store(weights + QUAD * (n + key), scores);
-            top = max(scores, top);
-        }
-    }
-
-    top = across_quads(top, [](F32 a, F32 b) { return max(a, b); });
-    const F32 kept = exp(load(partial) - top);
-    F32 total = load(partial + LANES) * kept;
-    for (int i = 0; i < QUAD * count; i += LANES) {
-        const F32 x = exp(load(weights + i) - top);
-        store(weights + i, x);
-        total += x;
-    }
-    store(partial, top);
-    store(partial + LANES, total);
-
-    for (int64_t d = 0; d < pitch; d += ABREAST * LANES) {
-        float *const to = partial + STATS + d;
-        F32 sums[QUAD][ABREAST];
-        MRT_UNROLL
-        for (int i = 0; i < QUAD * ABREAST; ++i)
-            sums[i / ABREAST][i % ABREAST] =
-                load(to + i / ABREAST * pitch + i % ABREAST * LANES) * kept[i / ABREAST];
-        for (int n = 0; n < count; ++n) {
-            F32 values[ABREAST];
-            MRT_UNROLL
-            for (int v = 0; v < ABREAST; ++v) {
-                values[v] = load(static_cast<const T *>(heads.values[first + n]) + d + v * LANES);
-                if (v * LANES % LINE == 0)
-                    prefetch(uintptr_t(next.values[n]) + (d + v * LANES) * sizeof(T));
-            }
-            MRT_UNROLL
-            for (int i = 0; i < QUAD * ABREAST; ++i)
-                sums[i / ABREAST][i % ABREAST] =
-                    mul_add(values[i % ABREAST], weights[QUAD * n + i / ABREAST],
-                            sums[i / ABREAST][i % ABREAST]);
-        }
-        MRT_UNROLL
-        for (int i = 0; i < QUAD * ABREAST; ++i)
-            store(to + i / ABREAST * pitch + i % ABREAST * LANES, sums[i / ABREAST][i % ABREAST]);
-    }
-}
+constexpr int SEGMENT = 4 * BLOCK; // the keys of a partial result
 
 // One chunk's steps. `memory` holds its queries, [tokens, kv_heads, quads, QUAD, pitch], and then
 // its partial results, [kv_heads, segments, tokens, quads, STATS + QUAD * pitch].
 class Steps {
   public:
-    Steps(const Attention &call, const Chunk &chunk, float *memory)
+    Steps(const Attention &call, const Chunk &chunk, int threads, float *memory)
         : call(call), p(call.p), chunk(chunk), memory(memory), tokens(chunk.tokens.length),
           quads(ceil_div(p.group, QUAD)), partial_size(STATS + QUAD * p.pitch),
           keys{visible_keys(p, chunk, 0).begin, visible_keys(p, chunk, tokens - 1).end},
-          segments(ceil_div(keys.end, SEGMENT) - keys.begin / SEGMENT) {}
+          segments(ceil_div(keys.end, SEGMENT) - keys.begin / SEGMENT),
+          task_heads(segments >= 4 * threads ? p.kv_heads : 1) {}
 
-    int64_t tasks() const { return p.kv_heads * segments; }
-    int64_t floats() const { return query_at(tokens, 0) + tasks() * tokens * quads * partial_size; }
+    int64_t tasks() const { return p.kv_heads / task_heads * segments; }
+    int64_t floats() const { return partial_at(p.kv_heads, 0, 0); }
     static int64_t spare_floats(const AttentionParams &p) { return 2 * BLOCK * p.pitch; }
 
     void prepare(int i, const Rotation &by) const {
@@ -152,40 +37,26 @@ class Steps {
         }
     }
 
-    // A task is one segment of one KV head. The thread's next is mostly the following segment.
+    // A task is one segment, and the thread's next is mostly the following one.
     void run(int64_t task, float *spare) const {
-        const int kv_head = int(task / segments);
-        const int start = int(keys.begin / SEGMENT + task % segments) * SEGMENT;
-        float *const partials = memory + partial_at(task, 0);
-        __builtin_memset(partials, 0, sizeof(float) * tokens * quads * partial_size);
-        for (int64_t n = 0; n < tokens * quads; ++n)
-            store(partials + n * partial_size, splat(NO_SCORE));
-
-        const bool in_place = p.dim == p.pitch && p.key_cache.dtype == p.value_cache.dtype &&
-                              p.key_cache.stride[3] == 1 && p.value_cache.stride[3] == 1;
-        const auto add = with_dtype(in_place ? p.key_cache.dtype : FLOAT32,
-                                    [](auto type) { return &add_keys<decltype(type)>; });
+        const int64_t segment = task % segments;
+        const int first_head = int(task / segments) * task_heads;
+        for (int kv_head = first_head; kv_head < first_head + task_heads; ++kv_head) {
+            float *const partials = memory + partial_at(kv_head, segment, 0);
+            __builtin_memset(partials, 0, sizeof(float) * tokens * quads * partial_size);
+            for (int64_t n = 0; n < tokens * quads; ++n)
+                store(partials + n * partial_size, splat(NO_SCORE));
+        }
+        const int start = int(keys.begin / SEGMENT + segment) * SEGMENT;
         Block blocks[2];
-        Heads heads[2];
-        find(max(start, keys.begin), kv_head, blocks[0], heads[0]);
-        int turn = 0;
-        for (int first = start + max(keys.begin - start, 0) / BLOCK * BLOCK;
+        call.locate(chunk, max(start, keys.begin), keys.end, blocks[0]);
+        for (int first = max(start, keys.begin / BLOCK * BLOCK), turn = 0;
              first < min(start + SEGMENT, keys.end); first += BLOCK, turn ^= 1) {
-            const Block &block = blocks[turn];
-            find(first + BLOCK, kv_head, blocks[turn ^ 1], heads[turn ^ 1]);
-            if (!in_place)
-                widen(block, kv_head, spare, heads[turn]);
-            for (int i = 0; i < tokens; ++i) {
-                const Keys seen = visible_keys(p, chunk, i);
-                int begin = 0, end = block.count;
-                while (begin < end && block.positions[begin] < seen.begin)
-                    ++begin;
-                while (begin < end && block.positions[end - 1] >= seen.end)
-                    --end;
-                for (int64_t quad = 0; begin < end && quad < quads; ++quad)
-                    add(memory + query_at(i, kv_head) + quad * QUAD * p.pitch, p.pitch, heads[turn],
-                        begin, end - begin, heads[turn ^ 1],
-                        partials + (i * quads + quad) * partial_size);
+            call.locate(chunk, first + BLOCK, keys.end, blocks[turn ^ 1]);
+            for (int n = 0; n < task_heads && blocks[turn].count; ++n) {
+                Heads ahead;
+                list_ahead(blocks[turn ^ 1], first_head, n, ahead);
+                add_block(blocks[turn], first_head + n, segment, ahead, spare);
             }
         }
     }
@@ -194,7 +65,7 @@ class Steps {
     void finish(int i, int kv_head) const {
         const int64_t step = tokens * quads * partial_size, pitch = p.pitch;
         for (int quad = 0; quad < quads; ++quad) {
-            const float *first = memory + partial_at(kv_head * segments, i) + quad * partial_size;
+            const float *first = memory + partial_at(kv_head, 0, i) + quad * partial_size;
             F32 top = splat(NO_SCORE), total = {};
             for (int64_t n = 0; n < segments; ++n)
                 top = max(load(first + n * step), top);
@@ -223,31 +94,64 @@ class Steps {
     int64_t query_at(int64_t i, int kv_head) const {
         return (i * p.kv_heads + kv_head) * quads * QUAD * p.pitch;
     }
-    int64_t partial_at(int64_t task, int i) const {
-        return query_at(tokens, 0) + (task * tokens + i) * quads * partial_size;
+    int64_t partial_at(int kv_head, int64_t segment, int i) const {
+        return query_at(tokens, 0) +
+               ((kv_head * segments + segment) * tokens + i) * quads * partial_size;
     }
 
-    void find(int first, int kv_head, Block &block, Heads &heads) const {
-        call.locate(chunk, first, keys.end, block);
-        const auto list = [&](const void *base, const Operand &cache, const void **to) {
-            const int64_t size = size_of(cache.dtype);
-            for (int n = 0; n < block.count; ++n)
-                to[n] = static_cast<const char *>(base) +
-                        size * head_at(cache, block.cells[n].page, block.cells[n].row, kv_head);
-            for (int n = block.count; n < BLOCK + ABREAST; ++n)
-                to[n] = block.count ? to[block.count - 1] : memory;
+    void point(Heads &heads, int n, Cell cell, int kv_head) const {
+        const auto address = [&](const void *base, const Operand &cache) {
+            return static_cast<const char *>(base) +
+                   size_of(cache.dtype) * head_at(cache, cell.page, cell.row, kv_head);
         };
-        list(call.key_cache, p.key_cache, heads.keys);
-        list(call.value_cache, p.value_cache, heads.values);
+        heads.keys[n] = address(call.key_cache, p.key_cache);
+        heads.values[n] = address(call.value_cache, p.value_cache);
     }
 
-    void widen(const Block &block, int kv_head, float *spare, Heads &heads) const {
-        float *const values = spare + BLOCK * p.pitch;
-        call.widen(call.key_cache, p.key_cache, block, kv_head, spare, p.pitch);
-        call.widen(call.value_cache, p.value_cache, block, kv_head, values, p.pitch);
-        for (int n = 0; block.count && n < BLOCK + ABREAST; ++n) {
-            heads.keys[n] = spare + min(n, block.count - 1) * p.pitch;
-            heads.values[n] = values + min(n, block.count - 1) * p.pitch;
+    // What to fetch during a task's head `turn`: that share of the next block, in memory's order.
+    void list_ahead(const Block &next, int first_head, int turn, Heads &ahead) const {
+        int key = turn * BLOCK / task_heads, head = turn * BLOCK % task_heads;
+        for (int n = 0; n < BLOCK; ++n) {
+            if (key < next.count)
+                point(ahead, n, next.cells[key], first_head + head);
+            else
+                ahead.keys[n] = ahead.values[n] = memory;
+            if (++head == task_heads)
+                head = 0, ++key;
+        }
+    }
+
+    void add_block(const Block &block, int kv_head, int64_t segment, const Heads &ahead,
+                   float *spare) const {
+        const bool in_place = p.dim == p.pitch && p.key_cache.dtype == p.value_cache.dtype &&
+                              p.key_cache.stride[3] == 1 && p.value_cache.stride[3] == 1;
+        Heads heads;
+        for (int n = 0; n < block.count + ABREAST; ++n) {
+            const int key = min(n, block.count - 1);
+            if (in_place)
+                point(heads, n, block.cells[key], kv_head);
+            else
+                heads.keys[n] = spare + key * p.pitch,
+                heads.values[n] = spare + (BLOCK + key) * p.pitch;
+        }
+        if (!in_place) {
+            call.widen(call.key_cache, p.key_cache, block, kv_head, spare, p.pitch);
+            call.widen(call.value_cache, p.value_cache, block, kv_head, spare + BLOCK * p.pitch,
+                       p.pitch);
+        }
+        const int dtype = in_place ? p.key_cache.dtype : FLOAT32;
+        for (int i = 0; i < tokens; ++i) {
+            const Keys seen = visible_keys(p, chunk, i);
+            int begin = 0, end = block.count;
+            while (begin < end && block.positions[begin] < seen.begin)
+                ++begin;
+            while (begin < end && block.positions[end - 1] >= seen.end)
+                --end;
+            for (int64_t quad = 0; begin < end && quad < quads; ++quad)
+                keys_adder(dtype, p.group - quad * QUAD)(
+                    memory + query_at(i, kv_head) + quad * QUAD * p.pitch, p.pitch, heads, begin,
+                    end - begin, i + quad == 0 ? &ahead : nullptr,
+                    memory + partial_at(kv_head, segment, i) + quad * partial_size);
         }
     }
 
@@ -259,6 +163,7 @@ class Steps {
     const int64_t quads, partial_size;
     const Keys keys;
     const int64_t segments;
+    const int task_heads; // all, if that leaves enough tasks, since memory is quickest in order
 };
 
 } // namespace
