@@ -98,17 +98,17 @@ struct ConvTile {
 };
 
 // A thread's cells of a tile. Adjacent lanes take adjacent elements of the array.
-struct Cells {
+struct ConvCells {
     bool by_channel;    // its cells are of one token, and otherwise of one channel
     int channel, token; // of the first
     int count;          // inside the array
     long first, step;   // in elements, from the tile's corner
 };
 
-inline Cells cells_of(constant Operand &array, int channels, int tokens, Place at) {
+inline ConvCells cells_of(constant Operand &array, int channels, int tokens, Place at) {
     const int lane = int(at.lane);
     const int slow = int(at.simd) * CELLS_EACH;
-    Cells cells;
+    ConvCells cells;
     cells.by_channel = array.stride[1] == 1;
     cells.channel = cells.by_channel ? slow : lane;
     cells.token = cells.by_channel ? lane : slow;
@@ -121,7 +121,8 @@ inline Cells cells_of(constant Operand &array, int channels, int tokens, Place a
 
 // Both of these spare a whole tile the test of each cell. `at` is the first cell's element.
 template <int Type>
-inline void load_cells(threadgroup ConvTile &tile, const device uchar *x, long at, Cells cells) {
+inline void load_cells(threadgroup ConvTile &tile, const device uchar *x, long at,
+                       ConvCells cells) {
     const int size = float_size(Type);
     const Strand source = {x, at * size, cells.step * size, 0, Type};
     uint bits[CELLS_EACH];
@@ -137,7 +138,7 @@ inline void load_cells(threadgroup ConvTile &tile, const device uchar *x, long a
 }
 
 template <int Out>
-inline void store_cells(threadgroup ConvTile &tile, device uchar *y, long at, Cells cells) {
+inline void store_cells(threadgroup ConvTile &tile, device uchar *y, long at, ConvCells cells) {
     const threadgroup float *source = tile.outputs[cells.channel] + cells.token;
     const int step = cells.by_channel ? SIDE + 1 : 1;
     if (cells.count >= CELLS_EACH) {
@@ -188,7 +189,7 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
 
     ROLLED for (int first = run.first; first < run.last; first += SIDE) {
         const int tokens = min(SIDE, run.last - first);
-        const Cells in = cells_of(conv.x, channels, tokens, at);
+        const ConvCells in = cells_of(conv.x, channels, tokens, at);
         load_cells<Type>(tile, x, from + first * conv.x.stride[1] + in.first, in);
         threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);
 
@@ -206,7 +207,7 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
         // The last SIMD group holds the inputs before the next tile.
         UNROLL for (int i = 0; i < TAPS - 1; ++i) if (part == SIDE / CELLS_EACH - 1)
             tile.inputs[at.lane][i] = window[CELLS_EACH + i];
-        const Cells out = cells_of(conv.y, channels, tokens, at);
+        const ConvCells out = cells_of(conv.y, channels, tokens, at);
         store_cells<Out>(tile, y, to + first * conv.y.stride[1] + out.first, out);
     }
     if (p.only_from || int(at.lane) >= channels)
