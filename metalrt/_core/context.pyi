@@ -1,4 +1,4 @@
-from typing import TypedDict, final, type_check_only
+from typing import Self, TypedDict, final, type_check_only
 
 @type_check_only
 class Facts(TypedDict):
@@ -14,5 +14,5 @@ class Facts(TypedDict):
 class Context:
     kind: str
     index: int
-    def __init__(self, kind: str, index: int) -> None: ...
+    def __new__(cls, kind: str, index: int) -> Self: ...
     def facts(self) -> Facts: ...

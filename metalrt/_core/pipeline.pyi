@@ -1,4 +1,4 @@
-from typing import final
+from typing import Self, final
 
 from metalrt._core.context import Context
 
@@ -6,7 +6,7 @@ from metalrt._core.context import Context
 class Pipeline:
     """A compiled kernel, from `Library.pipeline`."""
 
-    def __init__(self, context: Context, code: bytes, entry: str, name: str) -> None: ...
+    def __new__(cls, context: Context, code: bytes, entry: str, name: str) -> Self: ...
     @property
     def name(self) -> str: ...
     @property

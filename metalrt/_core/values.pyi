@@ -1,7 +1,11 @@
-import numpy as np
+from typing import Self
 
+import numpy as np
+from typing_extensions import disjoint_base
+
+@disjoint_base
 class Values:
-    def __init__(self, name: str, data: object, dtype: str) -> None: ...
+    def __new__(cls, name: str, data: object, dtype: str) -> Self: ...
     @property
     def array(self) -> np.ndarray: ...
     @property
