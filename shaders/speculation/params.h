@@ -48,3 +48,10 @@ struct AcceptParams {
     int32_t scan_stride;          // SIMD groups that share a row; GPU only
     int32_t has_cuts;             // whether accept_filter has run; GPU only
 };
+
+struct DynamicConvParams {
+    Operand x, residual, y; // [lanes, rows, width], rows dense; the residual may be absent
+    Operand base;           // [taps, width], rows dense
+    Operand delta;          // [lanes, rows, taps, width / group]
+    int32_t lanes, rows, width, taps, group;
+};

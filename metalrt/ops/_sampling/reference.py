@@ -6,13 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from metalrt.ops._shared.reference import deliver, wide
+
 __all__ = ["sample", "uniforms"]
 
 _LEAST_NORMAL = float(np.finfo(np.float32).tiny)
-
-
-def floats(values: ArrayLike) -> np.ndarray:
-    return np.asarray(values).astype(np.float64)
 
 
 def without_nan(values: np.ndarray, replacement: float) -> np.ndarray:
@@ -20,11 +18,11 @@ def without_nan(values: np.ndarray, replacement: float) -> np.ndarray:
 
 
 def unit(values: ArrayLike) -> np.ndarray:
-    return np.clip(without_nan(floats(values), 0.0), 0.0, 1.0)
+    return np.clip(without_nan(wide(values), 0.0), 0.0, 1.0)
 
 
 def _per_lane(values: ArrayLike | None, lanes: int, neutral: float) -> np.ndarray:
-    return np.broadcast_to(floats(neutral if values is None else values), lanes)
+    return np.broadcast_to(wide(neutral if values is None else values), lanes)
 
 
 def temperatures_and_uniforms(
@@ -57,7 +55,7 @@ class Lane(NamedTuple):
 
     def distribution(self, logits: np.ndarray, seen: Sequence[int] = ()) -> np.ndarray | None:
         """Each token's chance, or None if the best logit is not finite. `seen` is penalised too."""
-        row = without_nan(floats(logits), -np.inf)
+        row = without_nan(wide(logits), -np.inf)
         penalised = self.counts > 0
         penalised[list(seen)] = True
         scaled = np.where(row > 0, row / self.repetition, row * self.repetition)
@@ -65,7 +63,7 @@ class Lane(NamedTuple):
         if not np.isfinite(row.max(initial=-np.inf)):
             return None
         if not self.temperature:
-            return floats(np.arange(row.size) == row.argmax())
+            return wide(np.arange(row.size) == row.argmax())
 
         ranked = np.argsort(-row, kind="stable")
         weights = np.exp((row[ranked] - row.max()) / self.temperature)
@@ -137,8 +135,8 @@ def uniforms(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """Threefry-2x32-20 (Salmon et al., 2011) of (position, draw), with the seed as its key."""
-    wide, places = np.broadcast_arrays(np.atleast_1d(seeds).astype(np.int64), np.asarray(positions))
-    low, high = wide.astype(np.uint32)[:, None], (wide >> 32).astype(np.uint32)[:, None]
+    key, places = np.broadcast_arrays(np.atleast_1d(seeds).astype(np.int64), np.asarray(positions))
+    low, high = key.astype(np.uint32)[:, None], (key >> 32).astype(np.uint32)[:, None]
     keys = (low, high, low ^ high ^ 0x1BD11BDA)
     first = places.astype(np.uint32)[:, None] + low
     second = np.arange(count, dtype=np.uint32) + high
@@ -147,6 +145,4 @@ def uniforms(
             first = first + second
             second = (second << distance | second >> (32 - distance)) ^ first
         first, second = first + keys[stage % 3], second + keys[(stage + 1) % 3] + stage
-    values = np.empty(first.shape) if out is None else out
-    values[...] = (first >> 8) / 2**24
-    return values
+    return deliver((first >> 8) / 2**24, out)

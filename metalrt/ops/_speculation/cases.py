@@ -8,6 +8,7 @@ from metalrt import _dtypes
 from metalrt._cases import Case
 from metalrt.ops import Draft
 from metalrt.ops._sampling.cases import peaked_logits, shaping
+from metalrt.ops._speculation import dynamic_conv, reference
 
 _LANES, _ROWS, _WIDTH = 3, 4, 16
 _TEMPERATURES = np.array([0.0, 0.7, 1.3], np.float32)
@@ -56,6 +57,13 @@ def _verify_rows(rng: np.random.Generator, lanes: int, *, lookahead: bool) -> Ca
     return Case("verify_rows", f"{lanes} lanes", (confidence, cost), options)
 
 
+def _dynamic_conv(rng: np.random.Generator) -> Case:
+    shapes = ((_LANES, _ROWS, 144), (2, 144), (_LANES, _ROWS, 2, 9), (_LANES, _ROWS, 144))
+    *args, residual = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    modules = (dynamic_conv, reference)
+    return Case("dynamic_conv", "float32", tuple(args), {"residual": residual}, modules=modules)
+
+
 def cases() -> Iterator[Case]:
     rng = np.random.default_rng(0)
     for dtype, vocabulary, rank in zip(
@@ -66,3 +74,4 @@ def cases() -> Iterator[Case]:
     yield _verify_rows(rng, 6, lookahead=False)
     yield _verify_rows(rng, 80, lookahead=True)
     yield _verify_rows(rng, 150, lookahead=False)
+    yield _dynamic_conv(rng)

@@ -61,6 +61,18 @@ class AcceptParams(NamedTuple):
     scan_stride: int = 0
     has_cuts: int = 0
 
+class DynamicConvParams(NamedTuple):
+    x: Layout | None = None
+    residual: Layout | None = None
+    y: Layout | None = None
+    base: Layout | None = None
+    delta: Layout | None = None
+    lanes: int = 0
+    rows: int = 0
+    width: int = 0
+    taps: int = 0
+    group: int = 0
+
 def accept_filter(p: Dispatches, params: AcceptParams, groups: Grid, threads: int, *,
         progress: Layout | None, summaries: Layout | None, copies: Layout | None,
         kept: Layout | None, cuts: Layout | None) -> None:
@@ -100,6 +112,10 @@ def selector_walk(p: Dispatches, params: SelectorParams, groups: Grid, threads: 
         params.confidence]
     p.launch("selector_walk", [], params, pointers, groups, threads)
 
+def dynamic_conv(p: Dispatches, params: DynamicConvParams, groups: Grid, threads: int) -> None:
+    pointers = [params.x, params.base, params.delta, params.residual, params.y]
+    p.launch("dynamic_conv", [], params, pointers, groups, threads)
+
 def verify_rows(p: Dispatches, params: VerifyRowsParams, groups: Grid, threads: int, *,
         Slots: int | str) -> None:
     pointers = [params.confidence, params.cost, params.intercept, params.maximum, params.rows]
@@ -118,6 +134,10 @@ def cpu_dflash2_select(p: Dispatches, params: SelectorParams) -> None:
         params.temperature, params.uniforms, params.tokens, params.candidates, params.probabilities,
         params.confidence]
     p.call("dflash2_select", params, pointers, [7, 8, 9, 10])
+
+def cpu_dynamic_conv(p: Dispatches, params: DynamicConvParams) -> None:
+    pointers = [params.x, params.base, params.delta, params.residual, params.y]
+    p.call("dynamic_conv", params, pointers, [4])
 
 def cpu_verify_rows(p: Dispatches, params: VerifyRowsParams) -> None:
     pointers = [params.confidence, params.cost, params.intercept, params.maximum, params.rows]

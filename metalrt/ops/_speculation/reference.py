@@ -1,33 +1,31 @@
 """Float64 references for a speculative round: draft, share out the rows, and accept."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import ArrayLike
 
 from metalrt.ops._sampling.reference import (
     draw,
-    floats,
     lanes_of,
     temperatures_and_uniforms,
     unit,
     without_nan,
 )
+from metalrt.ops._shared.reference import deliver, wide
 from metalrt.ops._speculation.round import Draft, Verdict
 
+_Arrays = tuple[np.ndarray, ...]
 
-def _deliver(out: Any, *results: np.ndarray) -> tuple[Any, ...]:
+
+def _deliver(
+    out: Draft[np.ndarray] | Verdict[np.ndarray] | _Arrays | None, *results: np.ndarray
+) -> _Arrays:
     if out is None:
         return results
-    if isinstance(out, Draft | Verdict):
-        out = tuple(vars(out).values())
-    targets = out if isinstance(out, tuple) else (out,)
-    for target, result in zip(targets, results, strict=True):
-        target[...] = result
-    return targets
+    targets = out if isinstance(out, tuple) else vars(out).values()
+    return tuple(deliver(*pair) for pair in zip(results, targets, strict=True))
 
 
-def _row_counts(counts: Any, lanes: int, rows: int) -> np.ndarray:
+def _row_counts(counts: ArrayLike | None, lanes: int, rows: int) -> np.ndarray:
     return np.clip(np.broadcast_to(rows if counts is None else np.asarray(counts), lanes), 1, rows)
 
 
@@ -37,16 +35,16 @@ def _softmax(scores: np.ndarray, temperature: float = 1.0) -> np.ndarray:
 
 
 def dflash2_select(
-    logits: Any,  # [L, R, vocabulary]
-    hidden: Any,  # [L, R, rank]
-    predecessor: Any,  # [vocabulary, rank]
-    successor: Any,  # [vocabulary, rank]
-    anchors: Any,  # [L]
+    logits: ArrayLike,  # [L, R, vocabulary]
+    hidden: ArrayLike,  # [L, R, rank]
+    predecessor: ArrayLike,  # [vocabulary, rank]
+    successor: ArrayLike,  # [vocabulary, rank]
+    anchors: ArrayLike,  # [L]
     *,
-    temperature: Any = None,  # a number or [L]
-    uniforms: Any = None,  # [L, P]
+    temperature: ArrayLike | None = None,  # a number or [L]
+    uniforms: ArrayLike | None = None,  # [L, P]
     candidates: int = 16,
-    out: Any = None,
+    out: Draft[np.ndarray] | _Arrays | None = None,
 ) -> Draft[np.ndarray]:
     """Walks each lane left to right, scoring a position's best tokens against the one before."""
     logits, hidden, predecessor, successor = map(
@@ -61,15 +59,15 @@ def dflash2_select(
 
     for lane, previous in enumerate(np.broadcast_to(np.asarray(anchors), lanes)):
         for p in range(rows - 1):
-            row = floats(logits[lane, p + 1])
+            row = wide(logits[lane, p + 1])
             best = np.argsort(-row, kind="stable")[:candidates]  # NaN sorts last
             best = best[~np.isnan(row[best])]
             shortlist[lane, p, : best.size] = best
             if not 0 <= previous < vocabulary:
                 continue
             with np.errstate(invalid="ignore"):
-                context = floats(predecessor[previous]) * floats(hidden[lane, p + 1])
-                scores = row[best] + (floats(successor[best]) * context).sum(-1)
+                context = wide(predecessor[previous]) * wide(hidden[lane, p + 1])
+                scores = row[best] + (wide(successor[best]) * context).sum(-1)
             scores = without_nan(scores, -np.inf)
             if not np.isfinite(scores.max(initial=-np.inf)):
                 previous = -1
@@ -85,24 +83,24 @@ def dflash2_select(
 
 
 def verify_rows(
-    confidence: Any,  # [L, P]
-    cost: Any,  # [L * R + 1]
+    confidence: ArrayLike,  # [L, P]
+    cost: ArrayLike,  # [L * R + 1]
     *,
     slope: float = 1.0,
-    intercept: Any = None,  # [P]
-    maximum: Any = None,  # [L]
+    intercept: ArrayLike | None = None,  # [P]
+    maximum: ArrayLike | None = None,  # [L]
     every_row: bool = False,
     lookahead: bool = False,
-    out: Any = None,
+    out: np.ndarray | None = None,
 ) -> np.ndarray:
     """Takes drafts in order of survival while the expected tokens per unit of cost rise."""
     sure = np.clip(unit(confidence), 1e-6, 1 - 1e-6)
     lanes, drafts = sure.shape
     maximum = _row_counts(maximum, lanes, drafts + 1)
     if every_row or not sure.size:
-        return _deliver(out, maximum.astype(np.int32))[0]
+        return deliver(maximum.astype(np.int32), out)
 
-    logit = slope * np.log(sure / (1 - sure)) + floats(0 if intercept is None else intercept)
+    logit = slope * np.log(sure / (1 - sure)) + wide(0 if intercept is None else intercept)
     with np.errstate(over="ignore"):
         survival = np.cumprod(without_nan(1 / (1 + np.exp(-logit)), 0.0), axis=1)
     lane, position = np.nonzero(np.arange(drafts) < maximum[:, None] - 1)
@@ -110,7 +108,7 @@ def verify_rows(
     offers = survival[lane, position][order]
 
     gain = lanes + np.concatenate([[0.0], np.cumsum(offers)])
-    price = floats(cost)[lanes : lanes + gain.size]
+    price = wide(cost)[lanes : lanes + gain.size]
     if lookahead:
         taken = np.argmax(gain / price)
     else:
@@ -118,23 +116,23 @@ def verify_rows(
         raises = offers * price[:-1] > gain[:-1] * np.diff(price)
         taken = np.argmin([*raises, False])
     rows = 1 + np.bincount(lane[order[:taken]], minlength=lanes)
-    return _deliver(out, rows.astype(np.int32))[0]
+    return deliver(rows.astype(np.int32), out)
 
 
 def accept(
-    target_logits: Any,  # [L, R, vocabulary]
+    target_logits: ArrayLike,  # [L, R, vocabulary]
     draft: Draft[np.ndarray],
     *,
-    temperature: Any = None,  # a number or [L]
-    uniforms: Any = None,  # [L, R]
-    rows: Any = None,  # [L]
+    temperature: ArrayLike | None = None,  # a number or [L]
+    uniforms: ArrayLike | None = None,  # [L, R]
+    rows: ArrayLike | None = None,  # [L]
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
     min_p: ArrayLike | None = None,
     counts: ArrayLike | None = None,  # [L, vocabulary]
     presence_penalty: ArrayLike | None = None,
     repetition_penalty: ArrayLike | None = None,
-    out: Any = None,
+    out: Verdict[np.ndarray] | _Arrays | None = None,
 ) -> Verdict[np.ndarray]:
     """Rejection sampling, as in Leviathan et al. and Chen et al. (2023)."""
     logits, drafted, candidates = map(np.asarray, (target_logits, draft.tokens, draft.candidates))
@@ -169,3 +167,19 @@ def accept(
             tokens[lane, p] = draw(mass, uniforms[lane, -1])
             break
     return Verdict(*_deliver(out, keep, tokens, tokens[np.arange(lanes), keep - 1]))
+
+
+def dynamic_conv(
+    x: ArrayLike,  # [L, R, D]
+    base: ArrayLike,  # [taps, D]
+    delta: ArrayLike,  # [L, R, taps, groups]
+    *,
+    residual: ArrayLike | None = None,  # [L, R, D]
+) -> np.ndarray:
+    """A causal convolution along each block, whose taps each row shifts, a group at a time."""
+    x, base, delta = wide(x), wide(base), wide(delta)
+    weights = base + np.repeat(delta, x.shape[-1] // delta.shape[-1], axis=-1)
+    y = np.zeros_like(x) if residual is None else wide(residual)
+    for tap in range(min(len(base), x.shape[1])):
+        y[:, tap:] += weights[:, tap:, tap] * x[:, : x.shape[1] - tap]
+    return y
