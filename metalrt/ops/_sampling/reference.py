@@ -18,7 +18,7 @@ def without_nan(values: np.ndarray, replacement: float) -> np.ndarray:
 
 
 def unit(values: ArrayLike) -> np.ndarray:
-    return np.clip(without_nan(wide(values), 0.0), 0.0, 1.0)
+    return without_nan(wide(values).clip(0.0, 1.0), 0.0)
 
 
 def _per_lane(values: ArrayLike | None, lanes: int, neutral: float) -> np.ndarray:

@@ -26,12 +26,12 @@ def _deliver(
 
 
 def _row_counts(counts: ArrayLike | None, lanes: int, rows: int) -> np.ndarray:
-    return np.clip(np.broadcast_to(rows if counts is None else np.asarray(counts), lanes), 1, rows)
+    return np.broadcast_to(np.clip(rows if counts is None else counts, 1, rows), lanes)
 
 
 def _softmax(scores: np.ndarray, temperature: float = 1.0) -> np.ndarray:
     weights = np.exp((scores - scores.max()) / temperature)
-    return weights / weights.sum()
+    return wide(weights / weights.sum())
 
 
 def dflash2_select(
