@@ -1,7 +1,5 @@
 """A loaded checkpoint: its network, its tokenizer and its own settings."""
 
-from __future__ import annotations
-from typing import TYPE_CHECKING
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
@@ -12,8 +10,7 @@ from metalrt import Device
 from metalrt.models._decoding.decoder import Decoder, Sequence, count_of
 from metalrt.models._decoding.sampling import Sampling
 from metalrt.models._decoding.scheduler import Scheduler
-if TYPE_CHECKING:
-    from metalrt.models._drafters import Drafter, load_drafter
+from metalrt.models._drafters import Drafter, load_drafter
 from metalrt.models._load import load_network
 from metalrt.models._network import Network
 from metalrt.models._source import Source

@@ -1,7 +1,5 @@
 """Runs the network, and the drafter beside it, over tokens."""
 
-from __future__ import annotations
-from typing import TYPE_CHECKING
 import dataclasses
 from collections.abc import Callable
 
@@ -9,8 +7,7 @@ import numpy as np
 
 from metalrt import Batch, Buffer, Graph
 from metalrt.models._decoding.slots import PAGE, Slot, Slots
-if TYPE_CHECKING:
-    from metalrt.models._drafters import Drafter
+from metalrt.models._drafters import Drafter
 from metalrt.models._network import Network, Pass, storage
 
 # Up to this many rows, a product on the CPU gives each the bits that it gets alone.

@@ -1,7 +1,5 @@
 """The graphs of a round: plain, with drafts from the host, and with a drafter's."""
 
-from __future__ import annotations
-from typing import TYPE_CHECKING
 from collections.abc import Callable
 
 import numpy as np
@@ -9,8 +7,7 @@ import numpy as np
 from metalrt import Batch, Buffer, Graph, ops
 from metalrt.models._decoding.lanes import Group, Lanes
 from metalrt.models._decoding.passes import WINDOW, Passes
-if TYPE_CHECKING:
-    from metalrt.models._drafters import Drafter
+from metalrt.models._drafters import Drafter
 from metalrt.models._network import storage
 
 

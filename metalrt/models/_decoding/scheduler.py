@@ -4,8 +4,6 @@ On a GPU the next round is queued before the host waits for this one, so the hos
 is up to two rounds old. Whatever needs the exact state of one collects those rounds first.
 """
 
-from __future__ import annotations
-from typing import TYPE_CHECKING
 import collections
 import contextlib
 import dataclasses
@@ -21,8 +19,7 @@ from metalrt.models._decoding.lanes import Lanes, Run
 from metalrt.models._decoding.passes import Passes
 from metalrt.models._decoding.rounds import Rounds, bucket
 from metalrt.models._decoding.slots import Slot, Slots
-if TYPE_CHECKING:
-    from metalrt.models._drafters import Drafter
+from metalrt.models._drafters import Drafter
 from metalrt.models._network import Network
 
 _ADVICE_WEIGHT = 0.25  # of the newest round, in the running mean
