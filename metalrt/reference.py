@@ -1,6 +1,6 @@
 """A plain float64 NumPy twin of each op, with the same name and arguments."""
 
-from metalrt.ops._attention.reference import *  # noqa: F403
+from metalrt.ops._attention.reference import attention
 from metalrt.ops._gdn.reference import (
     causal_conv1d,
     compute_g_beta,
@@ -9,13 +9,13 @@ from metalrt.ops._gdn.reference import (
     gdn_layer,
 )
 from metalrt.ops._indexer.reference import indexer_scores, indexer_topk
-from metalrt.ops._linear.reference import *  # noqa: F403
+from metalrt.ops._linear.reference import embedding, linear, moe, swiglu
 from metalrt.ops._norm.reference import rms_norm
-from metalrt.ops._sampling.reference import *  # noqa: F403
+from metalrt.ops._sampling.reference import sample, uniforms
 from metalrt.ops._speculation.reference import accept, dflash2_select, verify_rows
 from metalrt.ops._topk.reference import topk
 
-__all__ = [  # noqa: F405
+__all__ = [
     "accept",
     "attention",
     "causal_conv1d",
@@ -36,5 +36,3 @@ __all__ = [  # noqa: F405
     "uniforms",
     "verify_rows",
 ]
-for _name in [name for name in __all__ if name not in globals()]:
-    globals()["__all__"].remove(_name)

@@ -1,21 +1,23 @@
 """The ops. Each runs where its arrays live, and returns the kind of its first argument."""
 
-from metalrt.ops._attention import *  # noqa: F403
+import sys as _sys
+
+from metalrt.ops._attention import Rope, attention
 from metalrt.ops._gdn.conv import causal_conv1d
 from metalrt.ops._gdn.delta_rule import gated_delta_rule
 from metalrt.ops._gdn.gating import compute_g_beta, gdn_gating
 from metalrt.ops._gdn.layer import GDNWeights, gdn_layer
 from metalrt.ops._indexer.op import indexer_scores, indexer_topk
-from metalrt.ops._linear import *  # noqa: F403
+from metalrt.ops._linear import Weight, embedding, linear, moe, swiglu
 from metalrt.ops._norm.op import rms_norm
-from metalrt.ops._sampling import *  # noqa: F403
+from metalrt.ops._sampling import sample, uniforms
 from metalrt.ops._speculation.accept import accept
 from metalrt.ops._speculation.dflash2_select import dflash2_select
 from metalrt.ops._speculation.round import Draft, Verdict
 from metalrt.ops._speculation.verify_rows import verify_rows
 from metalrt.ops._topk.op import topk
 
-__all__ = [  # noqa: F405
+__all__ = [
     "Draft",
     "GDNWeights",
     "Rope",
@@ -41,5 +43,6 @@ __all__ = [  # noqa: F405
     "uniforms",
     "verify_rows",
 ]
-for _name in [name for name in __all__ if name not in globals()]:
-    globals()["__all__"].remove(_name)
+
+# Pickles of GDNWeights, Draft and Verdict from release 0.1.0 name these modules.
+_sys.modules[f"{__name__}._layer"] = _sys.modules[f"{__name__}._round"] = _sys.modules[__name__]

@@ -2,17 +2,17 @@
 
 import importlib
 import inspect
+import pickle
 import re
 from pathlib import Path
 
 import metalrt
 from metalrt import _cli, ops, reference
-from metalrt._core.encoder import Encoder
-from metalrt._core.pipeline import Pipeline
+from metalrt._core.graph import Ticket
 from metalrt._device import Counters
-from metalrt._registry import Library
+from metalrt.models._decoding.scheduler import Stats
 
-MODULES = ("", ".ops", ".reference", ".integrations.transformers", ".integrations.mlx")
+MODULES = ("", ".ops", ".reference", ".models", ".integrations.transformers", ".integrations.mlx")
 PACKAGE = Path(metalrt.__file__).parent
 
 
@@ -28,8 +28,9 @@ def _describe(name, value):
         yield name + (_parameters(value) if inspect.isfunction(value) else "")
         return
     constructed = "__init__" in vars(value) and inspect.isfunction(value.__init__)
-    yield name + (_parameters(value) if constructed and value is not Library else "")
-    for member, attribute in vars(value).items():
+    yield name + (_parameters(value) if constructed and value is not metalrt.Library else "")
+    ours = [base for base in value.__mro__ if base.__module__.startswith("metalrt")]
+    for member, attribute in {k: v for base in ours[::-1] for k, v in vars(base).items()}.items():
         if not member.startswith("_"):
             yield from _describe(f"{name}.{member}", attribute if callable(attribute) else None)
 
@@ -39,7 +40,7 @@ def surface():
         module = importlib.import_module(f"metalrt{suffix}")
         for name in module.__all__:
             yield from _describe(f"{module.__name__}.{name}", getattr(module, name))
-    for returned in (Counters, Encoder, Library, Pipeline):
+    for returned in (Counters, Stats, Ticket, metalrt.Encoder, metalrt.Library, metalrt.Pipeline):
         yield from _describe(f"<{returned.__name__}>", returned)
     for command, parser in _cli._parser()._subparsers._group_actions[0].choices.items():
         yield from (f"metalrt {command} {flag}" for flag in parser._option_string_actions)
@@ -63,3 +64,13 @@ def test_no_other_module_looks_public():
 def test_each_op_has_a_twin_with_the_same_arguments():
     for name in filter(str.islower, ops.__all__):
         assert _parameters(getattr(reference, name)) == _parameters(getattr(ops, name)), name
+
+
+def test_pickles_of_the_first_release_load():
+    def loaded(module, name):
+        return pickle.loads(f"c{module}\n{name}\n.".encode())
+
+    assert loaded("metalrt._batch", "_rebuild")({"slots": (1, 0)}).slots == (1, 0)
+    assert loaded("metalrt.ops._layer", "GDNWeights") is ops.GDNWeights
+    assert loaded("metalrt.ops._round", "Draft") is ops.Draft
+    assert loaded("metalrt.ops._round", "Verdict") is ops.Verdict
