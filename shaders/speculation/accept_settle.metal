@@ -3,7 +3,9 @@
 #include "accept_round.h"
 #include "sampling/draw.h"
 
-// What is left to draw from at a row that did not accept: a Distribution, for all lanes at once.
+static_assert(32 * WAVE_ROWS == DRAW_THREADS, "the threads that judge a wave also draw");
+
+// What is left to draw from at a row that did not accept: every thread's part of a Distribution.
 struct Residual {
     float best, total;
     int candidates[MAX_CANDIDATES]; // each token at most once, and otherwise -1

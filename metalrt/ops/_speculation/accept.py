@@ -58,14 +58,7 @@ def _add_wave(
         )
         summaries = kept
     kernels.accept_settle(
-        p,
-        wave,
-        lanes,
-        threads,
-        summaries=summaries,
-        cuts=cuts,
-        progress_out=after,
-        **shared,
+        p, wave, lanes, threads, summaries=summaries, cuts=cuts, progress_out=after, **shared
     )
 
 

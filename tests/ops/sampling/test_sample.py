@@ -4,6 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+import metalrt
 from metalrt import ops, reference
 from metalrt._cases import map_arrays
 from tests.ops.sampling.support import (
@@ -169,6 +170,20 @@ def test_one_captured_plan_serves_any_settings_in_two_dispatches(dev, put, rng):
         graph.replay()
         assert dev.counters.dispatches - before <= 2
         np.testing.assert_array_equal(get(tokens), reference.sample(logits, **options))
+
+
+def test_a_lanes_token_depends_neither_on_the_threads_nor_on_its_neighbours(rng, monkeypatch):
+    logits = normal(rng, (32, 40_000), scale=2.0)
+    options = random_shaping(rng, 32, 40_000)
+    options |= {"temperature": floats([0.9] * 32), "uniforms": rng.random(32, np.float32)}
+    expected = ops.sample(logits, **options)
+    for threads in (1, 3):
+        monkeypatch.setenv("METALRT_NUM_THREADS", str(threads))
+        dev = metalrt.Device("cpu")
+        for lanes in (slice(None), slice(5, 6), slice(29, 32)):
+            chosen = {name: dev.array(values[lanes]) for name, values in options.items()}
+            tokens = ops.sample(dev.array(logits[lanes]), **chosen)
+            np.testing.assert_array_equal(get(tokens), expected[lanes])
 
 
 @pytest.mark.parametrize("shape", [(0, 9), (2, 0)], ids=str)
