@@ -359,7 +359,7 @@ struct Tiles<float, true> : TileUnit<false> {
 //   a sum                  C[row(i)][column(i)] for both cells, and then for eight rows below
 #ifdef __CUDACC_RTC__
 
-struct Cells : TileUnit<false> {
+struct CellUnit : TileUnit<false> {
     struct Left {
         TilePairs part[4];
     };
@@ -389,13 +389,19 @@ struct Cells : TileUnit<false> {
 
 #else
 
-struct Cells : TileUnit<true> {
+struct CellUnit {
+    typedef TileUnit<true> Unit;
     struct Left {
         float4 terms[8]; // in the order of a sum
     };
 
-    int right_row(int i) const thread { return row(i); }
-    int right_column(int i) const thread { return column(i); }
+    Unit unit;
+
+    void start(threadgroup TileProbe &probe, Place at) thread { unit.start(probe, at); }
+    int row(int i) const thread { return unit.row(i); }
+    int column(int i) const thread { return unit.column(i); }
+    int right_row(int i) const thread { return unit.row(i); }
+    int right_column(int i) const thread { return unit.column(i); }
 
     static Left left(thread const float4 *first, thread const float4 *second) {
         Left x;
@@ -405,13 +411,15 @@ struct Cells : TileUnit<true> {
         return x;
     }
     static void multiply_add(thread float4 &sum, thread const Left &a, uint4 first, uint4 second) {
-        simdgroup_float8x8 upper = block(sum.x, sum.y), lower = block(sum.z, sum.w);
+        simdgroup_float8x8 upper = Unit::block(sum.x, sum.y), lower = Unit::block(sum.z, sum.w);
         UNROLL for (int i = 0; i < 8; ++i) {
             const uint2 pairs = uint2(first[i / 2], second[i / 2]);
             const float2 terms = as_type<float2>(i % 2 ? pairs & 0xffff0000u : pairs << 16u);
-            simdgroup_float8x8 b = block(terms.x, terms.y);
-            simdgroup_multiply_accumulate(upper, block(a.terms[i].x, a.terms[i].y), b, upper);
-            simdgroup_multiply_accumulate(lower, block(a.terms[i].z, a.terms[i].w), b, lower);
+            simdgroup_float8x8 b = Unit::block(terms.x, terms.y);
+            simdgroup_float8x8 above = Unit::block(a.terms[i].x, a.terms[i].y);
+            simdgroup_float8x8 below = Unit::block(a.terms[i].z, a.terms[i].w);
+            simdgroup_multiply_accumulate(upper, above, b, upper);
+            simdgroup_multiply_accumulate(lower, below, b, lower);
         }
         sum = float4(upper.thread_elements()[0], upper.thread_elements()[1],
                      lower.thread_elements()[0], lower.thread_elements()[1]);

@@ -111,11 +111,6 @@ struct Scales {
     float4 scale[2], minimum[2];
 };
 
-// Dense weights would take many registers, which a few rows joined to quantised ones must not cost.
-constexpr int held_lines(long known, bool spare_registers) {
-    return spare_registers && known % (1l << 8 * CODES_F16) == 0 ? 16 : 8;
-}
-
 // Lines beyond the first `Most` are fetched as they are needed.
 template <int Codes, int Count, int Most = 8>
 struct Block {

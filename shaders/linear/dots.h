@@ -80,7 +80,7 @@ inline void add_dots(thread Dots<Known, Rows> &dots, const device uchar *tile,
     const WeightLayout layout = known_layout<Codes, Known>(given);
     ROLLED for (; step * STEP < dots.width; step += stride) {
         const uint first = uint(step * STEP) + 8u * at.lane;
-        Block<Codes, 4, held_lines(Known, Rows == 1)> block;
+        Block<Codes, 4, (Rows > 1 ? 8 : 16)> block;
         block.fetch(tile, layout, min(int(first / BLOCK), last_block(dots.width)),
                     4 * int(at.lane % 4u));
         Weighted inputs[Rows];

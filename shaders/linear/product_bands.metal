@@ -73,9 +73,9 @@ struct Patch {
 };
 
 template <int Codes, int Most>
-inline Cells::Left left_factor(thread const Block<Codes, 2, Most> *blocks,
-                               thread const Scales *scales, int quarter,
-                               threadgroup const CodeTable &table) {
+inline CellUnit::Left left_factor(thread const Block<Codes, 2, Most> *blocks,
+                                  thread const Scales *scales, int quarter,
+                                  threadgroup const CodeTable &table) {
     float4 weights[2][8];
     UNROLL for (int cell = 0; cell < 2; ++cell) {
         blocks[cell].decode(quarter, table, weights[cell]);
@@ -85,42 +85,68 @@ inline Cells::Left left_factor(thread const Block<Codes, 2, Most> *blocks,
                 weights[cell][i] = fma(weights[cell][i], scale, scales[cell].minimum[quarter / 2]);
         }
     }
-    return Cells::left(weights[0], weights[1]);
+    return CellUnit::left(weights[0], weights[1]);
 }
+
+// A step's right factors, by quarter and then band. If `Ahead`, they are fetched `HELD` at a time.
+template <int Bands, bool Ahead>
+struct RightFactors {
+    enum { HELD = Bands < 4 ? 4 : Bands };
+
+    const device uint4 *from[2];
+    uint4 held[HELD][2];
+
+    void fetch(int first) thread {
+        UNROLL for (int i = 0; i < 2 * HELD; ++i) {
+            if (Ahead)
+                held[i / 2][i % 2] = fetch_bytes<16>(from[i % 2] + (first + i / 2) * BAND_CELLS);
+        }
+        issue_fetches();
+    }
+
+    uint4 get(int i, int cell) const thread {
+        return Ahead ? held[i % HELD][cell] : fetch_bytes<16>(from[cell] + i * BAND_CELLS);
+    }
+};
 
 // Adds the steps `step`, `step + stride` and so on.
 template <int Codes, long Known, int Span, int Bands>
-inline void add_steps(thread Patch<Known, Span, Bands> &patch, Cells cells,
+inline void add_steps(thread Patch<Known, Span, Bands> &patch, CellUnit cells,
                       constant WeightLayout &given, int width, int step, int stride,
                       threadgroup const CodeTable &table) {
+    // Otherwise the registers are better spent on more SIMD groups.
+    constexpr bool ahead = Bands > 1 && (Bands < 8 || Span > 1);
+    typedef RightFactors<Bands, ahead> Right;
     const WeightLayout layout = known_layout<Codes, Known>(given);
     ROLLED for (; step * STEP < width; step += stride) {
-        Block<Codes, 2, held_lines(Known, Bands <= 2)> blocks[Span][2];
-        const device uint4 *right[2];
+        Block<Codes, 2, (Bands > 2 ? 8 : 16)> blocks[Span][2];
+        Right right;
         UNROLL for (int cell = 0; cell < 2; ++cell) {
             const int block = min(step * (STEP / BLOCK) + cells.column(cell), last_block(width));
             UNROLL for (int t = 0; t < Span; ++t) {
                 blocks[t][cell].fetch(patch.tiles[t], layout, block, 2 * cells.row(cell));
             }
-            right[cell] = patch.bands + step * (4 * Bands * BAND_CELLS) +
-                          band_cell(cells.right_row(cell), cells.right_column(cell));
+            right.from[cell] = patch.bands + step * (4 * Bands * BAND_CELLS) +
+                               band_cell(cells.right_row(cell), cells.right_column(cell));
         }
-        issue_fetches();
+        right.fetch(0);
 
         Scales scales[Span][2];
         UNROLL for (int i = 0; i < 2 * Span; ++i) {
             scales[i / 2][i % 2] = blocks[i / 2][i % 2].scales(layout);
         }
         UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
-            Cells::Left left[Span];
+            if (ahead && quarter > 0 && quarter * Bands % Right::HELD == 0)
+                right.fetch(quarter * Bands);
+            CellUnit::Left left[Span];
             UNROLL for (int t = 0; t < Span; ++t) {
                 left[t] = left_factor(blocks[t], scales[t], quarter, table);
             }
             UNROLL for (int band = 0; band < Bands; ++band) {
-                const int index = (quarter * Bands + band) * BAND_CELLS;
-                const uint4 first = right[0][index], second = right[1][index];
+                const int index = quarter * Bands + band;
+                const uint4 first = right.get(index, 0), second = right.get(index, 1);
                 UNROLL for (int t = 0; t < Span; ++t) {
-                    Cells::multiply_add(patch.sums[t][band], left[t], first, second);
+                    CellUnit::multiply_add(patch.sums[t][band], left[t], first, second);
                 }
             }
         }
@@ -138,7 +164,7 @@ KERNEL void product_bands(constant ProductParams &p, const device uint4 *bands,
     if (expert < 0)
         return;
     fill_table<Set>(memory.table, at);
-    Cells cells;
+    CellUnit cells;
     cells.start(memory.probe, at);
     const Team team = team_of<Span>(p, at);
 

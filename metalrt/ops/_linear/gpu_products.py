@@ -117,7 +117,8 @@ def add_product(
     suits = not exact and suits_bands(p.target, (*parts, *ups))
     step = experts.rows if experts else gpu_schedule.group_rows(p.target, rows, tiles, width, suits)
     row_groups = ceil_div(rows, step)
-    plan = gpu_schedule.schedule(p.target, step, row_groups * tiles, width, gated)
+    dense = any(part.layout.dense for part in (*parts, *ups))
+    plan = gpu_schedule.schedule(p.target, step, row_groups * tiles, width, gated, dense)
     bands = _bands(p, source, rows, plan, experts) if plan.bands else None
     common = kernels.ProductParams(
         rows=rows,

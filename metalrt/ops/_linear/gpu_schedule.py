@@ -13,6 +13,7 @@ _DISPATCH_WORK = 40_000
 # By a threadgroup's rows, about how many SIMD groups a core holds at once, as measured on an H100.
 # K is split until they are all in use. Any more would have to wait for a second wave.
 _RESIDENT = {1: 28, 2: 16, 4: 12, 8: 24, 16: 16, 32: 16, 64: 12}
+_RESIDENT_IF_DENSE = 16  # such weights take more registers
 
 
 class Schedule(NamedTuple):
@@ -45,9 +46,11 @@ def group_rows(target: Target, rows: int, tiles: int, width: int, bands: bool) -
     return step
 
 
-def schedule(target: Target, rows: int, tiles: int, width: int, gated: bool) -> Schedule:
+def schedule(
+    target: Target, rows: int, tiles: int, width: int, gated: bool, dense: bool
+) -> Schedule:
     """For threadgroups of `rows` rows, with so many `tiles` over all of them."""
-    resident = _RESIDENT[rows] * target.cores
+    resident = min(_RESIDENT[rows], _RESIDENT_IF_DENSE if dense else 32) * target.cores
     span = 2 if rows == 64 and target.tensor_cores and tiles >= resident else 1
     most = min(ceil_div(width, kernels.STEP), (4 if rows == 64 else 8) >> gated)
     splits = 1

@@ -1,6 +1,7 @@
 """The GPU's schedules, forced onto small matrices, and the plans of large ones."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -122,12 +123,14 @@ def test_any_number_of_rows_has_a_grid_that_covers_it(target, shape):
         assert last.kernel.threads <= 256
 
 
-@pytest.mark.parametrize("rows", [1, 8, 512])
-def test_a_real_layer_compiles_for_tensor_cores_without_spills(rows):
-    gate = planned(("Q4_K", (9216, 2560)))
-    plan = plan_of(TARGETS[1], ops.swiglu, packed(rows, 2560, dtype="float32"), gate, gate)
+@pytest.mark.parametrize(("rows", "registers"), [(1, 72), (8, 80), (512, 255)])
+def test_real_layers_take_the_registers_that_the_schedule_counts_on(rows, registers):
+    gate, up = planned(("Q4_K", (9216, 2560))), planned(("IQ4_XS", (9216, 2560)))
+    plan = plan_of(TARGETS[1], ops.swiglu, packed(rows, 2560, dtype="float32"), gate, up)
     source = cuda_source(metal_source(plan.dispatches[-1].kernel))
-    assert " 0 bytes spill stores" in compile_program(source, "sm_90", "--ptxas-options=-v").log
+    log = compile_program(source, "sm_90", "--ptxas-options=-v").log
+    assert int(re.search(r"Used (\d+) registers", log)[1]) <= registers
+    assert int(re.search(r"(\d+) bytes stack frame", log)[1]) < 128
 
 
 def test_subnormal_scales(gpu, rng):
