@@ -1,26 +1,19 @@
 """Runs an op on MLX arrays on metalrt's CPU device, which reads their memory in place."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import NoReturn
 
 import mlx.core as mx
 import numpy as np
 
+from metalrt._core.launcher import Launcher
 from metalrt._dtypes import to_numpy
-from metalrt.integrations._mlx.arguments import NewState, State, converted_in, invoke
+from metalrt.integrations._mlx.states import State
 
 
-def as_numpy(argument: Any) -> Any:
-    array, swapped = argument if isinstance(argument, State) else (argument, False)
+def as_numpy(array: mx.array) -> np.ndarray:
     if array.dtype == mx.bfloat16:
-        values = np.asarray(array.view(mx.uint16)).view(to_numpy("bfloat16"))
-    else:
-        values = np.asarray(array)
-    if isinstance(argument, NewState):
-        values = np.empty(values.shape, values.dtype)
-    elif isinstance(argument, State):
-        values = np.ascontiguousarray(values)  # the ops refuse some layouts, which MLX hides
-    return values.swapaxes(-1, -2) if swapped else values
+        return np.asarray(array.view(mx.uint16)).view(to_numpy("bfloat16"))
+    return np.asarray(array)
 
 
 def from_numpy(values: np.ndarray) -> mx.array:
@@ -29,8 +22,37 @@ def from_numpy(values: np.ndarray) -> mx.array:
     return mx.array(values)
 
 
-def on_cpu(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    result, *states = invoke(op, args, kwargs, as_numpy)
-    forms = [value for value in kwargs.values() if isinstance(value, NewState)]
-    states = [s.swapaxes(-1, -2) if f.swapped else s for s, f in zip(states, forms, strict=True)]
-    return converted_in((result, *states), (np.ndarray,), from_numpy)
+def _refuse_gradient(*_: object) -> NoReturn:
+    raise ValueError(
+        "metalrt's ops have no gradient; call model.train() or unpatch(model) to differentiate"
+    )
+
+
+# MLX would take results that came from NumPy for constants, whose gradient is zero.
+_computed_from = mx.custom_function(lambda inputs, results: results)
+_computed_from.vjp(_refuse_gradient)
+_computed_from.jvp(_refuse_gradient)
+
+
+def run(op: Launcher, arrays: list[object], options: tuple[object, ...]) -> dict[int, mx.array]:
+    """The new states and the results, by slot."""
+    inputs: list[mx.array] = []
+    made: dict[int, np.ndarray] = {}
+
+    def converted(slot: int, array: object) -> object:
+        if not isinstance(array, State):
+            if not isinstance(array, mx.array):
+                return array
+            inputs.append(array)
+            return as_numpy(array)
+        inputs.append(array.array)
+        values = np.ascontiguousarray(as_numpy(array.array))  # MLX hides layouts that ops refuse
+        if array.new:
+            values = made[slot] = np.empty_like(values)
+        return values.swapaxes(-1, -2) if array.swapped else values
+
+    results = op.run(tuple(converted(*pair) for pair in enumerate(arrays)), options, None)
+    for slot, result in enumerate(op.outs(results), len(arrays)):
+        if isinstance(result, np.ndarray):
+            made[slot] = result
+    return dict(zip(made, _computed_from(inputs, [*map(from_numpy, made.values())]), strict=True))

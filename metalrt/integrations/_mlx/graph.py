@@ -1,21 +1,35 @@
 """Turns a plan into nodes of MLX's lazy graph, in which a kernel writes only new arrays."""
 
 import collections
-from typing import Any, NamedTuple
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence, Set
+from typing import NamedTuple
 
 import mlx.core as mx
 
+from metalrt._plan.layout import ceil_div
 from metalrt._plan.plan import Dispatch, Plan
-from metalrt.integrations._mlx.arguments import DTYPES
-from metalrt.integrations._mlx.kernels import (
-    DEVICE_SPACE_ELEMENTS,
-    Wiring,
-    custom_kernel,
-    launch_data,
-)
+from metalrt.integrations._mlx import kernels
+from metalrt.integrations._mlx.kernels import DEVICE_SPACE_ELEMENTS, Variant, Wiring
 
-_BITS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32}
+_BITS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 _MAX_GRID = 2**31 - 1  # MLX counts threads in an int
+
+_Forms = Mapping[int, tuple[tuple[int, ...], mx.Dtype]]  # by slot, a shape and a dtype
+
+
+class _Output(NamedTuple):
+    """An array that a dispatch writes, perhaps with others.
+
+    If their ranges follow one another, each makes just its own range, and these are concatenated.
+    Otherwise each starts from a whole array of zeros, and these are merged.
+    """
+
+    slot: int
+    shape: tuple[int, ...]
+    writers: int
+    elements: range | None  # its own
 
 
 class Step(NamedTuple):
@@ -23,64 +37,99 @@ class Step(NamedTuple):
 
     wiring: Wiring
     launch: mx.array
-    grid: tuple[int, int, int]
     reads: tuple[int, ...]  # the slots of its inputs
-    writes: tuple[int, ...]
-    partial: bool  # other steps write the rest of one of its outputs, so it starts from zeros
-    merges: frozenset[int]  # the slots of which earlier steps have written a part
+    outputs: tuple[_Output, ...]
+    options: Mapping[str, object]  # of the custom kernel's call
 
 
-def _slots(dispatch: Dispatch, written: bool) -> tuple[int, ...]:
-    return tuple(dict.fromkeys(b.slot for b in dispatch.bindings if b and b.written == written))
-
-
-def _joint_writers(plan: Plan) -> dict[tuple[int, int], list[int]]:
-    """For a dispatch and a slot that it writes, all that write it with no read between them."""
-    current: dict[int, list[int]] = collections.defaultdict(list)
-    found = {}
-    for index, dispatch in enumerate(plan.dispatches):
-        for slot in _slots(dispatch, written=False):
-            current.pop(slot, None)
-        for slot in _slots(dispatch, written=True):
-            current[slot].append(index)
-            found[index, slot] = current[slot]
+def _extents(dispatch: Dispatch, written: bool) -> dict[int, tuple[int, int]]:
+    """By slot, the bytes that a dispatch may read, or may write."""
+    found: dict[int, tuple[int, int]] = {}
+    for binding in dispatch.bindings:
+        if binding and binding.written == written:
+            low, high = found.get(binding.slot, (binding.low, binding.high))
+            found[binding.slot] = min(low, binding.low), max(high, binding.high)
     return found
 
 
-def _without_params(plan: Plan) -> list[Dispatch]:
-    return [dispatch._replace(params=b"") for dispatch in plan.dispatches]
+def _outputs(plan: Plan, forms: _Forms) -> Iterator[tuple[_Output, ...]]:
+    """For each dispatch. The writers of a slot with no read between them make one array."""
+    runs: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
+    writes = []
+    for dispatch in plan.dispatches:
+        for slot in _extents(dispatch, written=False):
+            runs.pop(slot, None)
+        extents = _extents(dispatch, written=True)
+        for slot, extent in extents.items():
+            runs[slot].append(extent)
+        writes.append([(slot, extent, runs[slot]) for slot, extent in extents.items()])
+
+    def output(slot: int, extent: tuple[int, int], run: list[tuple[int, int]]) -> _Output:
+        shape, dtype = forms[slot]
+        lows, highs = zip(*run, strict=True)
+        in_turn = len(run) > 1 and (*lows, math.prod(shape) * dtype.size) == (0, *highs)
+        elements = range(extent[0] // dtype.size, extent[1] // dtype.size)
+        return _Output(slot, shape, len(run), elements if in_turn else None)
+
+    return (tuple(output(*write) for write in dispatch) for dispatch in writes)
 
 
-def steps_of(cautious: Plan, aligned: Plan, arguments: int) -> tuple[Step, ...]:
-    """Steps from the plans for inputs at any address, and for inputs on 16-byte boundaries.
+def _step(
+    dispatches: Sequence[Dispatch], outputs: tuple[_Output, ...], hoped: Set[int], forms: _Forms
+) -> Step:
+    """`dispatches` do the same work: the first only if the inputs in `hoped` are aligned."""
+    reads = tuple(dict.fromkeys(slot for d in dispatches for slot in _extents(d, written=False)))
+    names = {(slot, False): f"in{number}" for number, slot in enumerate(reads)}
+    names |= {(output.slot, True): f"out{number}" for number, output in enumerate(outputs)}
+    # A range's array starts up to 15 elements early, so that addresses keep their alignment.
+    first = {x.slot: x.elements.start & -16 for x in outputs if x.elements}
+    variants, records = [], []
+    for kernel, params, groups, bindings in dispatches:
+        arrays = tuple(names[b.slot, b.written] if b else None for b in bindings)
+        variants.append(Variant(kernel, arrays))
+        offsets = [b.offset if b else 0 for b in bindings]
+        for index, b in enumerate(bindings):
+            if b and b.written and b.slot in first:
+                offsets[index] -= first[b.slot] * forms[b.slot][1].size
+        records.append((groups, offsets, params))
 
-    A lazy array has no address yet, and a slice may start anywhere. So where the plans differ in
-    their parameters alone, a kernel gets both, and chooses by the pointers that it is given.
+    threads, (x, y, z) = dispatches[0].kernel.threads, dispatches[0].groups
+    if x * threads > _MAX_GRID:
+        raise ValueError(f"the arrays are too large for one MLX kernel: {x} threadgroups")
+    one_kernel = variants[0] == variants[-1] and dispatches[-1].groups == (x, y, z)
+    wiring = Wiring(
+        tuple(variants[:1] if one_kernel else variants),
+        tuple(names[slot, False] for slot in reads),
+        tuple(names[output.slot, True] for output in outputs),
+        tuple(names[slot, False] for slot in reads if slot in hoped),
+    )
+    options = {
+        "output_shapes": [
+            (x.elements.stop - first[x.slot],) if x.elements else x.shape for x in outputs
+        ],
+        "output_dtypes": [forms[output.slot][1] for output in outputs],
+        "grid": (x * threads, y, max(z, ceil_div(math.prod(dispatches[-1].groups), x * y))),
+        "threadgroup": (threads, 1, 1),
+        "init_value": 0 if any(x.writers > 1 and not x.elements for x in outputs) else None,
+    }
+    return Step(wiring, kernels.launch_data(records), reads, outputs, options)
+
+
+def steps_of(cautious: Plan, hopeful: Plan, hoped: Set[int], forms: _Forms) -> tuple[Step, ...]:
+    """From the plans for inputs at any address, and for those in `hoped` on 16-byte boundaries.
+
+    Where their dispatches correspond, a step holds both, and chooses by the pointers that it gets.
     """
-    if (_without_params(aligned), aligned.scratch) != (_without_params(cautious), cautious.scratch):
-        aligned = cautious
-    writers = _joint_writers(cautious)
+    if (len(hopeful.dispatches), hopeful.scratch) != (len(cautious.dispatches), cautious.scratch):
+        hopeful = cautious
     steps = []
-    for index, dispatch in enumerate(cautious.dispatches):
-        kernel, params, (x, y, z), bindings = dispatch
-        if x * kernel.threads > _MAX_GRID:
-            raise ValueError(f"the arrays are too large for one MLX kernel: {x} threadgroups")
-        reads, writes = _slots(dispatch, written=False), _slots(dispatch, written=True)
-        inputs = {slot: f"in{number}" for number, slot in enumerate(reads)}
-        outputs = {slot: f"out{number}" for number, slot in enumerate(writes)}
-        wiring = Wiring(
-            kernel,
-            tuple((outputs if b.written else inputs)[b.slot] if b else None for b in bindings),
-            tuple(inputs.values()),
-            tuple(outputs.values()),
-            tuple(name for slot, name in inputs.items() if slot < arguments),
-        )
-        offsets = [binding.offset if binding else 0 for binding in bindings]
-        launch = launch_data(params, aligned.dispatches[index].params, offsets)
-        partial = any(len(writers[index, slot]) > 1 for slot in writes)
-        merges = frozenset(slot for slot in writes if writers[index, slot][0] != index)
-        grid = (x * kernel.threads, y, z)
-        steps.append(Step(wiring, launch, grid, reads, writes, partial, merges))
+    pairs = zip(hopeful.dispatches, cautious.dispatches, _outputs(cautious, forms), strict=True)
+    for tuned, general, outputs in pairs:
+        alike = _extents(tuned, written=True) == _extents(general, written=True)
+        if not (alike and tuned.kernel.threads == general.kernel.threads):
+            tuned = general
+        if outputs:
+            steps.append(_step((tuned, general), outputs, hoped, forms))
     return tuple(steps)
 
 
@@ -98,20 +147,21 @@ def _union(first: mx.array, second: mx.array) -> mx.array:
     return (first.view(bits) | second.view(bits)).view(first.dtype)
 
 
-def add_steps(steps: tuple[Step, ...], values: list[Any], forms: list[Any]) -> None:
-    """Puts what the steps write into `values`, by slot. `forms` has their shapes and dtypes."""
+def add_steps(steps: tuple[Step, ...], values: dict[int, mx.array]) -> None:
+    """Puts what the steps write into `values`, by slot."""
+    parts: dict[int, list[mx.array]] = collections.defaultdict(list)
     for step in steps:
-        # No step has written what is None here, so the kernel binds it without reading it.
-        inputs = [step.launch if values[slot] is None else values[slot] for slot in step.reads]
+        # What no step has written, the kernel binds without reading it.
+        inputs = [values.get(slot, step.launch) for slot in step.reads]
         # MLX can make the inputs contiguous itself, but would then copy a broadcast.
         all_large = all(array.size >= DEVICE_SPACE_ELEMENTS for array in inputs)
-        outputs = custom_kernel(step.wiring, all_large)(
-            inputs=[step.launch, *(inputs if all_large else map(_in_device_space, inputs))],
-            output_shapes=[forms[slot].shape for slot in step.writes],
-            output_dtypes=[DTYPES[forms[slot].dtype] for slot in step.writes],
-            grid=step.grid,
-            threadgroup=(step.wiring.kernel.threads, 1, 1),
-            init_value=0 if step.partial else None,
-        )
-        for slot, output in zip(step.writes, outputs, strict=True):
-            values[slot] = _union(values[slot], output) if slot in step.merges else output
+        inputs = [step.launch, *(inputs if all_large else map(_in_device_space, inputs))]
+        arrays = kernels.custom_kernel(step.wiring, all_large)(inputs=inputs, **step.options)
+        for (slot, shape, writers, elements), array in zip(step.outputs, arrays, strict=True):
+            parts[slot].append(array[-len(elements) :] if elements else array)
+            if len(parts[slot]) < writers:
+                continue
+            if elements:
+                values[slot] = mx.concatenate(parts.pop(slot)).reshape(shape)
+            else:
+                values[slot] = functools.reduce(_union, parts.pop(slot))

@@ -1,10 +1,11 @@
-"""Wraps a KERNEL function as an mx.fast.metal_kernel, whose signature MLX writes itself."""
+"""Wraps KERNEL functions as an mx.fast.metal_kernel, whose signature MLX writes itself."""
 
 import functools
 import hashlib
 import re
 import struct
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, cast
 
 import mlx.core as mx
 import numpy as np
@@ -16,82 +17,128 @@ from metalrt._shading.kernels import Kernel
 DEVICE_SPACE_ELEMENTS = 8
 
 _CONSTANT_REFERENCE = re.compile(r"\bconstant\b(?=[ \t]*$| \w+ [&*])", re.MULTILINE)
+_MACRO = re.compile(r"^#define ([A-Z]\w*)", re.MULTILINE)
 _STANDARD_LIBRARY = "#include <metal_stdlib>\n"
+_MEMORY = "template <int A, int B = 0> struct Memory { uint4 units[A > B ? A : B]; };\n"
 
-# MLX sets the math mode alone, which leaves Metal's default of fast functions.
-_PRECISE = ("exp", "exp2", "log", "log2", "pow", "rsqrt", "sqrt", "tanh")
+# MLX sets the math mode alone, which leaves Metal's default of fast functions. Those are less
+# exact, and undefined for NaN.
+_PRECISE = ("exp", "exp2", "fmax", "fmin", "log", "log2", "pow", "rsqrt", "sqrt", "tanh")
+
+
+class Variant(NamedTuple):
+    kernel: Kernel
+    arrays: tuple[str | None, ...]  # for each pointer: an input's or output's name, or None
 
 
 class Wiring(NamedTuple):
-    """How a kernel's pointers meet MLX's arrays."""
+    """How kernels meet MLX's arrays. Of two variants, the first needs the `hoped` inputs aligned.
 
-    kernel: Kernel
-    arrays: tuple[str | None, ...]  # for each pointer: an input's or output's name, or None
+    The grid is the first's, with as many more layers as the second needs.
+    """
+
+    variants: tuple[Variant, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    unplaced: tuple[str, ...]  # the inputs whose alignment is known only when the kernel runs
+    hoped: tuple[str, ...]
 
 
-def _padded(size: int) -> int:
-    return size + -size % 8
-
-
-def launch_data(cautious: bytes, aligned: bytes, offsets: list[int]) -> mx.array:
-    """The input `launch`: parameters for any inputs, for aligned ones, and then the offsets."""
-    size = _padded(len(cautious))
-    data = cautious.ljust(size, b"\0") + aligned.ljust(size, b"\0")
-    data += struct.pack(f"<{len(offsets)}q", *offsets)
-    return mx.array(np.frombuffer(data.ljust(4 * DEVICE_SPACE_ELEMENTS, b"\0"), np.uint32))
-
-
-def _header(kernel: Kernel) -> str:
-    """The shader, in a namespace, since MLX puts its own helpers before it."""
-    shader = files.expanded(kernels.signatures()[kernel.name].file).replace(_STANDARD_LIBRARY, "\n")
-    return (
-        f"{_STANDARD_LIBRARY}namespace metalrt {{\n"
-        + "".join(f"using metal::precise::{name};\n" for name in _PRECISE)
-        + _CONSTANT_REFERENCE.sub("const device", shader)  # the parameters arrive as an input
-        + '#line 1 "entry point"\n}\n'
-        # MLX's `[[kernel]] void ...` comes next.
-        + f"[[max_total_threads_per_threadgroup({kernel.threads})]] "
+def launch_data(records: Iterable[tuple[Sequence[int], Sequence[int], bytes]]) -> mx.array:
+    """The input `launch`: for aligned inputs and then for any, the grid, offsets and parameters."""
+    data = b"".join(
+        struct.pack(f"<{3 + len(offsets)}q", *groups, *offsets) + packed + bytes(-len(packed) % 8)
+        for groups, offsets, packed in records
     )
+    return mx.array(np.frombuffer(data, np.uint32))
 
 
-def _body(wiring: Wiring) -> str:
-    signature = kernels.instantiated(wiring.kernel)
-    size = _padded(params.size_of(signature.params))
-    addresses = " | ".join(f"reinterpret_cast<ulong>({name})" for name in wiring.unplaced) or "0"
+def _namespace(name: str, variant: Variant) -> str:
+    """A shader, apart from another and from MLX's own helpers, and a function that runs it."""
+    kernel, signature = variant.kernel, kernels.instantiated(variant.kernel)
+    shader = files.expanded(signature.file).replace(_STANDARD_LIBRARY, "\n")
+    declared = ["const device long *record", "threadgroup uint4 *memory"]
+    declared += [f"{kind} {name}" for kind, name, _ in kernels.PLACE]
+    arguments = [f"*(const device {signature.params} *)(record + {3 + len(variant.arrays)})"]
+    for index, (pointer, array) in enumerate(zip(signature.pointers, variant.arrays, strict=True)):
+        if array:
+            declared.append(f"{pointer._replace(type='uchar').declared_type()}arg{index}")
+        address = f"({pointer.declared_type()})(arg{index} + record[{3 + index}])"
+        arguments.append(address if array else "nullptr")
+    if signature.shared:
+        arguments.append(f"*(threadgroup {signature.shared} *)memory")
+    size, place = params.size_of(signature.params), ", ".join(at for _, at, _ in kernels.PLACE)
+    undefined = "".join(f"#undef {macro}\n" for macro in dict.fromkeys(_MACRO.findall(shader)))
+    return f"""namespace {name} {{
+{"".join(f"using metal::precise::{function}; " for function in _PRECISE)}
+{_CONSTANT_REFERENCE.sub("const device", shader)}#line 1 "{name}"
+static_assert(sizeof({signature.params}) == {size}, "the host packs another layout");
+enum {{ memory_units = (sizeof({signature.shared or "uint"}) + 15) / 16 }};
+inline void run({", ".join(declared)}) {{
+    const Place at_place = {{{place}, {kernel.threads}u}};
+    {kernel}({", ".join(arguments)}, at_place);
+}}
+}}
+{undefined}"""
+
+
+def _run(name: str, variant: Variant) -> str:
+    signature = kernels.signatures()[variant.kernel.name]
+    memory = "memory.units" if signature.shared else "nullptr"
+    arguments = ["record", memory, *(at for _, at, _ in kernels.PLACE)]
+    for pointer, array in zip(signature.pointers, variant.arrays, strict=True):
+        if array:
+            arguments.append(f"({pointer._replace(type='uchar').declared_type()}){array}")
+    return f"metalrt::{name}::run({', '.join(arguments)});"
+
+
+def _body(variants: dict[str, Variant], hoped: tuple[str, ...]) -> str:
+    signatures = [kernels.signatures()[variant.kernel.name] for variant in variants.values()]
+    record = 3 + len(signatures[0].pointers) + (params.size_of(signatures[0].params) + 7) // 8
+    addresses = " | ".join(f"reinterpret_cast<ulong>({name})" for name in hoped) or "0"
+    first, *second = (_run(*item) for item in variants.items())
+    units = ", ".join(f"metalrt::{name}::memory_units" for name in variants)
     lines = [
-        "using namespace metalrt;",
-        *(f"const {kind} {name} = {attribute};" for kind, name, attribute in kernels.PLACE),
-        "const device uchar *launch_bytes = (const device uchar *)launch;",
-        f"const device long *offsets = (const device long *)(launch_bytes + {2 * size});",
-        f"const uint variant = ({addresses}) % 16 == 0 ? {size} : 0;",
+        *(f"{kind} {name} = {attribute};" for kind, name, attribute in kernels.PLACE),
+        *[f"threadgroup metalrt::Memory<{units}> memory;"] * any(s.shared for s in signatures),
+        f"const bool aligned = ({addresses}) % 16 == 0;",
+        "const device long *grid = (const device long *)launch, *record = grid;",
+        f"record += aligned ? 0 : {record};",
     ]
-    pointers = []
-    for index, (pointer, array) in enumerate(zip(signature.pointers, wiring.arrays, strict=True)):
-        as_bytes = pointer._replace(type="uchar").declared_type()
-        address = f"(({as_bytes}){array} + offsets[{index}])" if array else "nullptr"
-        lines.append(f"{pointer.declared_type()}arg_{pointer.name} = ")
-        lines[-1] += f"({pointer.declared_type()}){address};" if array else f"{address};"
-        pointers.append(f"arg_{pointer.name}")
-    parameters = f"*(const device {signature.params} *)(launch_bytes + variant)"
-    return "".join(f"    {line}\n" for line in lines) + kernels.entry_body(
-        wiring.kernel, parameters, pointers
-    )
+    if second:
+        lines += [
+            "if (!aligned) {",
+            "    const long index = (at_group.z * grid[1] + at_group.y) * grid[0] + at_group.x;",
+            "    const long row = index / record[0];",
+            "    at_group = uint3(uint(index % record[0]), uint(row % record[1]),",
+            "                     uint(row / record[1]));",
+            "}",
+            "if (at_group.z >= record[2])",
+            "    return;",
+            f"if (!aligned)\n        {second[0]}",
+            "else",
+        ]
+    return "".join(f"    {line}\n" for line in (*lines, first))
 
 
 @functools.cache
-def custom_kernel(wiring: Wiring, ensure_row_contiguous: bool) -> Any:
+def custom_kernel(wiring: Wiring, ensure_row_contiguous: bool) -> Callable[..., list[mx.array]]:
     """Its inputs are `launch_data`, then those of the wiring."""
-    header, body = _header(wiring.kernel), _body(wiring)
+    variants = dict(zip(("tuned", "general"), wiring.variants, strict=False))
+    kernel, body = wiring.variants[0].kernel, _body(variants, wiring.hoped)
+    namespaces = "".join(_namespace(*item) for item in variants.items())
+    # MLX's `[[kernel]] void ...` comes next. A limit of 32 has been miscompiled (MoltenVK#2711).
+    header = (
+        f'{_STANDARD_LIBRARY}namespace metalrt {{\n{namespaces}#line 1 "entry point"\n{_MEMORY}}}\n'
+        f"[[max_total_threads_per_threadgroup({max(kernel.threads, 64)})]] "
+    )
     # MLX keeps one library for each name.
     digest = hashlib.sha256((header + body).encode()).hexdigest()[:12]
-    return mx.fast.metal_kernel(
-        name=f"metalrt_{wiring.kernel.entry_name}_{digest}",
+    made = mx.fast.metal_kernel(
+        name=f"metalrt_{kernel.entry_name}_{digest}",
         input_names=["launch", *wiring.inputs],
         output_names=list(wiring.outputs),
         source=body,
         header=header,
         ensure_row_contiguous=ensure_row_contiguous,
     )
+    return cast(Callable[..., list[mx.array]], made)

@@ -3,121 +3,91 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
 
 import mlx.core as mx
 
 from metalrt import ops
-from metalrt._batch import Batch
-from metalrt.integrations._mlx.arguments import NewState, State
-from metalrt.integrations._mlx.host import call
+from metalrt._core.launcher import Delegate
+from metalrt._core.sink import capturing
+from metalrt._core.values import Values
+from metalrt._errors import CaptureError
+from metalrt._op import OPS, Op
+from metalrt.integrations._mlx import cpu, metal
+from metalrt.integrations._mlx.states import State
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def stateless(op: _Function) -> _Function:
-    """An op that writes only its results, without `out`."""
-
-    @functools.wraps(op)
-    def on_mlx(*args: Any, **kwargs: Any) -> Any:
-        if "out" in kwargs:
-            raise TypeError(f"{op.__name__}: takes no out on MLX, whose kernels write new arrays")
-        return call(op, *args, **kwargs)[0]
-
-    signature = inspect.signature(op)
-    kept = [parameter for parameter in signature.parameters.values() if parameter.name != "out"]
-    vars(on_mlx)["__signature__"] = signature.replace(parameters=kept)
-    on_mlx.__module__ = "metalrt.integrations.mlx"
-    return cast(_Function, on_mlx)
+_Op = Op[tuple[str, ...]]
 
 
-def _check_states(op: str, first: Any, batch: Any, **states: Any) -> None:
-    """A new state holds only what the op writes, so each of its rows must be a sequence's."""
-    if getattr(batch, "slots", None) is not None:
-        raise ValueError(f"{op}: batch must have no slots on MLX; gather the rows of the state")
-    offsets = getattr(batch, "offsets", None)
-    expected = getattr(first, "shape", ())[:1] if offsets is None else (len(offsets) - 1,)
-    for name, state in states.items():
-        if not isinstance(state, mx.array):
-            raise TypeError(f"{op}: {name} must be an MLX array, got {type(state).__name__}")
-        if expected and state.shape[:1] != expected:
+def uses_metal() -> bool:
+    return bool(mx.metal.is_available() and mx.default_device() == mx.gpu)
+
+
+def _leading(array: object) -> tuple[int, ...]:
+    return getattr(array.array if isinstance(array, Values) else array, "shape", ())[:1]
+
+
+def _declare_states(op: _Op, arrays: list[object], slots: list[tuple[int, int]]) -> None:
+    """Gives each state a new array to go to, whose every row the op must therefore write."""
+    if arrays[op.names.index("slots")] is not None:
+        raise ValueError(
+            f"{op.name}: batch must have no slots on MLX; gather the rows of the state"
+        )
+    offsets = _leading(arrays[op.names.index("offsets")])
+    rows = (offsets[0] - 1,) if offsets else _leading(arrays[0])
+    for old, new in slots:
+        name, given = op.names[old], arrays[old]
+        if given is None:
+            continue
+        state = given if isinstance(given, State) else State(given)
+        if not isinstance(state.array, mx.array):
+            raise TypeError(f"{op.name}: {name} must be an MLX array, got {type(given).__name__}")
+        if rows and state.array.shape[:1] != rows:
             raise ValueError(
-                f"{op}: {name} must have one row for each of {expected[0]} sequences on MLX, "
-                f"got shape {list(state.shape)}"
+                f"{op.name}: {name} must have one row for each of {rows[0]} sequences on MLX, "
+                f"got shape {list(state.array.shape)}"
             )
+        arrays[old], arrays[new] = state, State(state.array, state.swapped, new=True)
 
 
-def causal_conv1d(
-    x: Any,
-    weight: Any,
-    state: Any = None,
-    *,
-    bias: Any = None,
-    activation: str | None = "silu",
-    batch: Batch | None = None,
-    outputs: bool = True,
-) -> tuple[Any, Any]:
-    """`metalrt.ops.causal_conv1d`, returning (y, the new state). No state gives None for it."""
-    options = {"bias": bias, "activation": activation, "batch": batch, "outputs": outputs}
-    if state is None:
-        _check_states("causal_conv1d", x, batch)
-        return call(ops.causal_conv1d, x, weight, **options)[0], None
-    _check_states("causal_conv1d", x, batch, state=state)
-    return call(ops.causal_conv1d, x, weight, State(state), state_out=NewState(state), **options)
+def _on_mlx(function: Callable[..., object], names: tuple[str, ...]) -> Callable[..., object]:
+    """A public function, less the arguments that it would write. `names` are its op's slots."""
+    states = [(names.index(n[:-4]), slot) for slot, n in enumerate(names) if n.endswith("_out")]
+    written = {"out", *(names[new] for _, new in states)}
+
+    @functools.wraps(function)
+    def call(*args: object, **kwargs: object) -> object:
+        if refused := written.intersection(kwargs):
+            raise TypeError(
+                f"{function.__name__}: takes no {min(refused)} on MLX, "
+                "whose kernels write new arrays"
+            )
+        if capturing():
+            raise CaptureError(f"{function.__name__}: an op on MLX arrays cannot be captured")
+        new_states: list[object] = []
+
+        def run(op: _Op, given: tuple[object, ...], options: tuple[object, ...]) -> object:
+            arrays = list(given)
+            if states:
+                _declare_states(op, arrays, states)
+            made = (metal if uses_metal() else cpu).run(op, arrays, options)
+            new_states.extend([made.get(new) for _, new in states])
+            results = [made.get(slot) for slot in range(len(arrays), len(names))]
+            return results[0] if len(results) == 1 else tuple(results)
+
+        result = function(*args, **kwargs, out=Delegate(run))
+        return (result, *new_states) if states else result
+
+    signature = inspect.signature(function)
+    kept = [parameter for name, parameter in signature.parameters.items() if name not in written]
+    if states:
+        signature = signature.replace(return_annotation=tuple[mx.array, ...])
+        returned = ", ".join(names[old] for old, _ in states)
+        call.__doc__ = f"`metalrt.ops.{function.__name__}`, returning (its result, new {returned})."
+    vars(call)["__signature__"] = signature.replace(parameters=kept)
+    call.__module__ = "metalrt.integrations.mlx"
+    return call
 
 
-def gated_delta_rule(
-    q: Any,
-    k: Any,
-    v: Any,
-    g: Any,
-    beta: Any,
-    state: Any,
-    *,
-    scale: float | None = None,
-    qk_l2norm: bool = False,
-    head_map: str = "grouped",
-    method: str = "auto",
-    batch: Batch | None = None,
-    outputs: bool = True,
-) -> tuple[Any, Any]:
-    """`metalrt.ops.gated_delta_rule`, returning (o, the new state)."""
-    _check_states("gated_delta_rule", q, batch, state=state)
-    return call(
-        ops.gated_delta_rule,
-        *(q, k, v, g, beta, State(state)),
-        scale=scale,
-        qk_l2norm=qk_l2norm,
-        head_map=head_map,
-        method=method,
-        batch=batch,
-        outputs=outputs,
-        state_out=NewState(state),
-    )
-
-
-def gdn_layer(
-    qkv: Any,
-    z: Any,
-    a: Any,
-    b: Any,
-    weights: ops.GDNWeights,
-    conv_state: Any,
-    state: Any,
-    *,
-    head_map: str = "grouped",
-    batch: Batch | None = None,
-    outputs: bool = True,
-) -> tuple[Any, Any, Any]:
-    """`metalrt.ops.gdn_layer`, returning (y, the new conv state, the new state)."""
-    inputs = (qkv, z, a, b, weights)
-    return layer(inputs, State(conv_state), State(state), batch, head_map=head_map, outputs=outputs)
-
-
-def layer(
-    inputs: tuple[Any, ...], conv_state: State, state: State, batch: Batch | None, **options: Any
-) -> tuple[Any, Any, Any]:
-    """`gdn_layer`, on states that may be stored with their last two axes exchanged."""
-    _check_states("gdn_layer", inputs[0], batch, conv_state=conv_state.array, state=state.array)
-    new = {"conv_state_out": NewState(*conv_state), "state_out": NewState(*state)}
-    return call(ops.gdn_layer, *inputs, conv_state, state, batch=batch, **new, **options)
+OFFERED = {
+    name: _on_mlx(getattr(ops, name), op.names) for name, op in sorted(OPS.items()) if op.frameworks
+}

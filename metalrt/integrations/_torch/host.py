@@ -1,21 +1,25 @@
 """What the hosts of PyTorch's devices share: reading tensors, and making them."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from metalrt._dtypes import NAMES
-from metalrt._plan.host import Description, Host
+from metalrt._plan.host import Host
 
 DTYPES = {name: getattr(torch, name) for name in NAMES}
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+NO_GRADIENT = (
+    "must not require grad while grad mode is on, since metalrt has no backward pass; "
+    "call it under torch.no_grad() or torch.inference_mode(), or pass a detached tensor"
+)
 _grad_enabled = torch.is_grad_enabled
 _increment_version = torch._C._increment_version
 
 
-def _check_subclass(array: Any) -> None:
+def _check_subclass(array: torch.Tensor) -> None:
     if not isinstance(array, torch.Tensor):
         raise TypeError(f"must be a tensor like the first argument, got {type(array).__name__}")
     if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -25,13 +29,13 @@ def _check_subclass(array: Any) -> None:
         )
 
 
-class TorchHost(Host):
+class TorchHost(Host[torch.Tensor]):
     """The tensors of one torch device."""
 
     def __init__(self, place: torch.device) -> None:
         self.place = place
 
-    def describe(self, array: Any) -> Description:
+    def describe(self, array: torch.Tensor) -> tuple[int, Sequence[int], Sequence[int], str]:
         """Its address is `data_ptr()`."""
         if type(array) not in PLAIN:
             _check_subclass(array)
@@ -40,10 +44,7 @@ class TorchHost(Host):
                 f"must be on the device of the first argument ({self.place}), got {array.device}"
             )
         if array.requires_grad and _grad_enabled():
-            raise ValueError(
-                "must not require grad while grad mode is on, since metalrt has no backward pass; "
-                "call it under torch.no_grad() or torch.inference_mode(), or pass a detached tensor"
-            )
+            raise ValueError(NO_GRADIENT)
         if array.is_neg():
             raise ValueError("must not be a lazily negated view; pass its resolve_neg()")
         try:
@@ -59,7 +60,7 @@ class TorchHost(Host):
     def empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
         return torch.empty(shape, dtype=DTYPES[dtype], device=self.place)
 
-    def wrote(self, arrays: list[Any]) -> None:
+    def wrote(self, arrays: list[object]) -> None:
         """Lets autograd notice that a tensor which it saved has changed."""
         try:
             _increment_version(arrays)

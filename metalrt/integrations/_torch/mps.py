@@ -4,19 +4,19 @@ import functools
 import itertools
 import os
 import struct
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
 from metalrt._errors import CompileError, MetalRTError
-from metalrt._plan.host import Description, Host
 from metalrt._plan.plan import Binding, Plan, Target
 from metalrt._shading.kernels import Kernel, metal_source
-from metalrt.integrations._torch import upload as _upload
+from metalrt.integrations._torch import upload
 from metalrt.integrations._torch.host import TorchHost
 
 _REGION_BITS = 40
+_FEWEST_CORES = 7  # of any Apple GPU. PyTorch reports none in a virtual machine.
 _regions = itertools.count()
 
 
@@ -39,7 +39,7 @@ def _as_integers(params: bytes) -> tuple[int, ...]:
 class MpsHost(TorchHost):
     """Results and scratch come from torch's allocator, and its encoder orders the dispatches."""
 
-    def __init__(self, place: torch.device, cores: int) -> None:
+    def __init__(self, place: torch.device) -> None:
         # PyTorch reads this once, and applies it to every shader that it compiles.
         if os.environ.get("PYTORCH_MPS_FAST_MATH", "0") != "0":
             raise MetalRTError(
@@ -47,11 +47,12 @@ class MpsHost(TorchHost):
                 "rely on infinities and NaN; unset it and restart Python"
             )
         super().__init__(place)
+        cores = torch.backends.mps.get_core_count() or _FEWEST_CORES
         self.target = Target("metal", cores, has_matrix=True)
-        self._functions: dict[Kernel, Any] = {}
+        self._functions: dict[Kernel, Callable[..., None]] = {}
         self._unused = self.empty((16,), "uint8")  # for a pointer that the kernel will not touch
 
-    def describe(self, array: Any) -> Description:
+    def describe(self, array: torch.Tensor) -> tuple[int, Sequence[int], Sequence[int], str]:
         address, shape, strides, dtype = super().describe(array)
         offset = array.storage_offset() * array.element_size()
         return _region(address - offset) + offset, shape, strides, dtype
@@ -59,21 +60,21 @@ class MpsHost(TorchHost):
     def upload(self, values: np.ndarray) -> torch.Tensor:
         # A copy from the host would wait for the stream.
         tensor = self.empty(values.shape, values.dtype.name)
-        for offset, params in _upload.pieces(values):
-            self._dispatch(_upload.KERNEL, params, (1, 1, 1), [_shifted(tensor, offset)])
+        for offset, params in upload.pieces(values):
+            self._dispatch(upload.KERNEL, params, (1, 1, 1), [_shifted(tensor, offset)])
         return tensor
 
-    def launch(self, plan: Plan, arrays: list[Any]) -> None:
+    def launch(self, plan: Plan, arrays: list[torch.Tensor | None]) -> None:
         for dispatch in plan.dispatches:
             self._function(dispatch.kernel)  # so that a refused shader leaves nothing queued
         arrays = [*arrays, *[self.empty(scratch.shape, scratch.dtype) for scratch in plan.scratch]]
         for kernel, params, groups, bindings in plan.dispatches:
             self._dispatch(kernel, params, groups, [self._pointer(b, arrays) for b in bindings])
 
-    def _pointer(self, binding: Binding | None, arrays: list[Any]) -> torch.Tensor:
+    def _pointer(self, binding: Binding | None, arrays: list[torch.Tensor]) -> torch.Tensor:
         return self._unused if binding is None else _shifted(arrays[binding.slot], binding.offset)
 
-    def _function(self, kernel: Kernel) -> Any:
+    def _function(self, kernel: Kernel) -> Callable[..., None]:
         if kernel not in self._functions:
             try:
                 library = torch.mps.compile_shader(metal_source(kernel))
@@ -83,7 +84,7 @@ class MpsHost(TorchHost):
         return self._functions[kernel]
 
     def _dispatch(
-        self, kernel: Kernel, params: bytes, groups: tuple[int, int, int], pointers: list[Any]
+        self, kernel: Kernel, params: bytes, groups: Sequence[int], pointers: list[torch.Tensor]
     ) -> None:
         self._function(kernel)(
             _as_integers(params),
@@ -98,7 +99,3 @@ def _shifted(tensor: torch.Tensor, offset: int) -> torch.Tensor:
     if not offset:
         return tensor
     return tensor.as_strided((), (), tensor.storage_offset() + offset // tensor.element_size())
-
-
-def mps_host() -> Host:
-    return MpsHost(torch.device("mps", 0), torch.backends.mps.get_core_count())

@@ -1,6 +1,7 @@
 """Puts a call's Python numbers and lists on a GPU inside a kernel's parameters.
 
-That needs no copy from host memory and no wait, and a captured graph keeps the values.
+metalrt's own queue copies them to shared memory instead, since it knows when that may be reused.
+On a framework's stream only this way needs no wait, and lets a captured graph keep the values.
 """
 
 from collections.abc import Iterator

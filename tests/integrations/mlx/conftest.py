@@ -18,13 +18,12 @@ def mlx_ops():
 @pytest.fixture
 def as_if_on_metal(monkeypatch):
     """Sends calls down the adapter's Metal route, whose kernels cannot be evaluated here."""
-    from metalrt.integrations._mlx import host as _mlx_host
-    from metalrt.integrations._mlx import kernels as _mlx_kernels
+    from metalrt.integrations._mlx import kernels, ops
 
-    monkeypatch.setattr(_mlx_host, "uses_metal", lambda: True)
-    _mlx_kernels.custom_kernel.cache_clear()
+    monkeypatch.setattr(ops, "uses_metal", lambda: True)
+    kernels.custom_kernel.cache_clear()
     yield
-    _mlx_kernels.custom_kernel.cache_clear()
+    kernels.custom_kernel.cache_clear()
 
 
 @pytest.fixture
@@ -35,6 +34,25 @@ def simulated(mx, as_if_on_metal, monkeypatch):
     kernels = SimulatedKernels(mx.fast.metal_kernel)
     monkeypatch.setattr(mx.fast, "metal_kernel", kernels)
     return kernels.launches
+
+
+@pytest.fixture
+def recorded(mx, as_if_on_metal, monkeypatch):
+    """No kernel runs, so shapes may be large. This lists each launch's wiring and options."""
+    from metalrt.integrations._mlx import kernels
+
+    launches = []
+
+    def custom_kernel(wiring, _):
+        def launch(**options):
+            launches.append((wiring, options))
+            return list(map(mx.zeros, options["output_shapes"], options["output_dtypes"]))
+
+        return launch
+
+    with monkeypatch.context() as patches:
+        patches.setattr(kernels, "custom_kernel", custom_kernel)
+        yield launches
 
 
 @pytest.fixture(params=["native", pytest.param("simulated", marks=pytest.mark.linux)])

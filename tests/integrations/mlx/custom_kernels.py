@@ -10,13 +10,14 @@ from metalrt.integrations._mlx.cpu import as_numpy, from_numpy
 from tests.shaders.simulator import Library, dialect
 
 # Of what MLX puts before a custom kernel, the part that a generated signature uses, and names that
-# a shader could clash with.
+# a shader could clash with. Under MLX, a function that names no variant is the fast one.
 _PREAMBLE = """#include <metal_stdlib>
 using namespace metal;
 typedef bfloat bfloat16_t;
 typedef half float16_t;
 template <typename U> struct Limits {};
 inline float log1p(float x) { return NAN; }
+namespace metalrt { using metal::fast::fmax; using metal::fast::fmin; }
 """
 
 

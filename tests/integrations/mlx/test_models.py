@@ -33,9 +33,10 @@ NEXT_CONFIG = {
 }
 
 
-def make_model(mx, family):
+def make_model(mx, family, **changes):
     module = importlib.import_module(f"mlx_lm.models.{family}")
-    config = CONFIG | NEXT_CONFIG if family == "qwen3_next" else {"text_config": dict(CONFIG)}
+    config = CONFIG | changes
+    config = config | NEXT_CONFIG if family == "qwen3_next" else {"text_config": config}
     mx.random.seed(0)
     model = module.Model(module.ModelArgs.from_dict({"model_type": family, **config}))
     for layer in model.layers[:2]:
@@ -109,6 +110,23 @@ def test_padded_batches_give_the_stock_tokens(route, mx, mlx_ops, model, rng):
     assert_same(right_padded(), stock[1])
 
 
+def test_padding_anywhere_leaves_the_states_alone(route, mx, mlx_ops, model, rng):
+    from mlx_lm.models.cache import ArraysCache
+
+    layer, cache = model.layers[0].linear_attn, ArraysCache(2)
+    x = mx.array(rng.normal(size=(2, 13, 32)))
+    live = np.array(
+        [[1, 1, 0, 0, 1, 0, 0, 1, 0, 0, 0, 1, 1], [0, 1, 1, 1, 1, 1, 0, 0, 0, 0, 1, 0, 1]]
+    )
+    places = [mx.array(np.flatnonzero(row)) for row in live]
+    alone = [layer(x[row, kept][None])[0] for row, kept in enumerate(places)]
+    mlx_ops.patch(model)
+    mask, parts = mx.array(live), (slice(0, 6), slice(6, 11), slice(11, 12), slice(12, 13))
+    y = mx.concatenate([layer(x[:, part], mask[:, part], cache) for part in parts], axis=1)
+    for row, kept in enumerate(places):
+        np.testing.assert_allclose(y[row, kept], alone[row], atol=2e-4)
+
+
 def test_a_quantised_bfloat16_model_stays_close(mx, mlx_ops, model, rng):
     from mlx import nn
 
@@ -130,11 +148,16 @@ def test_patching_changes_one_model_and_can_be_undone(mx, mlx_ops):
     assert type(mlx_ops.unpatch(model).layers[0].linear_attn) is stock
 
 
-def test_a_model_in_training_keeps_its_gradients(mx, mlx_ops):
+def test_only_training_mode_has_gradients_and_it_warns(mx, mlx_ops):
     model = mlx_ops.patch(make_model(mx, "qwen3_5"))
+    gradient = mx.grad(lambda x: model.layers[0].linear_attn(x).sum())
+    with pytest.raises(ValueError, match=r"no gradient|Not implemented"):
+        mx.eval(gradient(mx.ones((1, 2, 32))))
     model.train()
-    gradient = mx.grad(lambda x: model.layers[0].linear_attn(x).sum())(mx.ones((1, 2, 32)))
-    assert mx.abs(gradient).sum() > 0
+    with pytest.warns(UserWarning, match="training mode"):
+        assert mx.abs(gradient(mx.ones((1, 2, 32)))).sum() > 0
+    with pytest.warns(UserWarning, match="training mode"):
+        mlx_ops.patch(model)
 
 
 def test_other_models_are_refused(mlx_ops):

@@ -4,6 +4,7 @@ import inspect
 import numpy as np
 import pytest
 
+import metalrt
 from metalrt import Batch, ops, reference
 from metalrt._cases import arrays_in, framework_cases, map_arrays, relative_error
 from metalrt.ops._gdn.inputs import Heads, layer_inputs, rule_inputs
@@ -63,7 +64,7 @@ def worst_error(op, result, args, kwargs):
 
 
 def test_every_op_is_offered_without_out(mlx_ops):
-    functions = [name for name in ops.__all__ if name.islower()]
+    functions = {case.op for case in framework_cases()}
     assert sorted(mlx_ops.__all__) == sorted([*functions, "patch", "unpatch"])
     for name in functions:
         ours, theirs = (inspect.signature(getattr(m, name)).parameters for m in (mlx_ops, ops))
@@ -121,22 +122,6 @@ def test_a_decode_step_is_two_kernels_on_the_callers_own_memory(simulated, mlx_o
     assert {array.ctypes.data for array in arrays_in(to_numpy(args))} <= bound
 
 
-@pytest.mark.linux
-def test_aligned_inputs_get_the_parameters_made_for_them(simulated, mlx_ops, rng, monkeypatch):
-    from metalrt.integrations._mlx import graph as _mlx_graph
-    from metalrt.integrations._mlx import host as _mlx_host
-    from metalrt.integrations._mlx import kernels as _mlx_kernels
-
-    def only_aligned(cautious, aligned, offsets):
-        return _mlx_kernels.launch_data(bytes(len(cautious)), aligned, offsets)
-
-    monkeypatch.setattr(_mlx_graph, "launch_data", only_aligned)
-    monkeypatch.setattr(_mlx_host, "_steps", {})
-    monkeypatch.setattr(_mlx_host, "_recipes", {})
-    args = layer_inputs(rng, (1, 1), HEADS, "bfloat16")
-    assert worst_error("gdn_layer", mlx_ops.gdn_layer(*to_mlx(args)), args, {}) <= 5e-3
-
-
 @pytest.mark.parametrize(
     ("shape", "batch"),
     [((2, 0), None), ((0, 3), None), ((2, 3), Batch(lengths=[0, 3], keep=[0, 0]))],
@@ -184,3 +169,42 @@ def test_bad_arguments_name_the_op_and_the_argument(route, mx, mlx_ops, rng):
         mlx_ops.topk(mx.ones((1, 4), mx.int16), 2)
     with pytest.raises(ValueError, match="gdn_gating: b must have shape"):
         mlx_ops.gdn_gating(mx.ones((1, 4)), mx.ones((1, 5)), mx.ones(4), mx.ones(4))
+    with pytest.raises(ValueError, match=r"topk: lengths must be in 0\.\.4, got 5"):
+        mlx_ops.topk(mx.ones((1, 4)), 2, lengths=[5])
+    with pytest.raises(TypeError, match="topk: lengths must hold integers"):
+        mlx_ops.topk(mx.ones((1, 4)), 2, lengths=[1.5])
+    with pytest.raises(TypeError, match="topk: k must be an int"):
+        mlx_ops.topk(mx.ones((1, 4)), [2])
+    with pytest.raises(AttributeError, match="no 'linear'; its ops are accept, "):
+        _ = mlx_ops.linear
+
+
+@pytest.mark.parametrize("outputs", [False, True])
+def test_a_filter_of_one_tap_has_an_empty_state(route, mlx_ops, rng, outputs):
+    qkv, z, a, b, weights, conv_state, state = layer_inputs(rng, (1, 1), HEADS, "float32")
+    weights = dataclasses.replace(weights, conv=weights.conv[:, :1].copy())
+    args, kwargs = (qkv, z, a, b, weights, conv_state[..., :0], state), {"outputs": outputs}
+    result = mlx_ops.gdn_layer(*to_mlx(args), **kwargs)
+    assert worst_error("gdn_layer", result, args, kwargs) <= 1e-5
+
+
+def test_a_capture_refuses_mlx_arrays(route, mx, mlx_ops):
+    refusal = pytest.raises(metalrt.CaptureError, match=r"topk: .* MLX arrays")
+    with metalrt.device("cpu").capture(), refusal:
+        mlx_ops.topk(mx.ones((1, 4)), 2)
+
+
+def test_the_plain_ops_point_to_these(mx):
+    for scores, lengths in ((mx.ones((1, 4)), None), (np.ones((1, 4), np.float32), mx.array([2]))):
+        with pytest.raises(TypeError, match=r"topk: \w+ must .* metalrt\.integrations\.mlx"):
+            ops.topk(scores, 2, lengths=lengths)
+
+
+def test_there_is_no_silent_gradient_of_zero(mx, mlx_ops):
+    def best(x):
+        return mlx_ops.topk(x, 1)[0].sum()
+
+    x = mx.arange(8.0)
+    for differentiate in (lambda: mx.grad(best)(x), lambda: mx.jvp(best, [x], [x])):
+        with pytest.raises(ValueError, match=r"no gradient|Not implemented"):
+            mx.eval(differentiate())

@@ -1,5 +1,6 @@
 """Small transformers models with random weights, of each architecture that the patch knows."""
 
+QWEN = "qwen3_5_text"
 _COMMON = {"vocab_size": 128, "hidden_size": 64, "pad_token_id": 0, "eos_token_id": None}
 _QWEN = _COMMON | {
     "num_hidden_layers": 3,
@@ -59,3 +60,19 @@ def build(kind, place, seed=0, **changes):
         elif name.endswith("linear_attn.norm.weight"):
             parameter.data.uniform_(0.5, 1.5)
     return model.to(place).eval()
+
+
+def new_cache(model):
+    from transformers import DynamicCache
+
+    return DynamicCache(config=model.config)
+
+
+def dispatches(place):
+    import metalrt  # not at the top, since conftest.py loads this before the stand-in Metal
+
+    return metalrt.device(place).counters.dispatches
+
+
+def assert_close(result, expected, limit=1e-4):
+    assert (result - expected).float().norm() <= limit * expected.float().norm()

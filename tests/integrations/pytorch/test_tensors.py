@@ -7,6 +7,7 @@ import pytest
 
 from metalrt import Batch, Device, ops, reference
 from metalrt._cases import framework_cases, measure
+from metalrt._op import OPS
 from metalrt._plan.host import host_of
 from tests.support.arrays import assert_close
 from tests.support.tensors import to_array, to_tensor
@@ -30,7 +31,7 @@ def cases():
     return tuple(framework_cases())
 
 
-@pytest.mark.parametrize("op", [name for name in ops.__all__ if name.islower()])
+@pytest.mark.parametrize("op", [name for name, op in OPS.items() if op.frameworks])
 def test_every_op_agrees_with_its_reference(place, op):
     chosen = [case for case in cases() if case.op == op]
     assert chosen

@@ -1,4 +1,4 @@
-// Math, integer, relational and geometric functions. `fast` is as exact as `precise`.
+// Math, integer, relational and geometric functions. `fast` is as exact as `precise`, but for NaN.
 #pragma once
 
 #include "metal_types.h"
@@ -41,29 +41,28 @@
 #define _LIBM2(T, name) _BINARY(T, name, __builtin_##name##f(x, y))
 
 // clang-format off
-#define _MATH(T)                                                                                   \
+#define _MATH(T, MIN, MAX)                                                                         \
     _LIBM1(T, exp) _LIBM1(T, exp2) _LIBM1(T, exp10) _LIBM1(T, log) _LIBM1(T, log2)                 \
     _LIBM1(T, log10) _LIBM1(T, sqrt) _LIBM1(T, sin) _LIBM1(T, cos) _LIBM1(T, tan) _LIBM1(T, asin)  \
     _LIBM1(T, acos) _LIBM1(T, atan) _LIBM1(T, sinh) _LIBM1(T, cosh) _LIBM1(T, tanh)                \
     _LIBM1(T, floor) _LIBM1(T, ceil) _LIBM1(T, trunc) _LIBM1(T, round) _LIBM1(T, rint)             \
-    _LIBM1(T, fabs) _LIBM2(T, pow) _LIBM2(T, atan2) _LIBM2(T, fmod) _LIBM2(T, fmin)                \
-    _LIBM2(T, fmax) _LIBM2(T, copysign) _LIBM2(T, fdim) _LIBM1(T, acosh) _LIBM1(T, asinh)         \
-    _LIBM1(T, atanh)                                                                               \
+    _LIBM1(T, fabs) _LIBM2(T, pow) _LIBM2(T, atan2) _LIBM2(T, fmod)                                \
+    _LIBM2(T, copysign) _LIBM2(T, fdim) _LIBM1(T, acosh) _LIBM1(T, asinh) _LIBM1(T, atanh)         \
     _UNARY(T, abs, __builtin_fabsf(x))                                                             \
     _UNARY(T, sinpi, __builtin_sinl(3.14159265358979323846L * x))                                  \
     _UNARY(T, cospi, __builtin_cosl(3.14159265358979323846L * x))                                  \
     _UNARY(T, rsqrt, 1.0f / __builtin_sqrtf(x))                                                    \
     _UNARY(T, fract, __builtin_fminf(x - __builtin_floorf(x), 0.99999994f   ))                     \
-    _UNARY(T, saturate, __builtin_fminf(__builtin_fmaxf(x, 0.0f), 1.0f))                           \
+    _UNARY(T, saturate, MIN(MAX(x, 0.0f), 1.0f))                                                   \
     _UNARY(T, sign, x > T(0) ? T(1) : x < T(0) ? T(-1) : x == x ? x : T(0))                        \
     _BINARY(T, powr, __builtin_powf(x, y))                                                         \
     _BINARY(T, divide, x / y)                                                                      \
-    _BINARY(T, min, __builtin_fminf(x, y))                                                         \
-    _BINARY(T, max, __builtin_fmaxf(x, y))                                                         \
+    _BINARY(T, min, MIN(x, y)) _BINARY(T, fmin, MIN(x, y))                                         \
+    _BINARY(T, max, MAX(x, y)) _BINARY(T, fmax, MAX(x, y))                                         \
     _BINARY(T, step, y < x ? 0 : 1)                                                                \
     _TERNARY(T, fma, __builtin_fmaf(x, y, z))                                                      \
     _TERNARY(T, mix, x + (y - x) * z)                                                              \
-    _TERNARY(T, clamp, __builtin_fminf(__builtin_fmaxf(x, y), z))                                  \
+    _TERNARY(T, clamp, MIN(MAX(x, y), z))                                                          \
     METAL_FUNC T ldexp(T x, int exponent) { return T(__builtin_ldexpf(x, exponent)); }
 
 #define _GEOMETRIC(T, N, ...)                                                                      \
@@ -87,7 +86,7 @@
     _TERNARY(T, max3, max(max(x, y), z))
 
 #define _FLOAT(T)                                                                                  \
-    _MATH(T) _COMMON(T) _WIDTHS(_GEOMETRIC, T, )                                                   \
+    _MATH(T, __builtin_fminf, __builtin_fmaxf) _COMMON(T) _WIDTHS(_GEOMETRIC, T, )                 \
     _TEST(T, isnan, __builtin_isnan(float(x)))                                                     \
     _TEST(T, isinf, __builtin_isinf(float(x)))                                                     \
     _TEST(T, isfinite, __builtin_isfinite(float(x)))                                               \
@@ -123,9 +122,9 @@ METAL_FUNC bool any(bool x) { return x; }
 METAL_FUNC bool all(bool x) { return x; }
 _MASK(2) _MASK(3) _MASK(4)
 
-// Metal has these variants for float alone.
-namespace fast { _MATH(float) }
-namespace precise { _MATH(float) }
+// Metal has these variants for float alone. The fast ones are undefined for NaN, so here it spreads.
+namespace fast { _MATH(float, __builtin_elementwise_minimum, __builtin_elementwise_maximum) }
+namespace precise { _MATH(float, __builtin_fminf, __builtin_fmaxf) }
 
 } // namespace metal
 // clang-format on

@@ -1,0 +1,98 @@
+"""Adds an op's kernels to MLX's lazy graph."""
+
+import functools
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from metalrt._core.values import Values
+from metalrt._op import Op
+from metalrt._plan.layout import Layout, packed_strides
+from metalrt._plan.plan import Bound, Target
+from metalrt.integrations._mlx.graph import Step, add_steps, steps_of
+from metalrt.integrations._mlx.states import State
+
+_Op = Op[tuple[str, ...]]
+
+# MLX itself needs simdgroup_matrix. It does not report the number of cores.
+_TARGET = Target("metal", 32, has_matrix=True)
+_FEW_BYTES = 256
+
+# Of a contiguous array: the shape, the dtype, and a State's `swapped` and `new`.
+_Form = tuple[tuple[int, ...], mx.Dtype, bool, bool]
+
+
+class _Recipe(NamedTuple):
+    steps: tuple[Step, ...]
+    bounds: tuple[Bound, ...]
+    written: dict[int, tuple[tuple[int, ...], mx.Dtype]]  # by slot, the shape and dtype
+
+
+def _layout(form: _Form, hopeful: bool) -> Layout:
+    shape, dtype, swapped, new = form
+    size = math.prod(shape) * dtype.size
+    # A few odd bytes, such as a rank's share of the heads' biases, often start anywhere. Hoping
+    # that they are aligned would gain nothing, and lose the tuned kernels whenever they are not.
+    aligned = new or (hopeful and (size % 16 == 0 or size > _FEW_BYTES))
+    strides = packed_strides(shape, dtype.size)
+    if swapped:
+        shape, strides = shape[:-2] + shape[:-3:-1], strides[:-2] + strides[:-3:-1]
+    name = str(dtype).rpartition(".")[2]
+    return Layout("", 0, shape, strides, name, misalignment=0 if aligned else dtype.size)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _recipe(op: _Op, forms: tuple[_Form | None, ...], *options: object) -> _Recipe:
+    """A lazy array has no address yet, so the call is planned for any, and for aligned ones."""
+    cautious = op.plan(_TARGET, [form and _layout(form, False) for form in forms], options)
+    layouts = [form and _layout(form, True) for form in forms]
+    hopeful = op.plan(_TARGET, layouts, options)
+    made = {
+        x.slot: (x.shape, getattr(mx, x.dtype)) for x in (*hopeful.results, *cautious.scratch) if x
+    }
+    made |= {slot: form[:2] for slot, form in enumerate(forms) if form and form[3]}
+    hoped = {slot for slot, x in enumerate(layouts) if x and not x.misalignment} - made.keys()
+    written = {slot: made[slot] for slot in cautious.written}
+    return _Recipe(steps_of(cautious, hopeful, hoped, made), cautious.bounds, written)
+
+
+def _as_list(op: _Op, slot: int, given: object) -> Values:
+    name, dtype = f"{op.name}: {op.names[slot]}", op.list_dtypes[slot]
+    if isinstance(given, Values):
+        return given
+    if dtype is None or getattr(given, "ndim", 0) > 0:
+        raise TypeError(f"{name} must be an MLX array, got {type(given).__name__}")
+    return Values(name, given, dtype)
+
+
+def run(op: _Op, arrays: list[object], options: tuple[object, ...]) -> dict[int, mx.array]:
+    """The new states and the results, by slot."""
+    values: dict[int, mx.array] = {}
+    lists: dict[int, Values] = {}
+    forms: list[_Form | None] = [None] * len(arrays)
+    for slot, given in enumerate(arrays):
+        if given is None:
+            continue
+        array, swapped, new = given if isinstance(given, State) else (given, False, False)
+        if not isinstance(array, mx.array):
+            lists[slot] = _as_list(op, slot, array)
+            array = mx.array(lists[slot].array)
+        forms[slot] = array.shape, array.dtype, swapped, new
+        if not new:
+            values[slot] = array
+
+    # The planner has the message for an option that is no key.
+    keyed = all(isinstance(option, Hashable) for option in options)
+    recipe = (_recipe if keyed else _recipe.__wrapped__)(op, tuple(forms), *options)
+    for slot, low, high, expectation in recipe.bounds:
+        if slot in lists and not (lists[slot].low >= low and lists[slot].high <= high):
+            got = lists[slot].high if lists[slot].low >= low else lists[slot].low
+            raise ValueError(f"{op.name}: {op.names[slot]} must {expectation}, got {got:.10g}")
+    add_steps(recipe.steps, values)
+    # No dispatch writes an array without elements.
+    return {
+        slot: values[slot] if slot in values else mx.zeros(*form)
+        for slot, form in recipe.written.items()
+    }
