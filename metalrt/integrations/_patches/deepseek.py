@@ -1,10 +1,10 @@
 """The scoring and selection of transformers' DeepSeek-V4 indexer, on metalrt's indexer ops."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
-from metalrt import ops
+from metalrt.integrations._torch import library
 
 _TILE_SCORES = 1 << 25  # a prefill holds at most this many scores at a time
 
@@ -19,17 +19,19 @@ class _UntilScorer:
     Those steps differ between releases of transformers, and all come before the scorer.
     """
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._module, name)
 
     def scorer(self, q: torch.Tensor, keys: torch.Tensor, hidden: torch.Tensor) -> NoReturn:
         raise _ReachedScorer(q, keys, hidden)
 
 
-def _tokens_seen(position_ids: torch.Tensor, mask: Any, queries: int) -> torch.Tensor:
+def _tokens_seen(
+    position_ids: torch.Tensor, mask: torch.Tensor | None, queries: int
+) -> torch.Tensor:
     """For each query, the tokens of its sequence up to and including it; 0 for padding."""
     if not isinstance(mask, torch.Tensor):  # older releases go by position
         return position_ids + 1
@@ -47,7 +49,7 @@ def _select(
 ) -> torch.Tensor:
     rows, queries = seen.shape
     if queries == 1:
-        return ops.indexer_topk(q, keys, weights, k=k, start_pos=seen[:, 0] - 1, ratio=ratio)
+        return library.indexer_topk(q, keys, weights, k=k, start_pos=seen[:, 0] - 1, ratio=ratio)
 
     # Padding may lie anywhere, and looking would wait for the GPU. So the scores cover the most
     # that each query could see, and the selection takes its exact length.
@@ -57,21 +59,21 @@ def _select(
     tiles = []
     for first in range(0, queries, size):
         tile = slice(first, first + size)
-        scores = ops.indexer_scores(
+        scores = library.indexer_scores(
             q[:, tile], keys, weights[:, tile], start_pos=start + first, ratio=ratio
         )
-        values, indices = ops.topk(scores.flatten(0, 1), k, lengths=lengths[:, tile].flatten())
+        values, indices = library.topk(scores.flatten(0, 1), lengths[:, tile].flatten(), k=k)
         tiles.append(indices.masked_fill_(values == -torch.inf, -1).unflatten(0, (rows, -1)))
     return torch.cat(tiles, 1)
 
 
 def forward(
-    module: Any,
+    module: torch.nn.Module,
     hidden_states: torch.Tensor,
     q_residual: torch.Tensor,
     position_ids: torch.Tensor,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> torch.Tensor:
     try:
         stock = type(module).forward

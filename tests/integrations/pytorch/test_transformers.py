@@ -7,50 +7,10 @@ from pathlib import Path
 
 import pytest
 
-import metalrt
 from tests.integrations.pytorch import models
+from tests.integrations.pytorch.models import QWEN, assert_close, dispatches, new_cache
 
-QWEN = "qwen3_5_text"
-
-
-@pytest.fixture
-def integration():
-    from metalrt.integrations import transformers
-
-    return transformers
-
-
-@pytest.fixture(autouse=True)
-def _inference(torch):
-    # cuDNN would run the stock model's float32 convolution in TF32.
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
-
-
-@pytest.fixture
-def pair(integration, place):
-    """Makes a stock model and its patched twin."""
-
-    def make(kind=QWEN):
-        stock = models.build(kind, place)
-        return stock, integration.patch(copy.deepcopy(stock))
-
-    return make
-
-
-@pytest.fixture
-def prompt(torch, place, rng):
-    return lambda *shape: torch.from_numpy(rng.integers(1, 128, shape)).to(place)
-
-
-def dispatches(place):
-    return metalrt.device(place).counters.dispatches
-
-
-def new_cache(model):
-    from transformers import DynamicCache
-
-    return DynamicCache(config=model.config)
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def step(model, tokens, cache):
@@ -61,10 +21,6 @@ def step(model, tokens, cache):
 def generate(model, tokens, count=8, **options):
     options |= {"do_sample": False, "max_new_tokens": count}
     return model.generate(tokens, attention_mask=(tokens != 0).long(), **options)
-
-
-def assert_close(result, expected, limit=1e-4):
-    assert (result - expected).float().norm() <= limit * expected.float().norm()
 
 
 @pytest.mark.filterwarnings("ignore:.*past_key_values")
@@ -148,6 +104,21 @@ def test_sixteen_bits_are_as_near_to_float32_as_the_stock_model(torch, pair, pro
     assert errors[1] < 1.5 * errors[0]
 
 
+@pytest.mark.parametrize("autocasts", [(True, False, False), (False, True, False)])
+def test_autocast_may_come_and_go_on_one_cache(torch, place, pair, prompt, autocasts):
+    tokens = prompt(2, 11)
+
+    def run(model):
+        cache = new_cache(model)
+        for part, enabled in zip(tokens.split([9, 1, 1], 1), autocasts, strict=True):
+            with torch.autocast(place, torch.float16, enabled):
+                logits = step(model, part, cache)
+        return logits
+
+    stock, patched = pair()
+    assert_close(run(patched), stock(tokens).logits[:, -1:], 1e-2)
+
+
 def test_the_indexer_takes_padding_anywhere_and_works_in_tiles(pair, prompt, monkeypatch):
     monkeypatch.setattr("metalrt.integrations._patches.deepseek._TILE_SCORES", 2 * 12 * 7)
     tokens = prompt(2, 48)
@@ -169,6 +140,8 @@ def test_unpatch_and_copies(integration, place, pair, prompt):
     assert_close(twin(tokens).logits, stock(tokens).logits)
     assert dispatches(place) > before
     assert twin.state_dict().keys() == stock.state_dict().keys()
+    assert len(twin.model._forward_pre_hooks) == 1
+    assert not integration.unpatch(twin).model._forward_pre_hooks
 
 
 def test_offloaded_weights(integration, place, pair, prompt):
