@@ -1,5 +1,5 @@
-// Products of 16 x 16 tiles, each spread over one SIMD group and accumulated in float32. This is
-// the only shader code that differs between targets.
+// Products of 16 x 16 tiles, each spread over one SIMD group and accumulated in float32.
+// Each target has its own code for them.
 //
 // Tiles<T, Matrix> multiplies operands stored as T (float, half or bf16), on the matrix units if
 // Matrix is set and with shuffles otherwise. Every lane of a SIMD group must make each call.
@@ -64,47 +64,6 @@ inline float tile_rectified(float x) {
     return x;
 #else
     return x < 0.0f ? 0.0f : x;
-#endif
-}
-
-inline uint byte_of(uint word, int i) {
-#ifdef __CUDACC_RTC__
-    return __byte_perm(word, 0u, 0x4440 + i);
-#else
-    return as_type<uchar4>(word)[i];
-#endif
-}
-
-// From 1 to 16 aligned bytes, padded with zeros. NVRTC would move a plain load down to its use, to
-// save registers, and then wait for each in turn. These stay before the next `issue_fetches`.
-template <int Bytes>
-inline uint4 fetch_bytes(const device void *from) {
-    uint4 to = uint4(0u);
-#ifdef __CUDACC_RTC__
-    if (Bytes == 16)
-        asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w)
-                     : "l"(from));
-    else if (Bytes == 8)
-        asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(to.x), "=r"(to.y) : "l"(from));
-    else
-        asm volatile("ld.global.u%2 %0, [%1];" : "=r"(to.x) : "l"(from), "n"(8 * Bytes));
-#else
-    if (Bytes == 16)
-        to = *(const device uint4 *)from;
-    else if (Bytes == 8)
-        to.xy = *(const device uint2 *)from;
-    else if (Bytes == 4)
-        to.x = *(const device uint *)from;
-    else
-        to.x = Bytes == 2 ? uint(*(const device ushort *)from) : uint(*(const device uchar *)from);
-#endif
-    return to;
-}
-
-inline void issue_fetches() {
-#ifdef __CUDACC_RTC__
-    asm volatile("pmevent 0;"); // signals a profiler, and no load is moved across it
 #endif
 }
 
@@ -345,84 +304,6 @@ struct Tiles<float, true> : TileUnit<false> {
         tile_mma(bf16(), product, a.part[0], b.part[0]);
         // Tensor cores truncate their sums, which would bias a long one.
         UNROLL for (int i = 0; i < 8; ++i) sum.e[i] += product.e[i];
-    }
-};
-
-#endif
-
-// Products of 16 rows by 8 columns on the matrix units, from factors that each lane makes in its
-// own registers. A lane has two cells, i = 0 and 1, of each 8 x 8 grid, and every k stands for
-// eight terms of the sum.
-//
-//   left(cell 0, cell 1)   the terms of A[row(i)][column(i)] in x, and of eight rows below in y
-//   a right cell           the terms of B[right_row(i)][right_column(i)], as bfloat16
-//   a sum                  C[row(i)][column(i)] for both cells, and then for eight rows below
-#ifdef __CUDACC_RTC__
-
-struct CellUnit : TileUnit<false> {
-    struct Left {
-        TilePairs part[4];
-    };
-
-    int right_row(int i) const { return column(i); }
-    int right_column(int i) const { return row(i); }
-
-    static Left left(const float4 *first, const float4 *second) {
-        Left x;
-        UNROLL for (int i = 0; i < 16; ++i) {
-            const float4 *pair = (i < 8 ? first : second) + (i & 6);
-            x.part[i / 4].r[i % 4] = rounded_pair(bf16(), pair[0][i % 2], pair[1][i % 2]);
-        }
-        return x;
-    }
-    static void multiply_add(float4 &sum, const Left &a, uint4 first, uint4 second) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-            const uint4 b = i < 2 ? first : second;
-            asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, "
-                "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)
-                : "r"(a.part[i].r[0]), "r"(a.part[i].r[1]), "r"(a.part[i].r[2]),
-                  "r"(a.part[i].r[3]), "r"(b[i % 2 * 2]), "r"(b[i % 2 * 2 + 1]));
-        }
-    }
-};
-
-#else
-
-struct CellUnit {
-    typedef TileUnit<true> Unit;
-    struct Left {
-        float4 terms[8]; // in the order of a sum
-    };
-
-    Unit unit;
-
-    void start(threadgroup TileProbe &probe, Place at) thread { unit.start(probe, at); }
-    int row(int i) const thread { return unit.row(i); }
-    int column(int i) const thread { return unit.column(i); }
-    int right_row(int i) const thread { return unit.row(i); }
-    int right_column(int i) const thread { return unit.column(i); }
-
-    static Left left(thread const float4 *first, thread const float4 *second) {
-        Left x;
-        UNROLL for (int i = 0; i < 8; ++i) {
-            x.terms[i] = float4(first[i].x, second[i].x, first[i].y, second[i].y);
-        }
-        return x;
-    }
-    static void multiply_add(thread float4 &sum, thread const Left &a, uint4 first, uint4 second) {
-        simdgroup_float8x8 upper = Unit::block(sum.x, sum.y), lower = Unit::block(sum.z, sum.w);
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const uint2 pairs = uint2(first[i / 2], second[i / 2]);
-            const float2 terms = as_type<float2>(i % 2 ? pairs & 0xffff0000u : pairs << 16u);
-            simdgroup_float8x8 b = Unit::block(terms.x, terms.y);
-            simdgroup_float8x8 above = Unit::block(a.terms[i].x, a.terms[i].y);
-            simdgroup_float8x8 below = Unit::block(a.terms[i].z, a.terms[i].w);
-            simdgroup_multiply_accumulate(upper, above, b, upper);
-            simdgroup_multiply_accumulate(lower, below, b, lower);
-        }
-        sum = float4(upper.thread_elements()[0], upper.thread_elements()[1],
-                     lower.thread_elements()[0], lower.thread_elements()[1]);
     }
 };
 

@@ -4,8 +4,8 @@
 // those rows. It fetches all of the block before it uses any, and so waits for memory only once.
 #pragma once
 
-#include "common/tile.h"
 #include "layout.h"
+#include "loads.h"
 
 // A kernel is built for a `Set` of Codes, one bit each. This calls `function<codes>(...)`.
 #define IF_CODES(one, set, codes, function, arguments)                                             \
@@ -21,9 +21,9 @@
     else IF_CODES(CODES_BF16, __VA_ARGS__);                                                        \
     else IF_CODES(CODES_F32, __VA_ARGS__)
 
-// The rest of a layout can be read at run time, but a product is half as fast again if it is
-// `Known` when the kernel is built. That has a byte for each of the quantised Codes, which is 0 or
-// has these fields, from the lowest: 1, affine, and two bits each of subs, group_shift,
+// The rest of a layout can be read at run time, but a step takes about 30% fewer instructions if it
+// is `Known` when the kernel is built. That has a byte for each of the quantised Codes, which is 0
+// or has these fields, from the lowest: 1, affine, and two bits each of subs, group_shift,
 // scale_dtype.
 template <int Codes, long Known>
 inline WeightLayout known_layout(constant WeightLayout &given) {

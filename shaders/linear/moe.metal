@@ -2,10 +2,10 @@
 #include "common/order_key.h"
 #include "dots.h"
 
-#define MOST_SIMDS 16
+#define MOE_SIMDS 9 // at most
 
 struct RouteMemory {
-    float2 sums[MOST_SIMDS];
+    float2 sums[MOE_SIMDS];
 };
 
 // One SIMD group lists a row's best experts. Each round finds the best that comes after the last,
@@ -155,7 +155,7 @@ KERNEL void moe_mix(constant MixParams &p, const device float *hidden,
 }
 
 struct DownMemory {
-    float4 sums[MOST_SIMDS * 4];
+    float4 sums[MOE_SIMDS * 4];
     CodeTable table;
 };
 

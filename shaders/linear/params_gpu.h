@@ -12,16 +12,16 @@ enum Stepping { STEP = 256, BAND = 8, MOST_SORTED_EXPERTS = 4096 };
 // The grid is [groups of rows, groups of units]. A unit is the one or two tiles that a team of SIMD
 // groups shares: they split its steps among them, and if gated, as many again take `up`'s.
 struct ProductParams {
-    int32_t rows, width; // M and K
-    int32_t units, split_shift;
-    int32_t gated;      // parts[0] is the gate, and parts[1] is in `up`
-    int32_t part_count; // 1 if gated
-    int32_t indexed;    // `experts` names the expert of each group of rows, or -1 for none
-    int32_t repeats;    // this many groups of rows in turn read the same rows of x
+    int32_t rows, width;        // M and K
+    int32_t units, split_shift; // K is split 2^split_shift ways
+    int32_t gated;              // parts[0] is the gate, and parts[1] is in `up`
+    int32_t part_count;         // 1 if gated
+    int32_t indexed;            // `experts` names the expert of each group of rows, or -1 for none
+    int32_t repeats;            // this many groups of rows in turn read the same rows of x
     float eps;
     Operand x, norm;           // [M, K] and [K]; with matrix units, `bands` stands for both
     Operand bias, residual, y; // [N], [M, N] and [M, N]
-    WeightPart parts[8];       // here `first_tile` counts units
+    WeightPart parts[8];       // MAX_PARTS; here `first_tile` counts units
 };
 
 struct BandParams {

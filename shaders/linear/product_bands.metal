@@ -4,6 +4,7 @@
 //
 // The order of a sum's terms is free. So column k of a left factor is block k of a step, and each
 // of a lane's two cells is a whole block of two rows, whose scales no other lane needs.
+#include "cells.h"
 #include "team.h"
 
 // A band is 8 rows of x. A threadgroup's bands lie as [steps][quarters of a block][bands][cells],
@@ -114,7 +115,7 @@ template <int Codes, long Known, int Span, int Bands>
 inline void add_steps(thread Patch<Known, Span, Bands> &patch, CellUnit cells,
                       constant WeightLayout &given, int width, int step, int stride,
                       threadgroup const CodeTable &table) {
-    // Otherwise the registers are better spent on more SIMD groups.
+    // In the other forms, those registers are better spent on more SIMD groups.
     constexpr bool ahead = Bands > 1 && (Bands < 8 || Span > 1);
     typedef RightFactors<Bands, ahead> Right;
     const WeightLayout layout = known_layout<Codes, Known>(given);

@@ -3,6 +3,7 @@
 
 #include "activations.h"
 #include "common/gates.h"
+#include "common/tile.h"
 
 #define MOST_SIMDS 8
 
@@ -10,7 +11,7 @@
 template <int Count>
 struct TeamMemory {
     float4 sums[MOST_SIMDS * Count / 4];
-    float squares[MOST_SIMDS * 4];
+    float squares[MOST_SIMDS * 4]; // of each row of x, without matrix units
     CodeTable table;
     TileProbe probe;
 };
@@ -116,8 +117,9 @@ struct Results {
         }
         if (p.gated) {
             gather(sums + splits * COUNT, splits, COUNT, Columns, ups);
-            UNROLL for (int i = 0; i < SHARE; ++i) values[i] =
-                silu(values[i]) * ups[i] * factors[i];
+            UNROLL for (int i = 0; i < SHARE; ++i) {
+                values[i] = silu(values[i]) * ups[i] * factors[i];
+            }
         }
         if (p.bias.present || p.residual.present) {
             const float addend = from_bits(bias_bits, p.bias.dtype);

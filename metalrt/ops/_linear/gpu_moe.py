@@ -23,7 +23,7 @@ from metalrt.ops._linear.gpu_schedule import suits_bands
 from metalrt.ops._linear.layout import Packed, Shared
 
 _THREADS = 256
-_DOWN_THREADS = 32 * 9  # eight experts and the shared one at once
+_WIDE_THREADS = 32 * kernels.MOE_SIMDS  # for eight experts and the shared one at once
 _FEW_ROWS = 16
 
 
@@ -49,7 +49,7 @@ def _route(
         normalize=normalize,
         eps=source.eps,
     )
-    kernels.moe_route(p, params, rows, 32 + _THREADS, logits=logits, chosen=chosen, shares=shares)
+    kernels.moe_route(p, params, rows, _WIDE_THREADS, logits=logits, chosen=chosen, shares=shares)
     return _Routing(chosen, shares)
 
 
@@ -130,7 +130,7 @@ def moe(
         p,
         params,
         (rows, part.tiles),
-        _DOWN_THREADS,
+        _WIDE_THREADS,
         Set=codes,
         Known=known,
         weight=down.data,

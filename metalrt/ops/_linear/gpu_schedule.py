@@ -37,7 +37,7 @@ def group_rows(target: Target, rows: int, tiles: int, width: int, bands: bool) -
     few = 4 if rows > 2 and target.registers > 128 else min(rows, 2)
     work = tiles * kernels.TILE_ROWS * width * ceil_div(rows, few)
     small = rows <= 16 and work <= _DISPATCH_WORK * target.cores
-    # Apple's matrix units are no faster than its other arithmetic, and a band would be mostly empty.
+    # Only tensor cores are so fast that two rows repay a whole band.
     if small or not bands or rows <= (1 if target.tensor_cores else 2):
         return few
     step = 8 if rows <= 8 else 16

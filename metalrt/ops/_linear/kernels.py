@@ -26,6 +26,7 @@ FORMAT_Q4_K_OR_Q5_K: Final = 4
 FORMAT_Q6_K: Final = 5
 FORMAT_SMALL_BLOCKS: Final = 1
 MAX_PARTS: Final = 8
+MOE_SIMDS: Final = 9
 MOST_SORTED_EXPERTS: Final = 4096
 STEP: Final = 256
 TILE_ROWS: Final = 16
