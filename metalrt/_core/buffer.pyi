@@ -21,7 +21,6 @@ class Buffer:
     and with another Buffer by identity; one of a single element also converts to a number.
     """
 
-    def __init__(self, *arguments: object) -> None: ...
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property

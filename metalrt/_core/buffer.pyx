@@ -28,17 +28,22 @@ cdef extern from "numpy/arrayobject.h":
     int PyArray_SetBaseObject(cnp.ndarray, object) except -1
 
 cdef int64_t _NOWHERE = <int64_t>1 << 60
+cdef int _making = 0  # keeps others from making one, as an argument would at a tuple's cost
 cdef dict _UNSIGNED = {1: np.dtype("u1"), 2: np.dtype("u2"), 4: np.dtype("u4"), 8: np.dtype("i8")}
 
 
 cdef Buffer viewing(Queue queue, Memory memory, const View *layout, int64_t offset):
     """Every Buffer is made here, and so lies inside its memory."""
+    global _making
     if layout.low == layout.high:
         offset = 0
     elif offset + layout.low < 0 or offset + layout.high > <int64_t>memory.size:
         raise ValueError("the view reaches outside its memory")
-    cdef Buffer buffer = Buffer.__new__(Buffer, memory)
-    buffer.queue = queue
+    _making += 1
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    _making -= 1
+    buffer.queue, buffer.memory = queue, memory
+    memory.buffers += 1
     buffer.view = layout[0]
     buffer.view.handle = memory.handle
     buffer.view.offset = offset
@@ -104,21 +109,19 @@ cdef _basic_index(item):
 
 @cython.final
 @cython.no_gc_clear
+@cython.freelist(16)
 cdef class Buffer:
     """A strided array in a device's memory. Get one from a Device or from an op."""
 
-    def __cinit__(self, Memory memory not None):
-        self.memory = memory
-        memory.buffers += 1
+    def __cinit__(self):
+        if not _making:
+            raise TypeError("use Device.empty, zeros, array or wrap to make a Buffer")
 
     def __dealloc__(self):
         if self.memory is not None:
             self.memory.buffers -= 1
             if not self.memory.buffers and self.memory.when_idle is not None:
                 self.memory.when_idle.append(self.memory)
-
-    def __init__(self, *arguments):
-        raise TypeError("use Device.empty, zeros, array or wrap to make a Buffer")
 
     def __repr__(self):
         kind = self.queue.context.kind

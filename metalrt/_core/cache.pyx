@@ -11,14 +11,18 @@ cdef enum:
 
 CAPACITY = _WAYS << _SET_BITS
 
+cdef uint64_t[256] _FACTORS  # the powers of an odd number
+_FACTORS[0] = 0x9E3779B97F4A7C15ULL
+for _power in range(1, 256):
+    _FACTORS[_power] = _FACTORS[_power - 1] * _FACTORS[0]
+
 
 cdef inline size_t _first_place(const uint64_t *key, size_t words) noexcept:
-    cdef uint64_t digest = 0, odd = 0x9E3779B97F4A7C15ULL, factor = odd
+    cdef uint64_t digest = 0
     cdef size_t i
     for i in range(words):
-        digest += key[i] * factor
-        factor = factor * 5 + 2 * odd
-    return ((digest ^ digest >> 32) * odd >> (64 - _SET_BITS)) * _WAYS
+        digest += key[i] * _FACTORS[i % 256]
+    return ((digest ^ digest >> 32) * _FACTORS[0] >> (64 - _SET_BITS)) * _WAYS
 
 
 @cython.boundscheck(False)

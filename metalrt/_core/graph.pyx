@@ -61,6 +61,7 @@ cdef class _Executable:
 
 
 @cython.final
+@cython.no_gc
 @cython.freelist(8)
 cdef class Ticket:
     """One replay, from `Graph.replay`."""
@@ -68,12 +69,12 @@ cdef class Ticket:
     cdef Queue queue
     cdef uint64_t number
 
-    def __cinit__(self, Queue queue not None):
-        self.queue = queue
+    def __init__(self):
+        raise TypeError("a Ticket comes from Graph.replay")
 
     def wait(self):
         """Waits for this replay, and not for later work. Raises ExecutionError after a failure."""
-        self.queue.refuse_in_capture("wait()")
+        (<Queue?>self.queue).refuse_in_capture("wait()")
         self.queue.wait_for_ticket(self.number)
 
 
@@ -153,7 +154,8 @@ cdef class Graph:
     def replay(self):
         """Queues the recorded work on what its buffers hold now, and returns a ticket for it."""
         self._before_running("replay()")
-        cdef Ticket ticket = Ticket.__new__(Ticket, self.queue)
+        cdef Ticket ticket = Ticket.__new__(Ticket)
+        ticket.queue = self.queue
         ticket.number = self.queue.replay(self.executable.handle, self.owners, self.releases_gil)
         self.queue.replays += 1
         self.queue.barriers += max(len(self.stages) - 1, 0)

@@ -1,9 +1,7 @@
 """Calls an op: looks its plan up by the call's signature, makes the per-call checks, launches."""
 
 cimport cython
-from cpython.list cimport PyList_New, PyList_SET_ITEM
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
@@ -45,10 +43,12 @@ cdef inline void _push_view(Key *key, const View *view) noexcept:
     if not view:
         _push(key, 0)
         return
-    _push(key, 1 | view.writable << 1 | view.dtype << 2 | view.address % 16 << 8 | view.ndim << 12)
+    cdef uint64_t *words = key.words + key.count
+    key.count += 1 + 2 * view.ndim
+    words[0] = 1 | view.writable << 1 | view.dtype << 2 | view.address % 16 << 8 | view.ndim << 12
     for axis in range(view.ndim):
-        _push(key, view.shape[axis])
-        _push(key, view.strides[axis] if view.shape[axis] > 1 else 0)
+        words[1 + 2 * axis] = view.shape[axis]
+        words[2 + 2 * axis] = view.strides[axis] if view.shape[axis] > 1 else 0
 
 
 cdef int _push_named(Key *key, value) except -1:
@@ -84,17 +84,6 @@ cdef int _push_option(Key *key, value) except -1:
     return 0
 
 
-cdef list _joined(tuple first, tuple second):
-    """`[*first, *second]`, without growing the list."""
-    cdef list joined = PyList_New(len(first) + len(second))
-    cdef Py_ssize_t i
-    for i in range(len(joined)):
-        item = first[i] if i < len(first) else second[i - len(first)]
-        Py_INCREF(item)
-        PyList_SET_ITEM(joined, i, item)
-    return joined
-
-
 cdef object _layout(str name, int slot, const View *view):
     if not view:
         return None
@@ -114,6 +103,8 @@ cdef class Delegate:
         self.handler = handler
 
 
+@cython.boundscheck(False)
+@cython.wraparound(False)
 cdef class Launcher:
     """The part of an Op that every call goes through."""
 
@@ -148,19 +139,19 @@ cdef class Launcher:
         if type(out) is Delegate:
             return (<Delegate>out).handler(self, arrays, options)
         cdef tuple outs = self._outs(out)
-        cdef list slots = _joined(arrays, outs)
 
-        # An Operands is too large to clear for every call, so one is kept for the next.
+        # An Operands is too large to make for every call, so one is kept for the next.
         cdef Operands operands = Operands() if _spare is None else _spare
         _spare = None
         try:
-            allocated = self._launch(operands, slots, options)
+            operands.take(arrays, outs)
+            allocated = self._launch(operands, operands.arrays, options)
+            if self.result_count == 1:
+                return operands.arrays[self.argument_count]
+            return tuple(operands.arrays[self.argument_count:operands.count]) if allocated else outs
         finally:
-            operands.arrays = operands.queue = operands.host = None
+            operands.clear()
             _spare = operands
-        if self.result_count == 1:
-            return slots[self.argument_count]
-        return tuple(slots[self.argument_count:]) if allocated else outs
 
     def outs(self, out):
         """`out`, as one array or None for each result."""
@@ -182,7 +173,7 @@ cdef class Launcher:
         """Returns whether it allocated any result."""
         cdef int slot = 0
         try:
-            operands.start(arrays)
+            operands.start()
             if operands.host is not None and not self.frameworks:
                 raise TypeError(
                     f"must be a Buffer or a NumPy array, got {type(arrays[0]).__name__}; "
@@ -205,7 +196,7 @@ cdef class Launcher:
         operands.launch(program, self.name)
         cdef uint64_t given = program.written & ~program.missing
         if given and operands.host is not None:
-            operands.host.wrote([arrays[slot] for slot in range(len(arrays)) if given >> slot & 1])
+            operands.host.wrote([arrays[slot] for slot in range(MAX_SLOTS) if given >> slot & 1])
         return program.missing != 0
 
     cdef int _fill_key(self, Key *key, Operands operands, tuple options) except -1:

@@ -44,6 +44,7 @@ cdef void _destroy(Block *block) noexcept:
 
 
 @cython.no_gc
+@cython.freelist(16)
 cdef class Memory:
     def __dealloc__(self):
         if self.block:

@@ -16,13 +16,16 @@ cdef class Operands:
     cdef Route route
     cdef Queue queue
     cdef object host  # of the first argument, if it is a framework's
-    cdef list arrays  # the arguments, then the results
+    cdef list arrays  # the arguments, then the results, then None up to MAX_SLOTS
+    cdef int count
     cdef const View *views[MAX_SLOTS]  # NULL where absent
     cdef View space[MAX_SLOTS]
     cdef bint has_values  # numbers or lists
     cdef bint has_guarded  # Buffers that the sink must `admit`
 
-    cdef int start(self, list arrays) except -1
+    cdef int take(self, tuple arguments, tuple outs) except -1
+    cdef int clear(self) except -1
+    cdef int start(self) except -1
     cdef int read(self, int slot, str list_dtype) except -1
     cdef int launch(self, Program program, str name) except -1
     cdef int _read_hosted(self, int slot, host) except -1

@@ -82,13 +82,30 @@ cdef object _new_ndarray(Queue queue, const View *layout):
 
 @cython.final
 @cython.no_gc
+@cython.boundscheck(False)
+@cython.wraparound(False)
 cdef class Operands:
-    cdef int start(self, list arrays) except -1:
-        """Finds the route, from the first argument."""
-        first = arrays[0]
-        self.arrays = arrays
-        self.has_values = self.has_guarded = False
+    def __cinit__(self):
+        self.arrays = [None] * MAX_SLOTS
+
+    cdef int take(self, tuple arguments, tuple outs) except -1:
+        cdef int slot, first = len(arguments)
+        self.count = first + len(outs)
+        for slot in range(self.count):
+            self.arrays[slot] = arguments[slot] if slot < first else outs[slot - first]
+        return 0
+
+    cdef int clear(self) except -1:
+        cdef int slot
+        for slot in range(self.count):
+            self.arrays[slot] = None
         self.queue = self.host = None
+        self.has_values = self.has_guarded = False
+        return 0
+
+    cdef int start(self) except -1:
+        """Finds the route, from the first argument."""
+        first = self.arrays[0]
         if type(first) is Buffer:
             self.queue = (<Buffer>first).queue
         elif cnp.PyArray_Check(first):
@@ -150,8 +167,8 @@ cdef class Operands:
         elif capture() is not None:
             raise CaptureError(f"{name}: its arrays are not on the device that is being captured")
         if type(sink) is Recording:
-            (<Recording>sink).expect(self.views, len(self.arrays), program.written)
-        elif self.route != HOST and program.pipelines is None:
+            (<Recording>sink).expect(self.views, self.count, program.written)
+        elif self.route != HOST and not program.built:
             program.build(self.queue.device._registry)
         if self.has_guarded:
             self._admit(program, sink)
@@ -160,7 +177,7 @@ cdef class Operands:
         if self.has_values and self.route != CPU:
             self._upload_values(sink)
         if self.route == HOST:
-            self.host.launch(program.plan, self.arrays)
+            self.host.launch(program.plan, self.arrays[:self.count])
         elif program.dispatch_count:
             self._dispatch(program, sink)
         return 0
@@ -181,7 +198,7 @@ cdef class Operands:
         cdef const View *layout
         cdef int slot
         model = self.arrays[0]
-        for slot in range(program.first_result, len(self.arrays)):
+        for slot in range(program.first_result, self.count):
             if not program.missing >> slot & 1:
                 continue
             layout = &program.results[slot - program.first_result]
@@ -202,7 +219,7 @@ cdef class Operands:
         cdef Buffer buffer
         cdef cnp.ndarray data
         cdef int slot
-        for slot in range(len(self.arrays)):
+        for slot in range(self.count):
             if type(self.arrays[slot]) is not Values:
                 continue
             data = (<Values>self.arrays[slot]).array
@@ -248,7 +265,8 @@ cdef class Operands:
             if self.route == STREAM:
                 return (<GpuQueue>self.queue).run_on_stream(work, <void *>stream)
             if type(sink) is not CpuQueue:
-                for slot, array in enumerate(self.arrays):
+                for slot in range(self.count):
+                    array = self.arrays[slot]
                     if type(array) is Buffer:
                         sink.hold((<Buffer>array).memory)
                     elif array is not None:  # host memory, which only a recording keeps
@@ -256,7 +274,7 @@ cdef class Operands:
                         (<Recording>sink).follow(watch_of(array), program.written >> slot & 1)
                 if block is not None:
                     sink.hold(block)
-            return sink.enqueue(work, program.pipelines or program.kernels)
+            return sink.enqueue(work, program.kernels)
         finally:
             if space != <void *>nearby:
                 free(space)

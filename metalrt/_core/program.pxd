@@ -28,8 +28,8 @@ cdef class Program:
     cdef bytes key
     cdef readonly object plan
     cdef tuple layouts
-    cdef tuple kernels
-    cdef tuple pipelines  # None until they are built
+    cdef tuple kernels  # Pipelines once they are built
+    cdef bint built
     cdef dict disjoint
     cdef uint64_t written  # a bit for each slot
     cdef uint64_t missing  # a bit for the slot of each result that the call must allocate

@@ -99,10 +99,10 @@ cdef class Program:
     cdef int build(self, registry) except -1:
         """Compiles the kernels. A capture does without, and compiles all of its own at its end."""
         cdef size_t i
-        pipelines = tuple(registry.pipelines(self.kernels))
+        pipelines = tuple(registry.pipelines([d.kernel for d in self.plan.dispatches]))
         for i in range(self.dispatch_count):
             self.dispatches[i].pipeline = (<Pipeline?>pipelines[i]).handle
-        self.pipelines = pipelines
+        self.kernels, self.built = pipelines, True
         return 0
 
     cdef int check_overlap(self, str name, const View **views) except -1:

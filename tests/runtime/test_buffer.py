@@ -115,7 +115,7 @@ def test_what_is_no_view_is_refused(dev, view, error):
         (lambda dev: dev.array([2**31]), ValueError, "fit int32"),
         (lambda dev: dev.array([0.5], "int32"), TypeError, "integers"),
         (lambda dev: dev.wrap([1.0]), TypeError, "DLPack"),
-        (lambda dev: metalrt.Buffer(), TypeError, "argument"),
+        (lambda dev: metalrt.Buffer(), TypeError, "use Device.empty"),
     ],
 )
 def test_a_refused_buffer_leaves_the_device_usable(dev, make, error, words):
