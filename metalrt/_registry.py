@@ -1,5 +1,6 @@
 """Compiles kernels for a device when they are first needed, and keeps them."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 
@@ -54,10 +55,12 @@ class Registry:
         """Compiles the new ones side by side. The compilers run without the GIL."""
         missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._pipelines]
         if len(missing) > 1 and self._context.kind != "cpu":
-            from concurrent.futures import ThreadPoolExecutor
+            # No pool starts once the main thread has ended. A refused kernel raises again below.
+            with contextlib.suppress(RuntimeError):
+                from concurrent.futures import ThreadPoolExecutor
 
-            with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as executor:
-                list(executor.map(self.pipeline, missing))
+                with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as executor:
+                    list(executor.map(self.pipeline, missing))
         return [self.pipeline(kernel) for kernel in kernels]
 
     def pipeline(self, kernel: Kernel) -> Pipeline:

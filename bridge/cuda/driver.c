@@ -47,7 +47,7 @@ mrt_status cuda_load(void) {
 mrt_status cuda_status(CUresult result, mrt_status failure, const char *subject) {
     if (result == CUDA_SUCCESS)
         return MRT_OK;
-    if (cuda_faulted(result))
+    if (failure == MRT_ERROR_COMPILE && cuda_faulted(result))
         failure = MRT_ERROR_EXECUTION;
     return mrt_backend_fail(result == CUDA_ERROR_OUT_OF_MEMORY ? MRT_ERROR_ALLOCATION : failure,
                             "%s failed: %s (CUDA error %d)", subject, describe(result), result);

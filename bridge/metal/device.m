@@ -57,6 +57,9 @@ static mrt_status open_device(mrt_device *device, uint32_t index) {
         metal_device *state = placeholder ? calloc(1, sizeof *state) : NULL;
         if (!state)
             return mrt_backend_fail(MRT_ERROR_ALLOCATION, "out of memory while opening the GPU");
+        /* Else Metal runs two compilers at most. It has crashed Intel Macs (hashcat#4517). */
+        if ([gpu supportsFamily:MTLGPUFamilyApple7])
+            gpu.shouldMaximizeConcurrentCompilation = YES;
         state->gpu = gpu;
         state->placeholder = placeholder;
         pthread_mutex_init(&state->lock, NULL);

@@ -199,9 +199,6 @@ def wrap(Queue queue not None, producer):
             f"wrap: expected a NumPy array or a DLPack object, got {type(producer).__name__}; "
             "Device.array copies other data"
         )
-    watch = watch_of(producer, detached=True)
-    if watch is not None and producer.is_neg():  # which DLPack would drop
-        raise ValueError("wrap: the tensor is lazily negated; use its resolve_neg()")
     kind, index = producer.__dlpack_device__()
     _origin(queue, kind, index)
     # Given our stream, a CUDA producer orders its pending work before ours.
@@ -212,6 +209,9 @@ def wrap(Queue queue not None, producer):
         capsule = producer.__dlpack__(**options)
 
     cdef _Import owner = _Import(capsule)
+    watch = watch_of(producer, detached=True)
+    if watch is not None and producer.is_neg():  # which DLPack drops
+        raise ValueError("wrap: the tensor is lazily negated; use its resolve_neg()")
     cdef const DLTensor *tensor = owner.tensor
     cdef View layout
     cdef int axis, dtype = from_dlpack(tensor.code, tensor.bits)

@@ -11,6 +11,8 @@ from metalrt._core.context cimport check
 from metalrt._core.hazards cimport Range
 from metalrt._core.sink cimport PIECE_BYTES
 
+import threading
+
 from metalrt._errors import ExecutionError, MetalRTError, NoDeviceError
 
 cdef size_t _PIECE_DISPATCHES = 64  # then they are submitted, so that the GPU works meanwhile
@@ -67,9 +69,11 @@ cdef class GpuQueue(Queue):
 
     def run_alone(self, function):
         """It runs on a thread, so that Ctrl-C ends the wait. Later work still comes after it."""
+        self.synchronize()
+        if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+            return function()
         from concurrent.futures import ThreadPoolExecutor
 
-        self.synchronize()
         executor = ThreadPoolExecutor(1)
         self.alone = future = executor.submit(function)
         executor.shutdown(wait=False)

@@ -113,6 +113,24 @@ def test_ctrl_c_ends_a_profile_and_later_work_comes_after_it():
     assert run_code(code, standin.environment(), timeout=120) == "[1, 9, 1]\n"
 
 
+def test_a_thread_that_outlives_the_main_one_compiles_and_profiles(gpu):
+    code = """
+        import threading
+        dev = metalrt.device()
+        x = dev.array(np.arange(8, dtype=np.int32))
+
+        def work():
+            threading.main_thread().join()
+            with dev.capture() as graph:
+                x[:4] = x[4:]
+                x[4] = x[1]
+            print(len(graph.profile()), x[4].item())
+
+        threading.Thread(target=work).start()
+    """
+    assert run_code(code, environment(gpu), timeout=120) == "2 5\n"
+
+
 def test_exit_with_work_pending(dev):
     code = """
         import threading

@@ -62,6 +62,13 @@ def test_autograd_notices_what_a_replay_writes(torch, cpu, wrap):
         written.backward()
 
 
+def test_an_inference_tensor_is_written(torch, cpu):
+    with torch.inference_mode():
+        tensor = torch.zeros(2)
+    cpu.wrap(tensor)[1] = 3
+    assert tensor.tolist() == [0, 3]
+
+
 def test_a_lazily_negated_tensor_is_copied_and_not_wrapped(torch, cpu):
     negated = torch.tensor([1 + 2j]).conj().imag
     assert cpu.array(negated) == -2

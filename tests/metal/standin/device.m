@@ -51,6 +51,14 @@ static const uint64_t GIB = 1 << 30;
     return 8 * GIB;
 }
 
+- (BOOL)shouldMaximizeConcurrentCompilation {
+    return YES;
+}
+
+- (void)setShouldMaximizeConcurrentCompilation:(BOOL)wanted {
+    (void)wanted;
+}
+
 - (BOOL)supportsFamily:(MTLGPUFamily)family {
     return family >= MTLGPUFamilyApple1 && family < MTLGPUFamilyApple1 + standin.family;
 }
