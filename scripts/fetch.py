@@ -2,12 +2,11 @@
 
     python scripts/fetch.py     # everything now, instead of on first use
 
-It needs pip, and micromamba for conda-forge. Nothing fetched here is shipped.
+They come from PyPI and conda-forge. Nothing fetched here is shipped.
 """
 
+import asyncio
 import fcntl
-import os
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -51,15 +50,21 @@ def _from_wheel(requirement: str, *parts: str, options: Sequence[str] = _MAC) ->
     return _once(requirement, download) / parts[0]
 
 
-def _from_conda(requirement: str, *options: str) -> Path:
-    def download(folder: Path) -> None:
-        if not shutil.which("micromamba"):
-            raise FileNotFoundError(f"micromamba is needed to get {requirement} from conda-forge")
-        command = ["micromamba", "create", "--yes", "--quiet", "--override-channels"]
-        command += ["--channel=conda-forge", *options, f"--prefix={folder}", requirement]
-        subprocess.run(command, check=True, env={**os.environ, "CONDA_OVERRIDE_OSX": "14.0"})
+def _from_conda(requirement: str, *, for_a_mac: bool = False, dependencies: bool = False) -> Path:
+    async def install(folder: Path) -> None:
+        import rattler
 
-    return _once(requirement, download)
+        platform = rattler.Platform("osx-arm64") if for_a_mac else rattler.Platform.current()
+        if dependencies:
+            system = rattler.VirtualPackage.detect()
+            records = await rattler.solve(["conda-forge"], [requirement], virtual_packages=system)
+        else:
+            query = rattler.Gateway().query(["conda-forge"], [platform], [requirement], False)
+            found = [record for records in await query for record in records]
+            records = [max(found, key=lambda record: (record.version, record.build_number))]
+        await rattler.install(records, folder, show_progress=False)
+
+    return _once(requirement, lambda folder: asyncio.run(install(folder)))
 
 
 def metal_cpp() -> Path:
@@ -85,7 +90,7 @@ def mac_libc() -> tuple[Path, Path]:
 
 def mac_python() -> Path:
     """This version of Python, for Apple silicon."""
-    return _from_conda(f"python={PYTHON}", "--no-deps", "--platform=osx-arm64")
+    return _from_conda(f"python={PYTHON}", for_a_mac=True)
 
 
 def mac_numpy_headers() -> Path:
@@ -93,7 +98,7 @@ def mac_numpy_headers() -> Path:
 
 
 def actionlint() -> Path:
-    return _from_conda("actionlint=1.7", "--no-deps") / "bin" / "actionlint"
+    return _from_conda("actionlint=1.7") / "bin" / "actionlint"
 
 
 def llama_cpp() -> Path:
@@ -115,7 +120,7 @@ def llama_cpp() -> Path:
 
 
 def llama_quantize() -> Path:
-    return _from_conda("llama.cpp=9222") / "bin" / "llama-quantize"
+    return _from_conda("llama.cpp=9222", dependencies=True) / "bin" / "llama-quantize"
 
 
 if __name__ == "__main__":

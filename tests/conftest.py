@@ -1,6 +1,7 @@
 """Nothing here imports metalrt at the top, since the stand-in Metal has to be loaded first."""
 
 import os
+import sys
 import zlib
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 from tests.metal import standin
 from tests.support.instruction_sets import CPU_LABELS
 
-LABELS = (*CPU_LABELS, "metal", "cuda")
+LABELS = (*CPU_LABELS, *["metal"] * (standin.IN_USE or sys.platform == "darwin"), "cuda")
 _DEVICE_FIXTURES = ("dev", "gpu", "cuda", "place")
 
 
@@ -40,8 +41,8 @@ def _labels(config):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "standin: needs the stand-in Metal; not collected on a Mac")
-    config.addinivalue_line("markers", "linux: needs Linux's tools; not collected on a Mac")
+    config.addinivalue_line("markers", "standin: needs the stand-in Metal; only on Debian")
+    config.addinivalue_line("markers", "linux: needs Debian's tools; collected only there")
     config.addinivalue_line("markers", "slow: starts first, so that no worker ends long after")
     # Tests name the device that they want, and the default is the same on every machine.
     os.environ["METALRT_DEVICE"] = "cpu"

@@ -74,3 +74,11 @@ def test_pickles_of_the_first_release_load():
     assert loaded("metalrt.ops._layer", "GDNWeights") is ops.GDNWeights
     assert loaded("metalrt.ops._round", "Draft") is ops.Draft
     assert loaded("metalrt.ops._round", "Verdict") is ops.Verdict
+
+
+def test_the_reference_has_a_docstring_for_every_function_and_class():
+    modules = [importlib.import_module(f"metalrt{suffix}") for suffix in MODULES]
+    values = [getattr(module, name) for module in modules for name in module.__all__]
+    for kind in filter(inspect.isclass, list(values)):
+        values += [x for name, x in vars(kind).items() if callable(x) and not name.startswith("_")]
+    assert [value for value in values if not inspect.getdoc(value)] == []

@@ -17,7 +17,7 @@ import sys
 from collections import Counter
 
 # Whether device "metal" is the stand-in here, and not Apple's.
-IN_USE = sys.platform == "linux"
+IN_USE = sys.platform == "linux" and not os.environ.get("METALRT_TEST_PORTABLE")
 
 PERSONALITY = (
     "macos",  # 15; 14 lacks residency sets and mathMode
