@@ -7,19 +7,14 @@ metalrt's CPU device.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from metalrt.integrations._mlx.ops import OFFERED
 from metalrt.integrations._patches.mlx_lm import patch, unpatch
 
 __all__ = ["patch", "unpatch", *OFFERED]
+globals().update(OFFERED)
 
+if TYPE_CHECKING:
 
-def __getattr__(name: str) -> Callable[..., Any]:
-    if name not in OFFERED:
-        raise AttributeError(f"{__name__} has no {name!r}; its ops are {', '.join(OFFERED)}")
-    return OFFERED[name]
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __getattr__(name: str) -> Callable[..., Any]: ...

@@ -96,9 +96,7 @@ def _close_gap(layer: LinearAttentionLayer, history: Tensor, qkv: Tensor, length
 
 def _check_croppable(sequences: Sequences, count: int, continues: bool) -> None:
     """`crop` drops equally many inputs from every row, so it cannot pass over padding."""
-    message = (
-        f"a recording cache takes no padding in the last {count} tokens, but before all others"
-    )
+    message = f"a recording cache takes no padding in the last {count} tokens after a real one"
     _, lengths, order = sequences
     if continues:
         require(torch.ge(lengths, count), message)

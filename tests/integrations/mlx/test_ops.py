@@ -175,8 +175,6 @@ def test_bad_arguments_name_the_op_and_the_argument(route, mx, mlx_ops, rng):
         mlx_ops.topk(mx.ones((1, 4)), 2, lengths=[1.5])
     with pytest.raises(TypeError, match="topk: k must be an int"):
         mlx_ops.topk(mx.ones((1, 4)), [2])
-    with pytest.raises(AttributeError, match="no 'linear'; its ops are accept, "):
-        _ = mlx_ops.linear
 
 
 @pytest.mark.parametrize("outputs", [False, True])

@@ -66,6 +66,17 @@ def test_a_compiled_model_gives_the_stock_tokens(torch, place, pair, prompt):
     assert len(set(expected[0])) > 2
 
 
+def test_generate_replays_the_ops_in_a_cuda_graph(cuda, torch, integration):
+    """With a static cache, transformers compiles the step by itself."""
+    model = models.build(QWEN, "cuda", **_TWO_LAYERS)
+    first = torch.arange(40, device="cuda").view(2, 20)
+    options = {"attention_mask": (first > 0).long(), "max_new_tokens": 12, "do_sample": False}
+    expected, before = model.generate(first, **options), dispatches("cuda")
+    tokens = integration.patch(model).generate(first, cache_implementation="static", **options)
+    assert tokens.equal(expected)
+    assert before < dispatches("cuda") < before + 2 * 12, "the steps were not replayed"
+
+
 def test_padding_and_packing_compile_whole_for_any_length(torch, place, pair, prompt):
     _, patched = pair("qwen3_next", **_TWO_LAYERS, mlp_only_layers=[0, 1], intermediate_size=32)
     graphs = []
