@@ -63,6 +63,7 @@ MISTAKES = {
     "void g() { int half = 2; }": "'half' is a type or a keyword",
     "void g(int fragment) {}": "'fragment' is a type or a keyword",
     "constant int level = 1; int g() { return level; }": "ambiguous",
+    "int quad(int x) { return x; }": "redefinition of 'quad'",
     "void g() { long long x = 0; }": "long long",
     "int g() { return [] { return 1; }(); }": "lambdas",
     "int g(int n) { return n ? g(n - 1) : 0; }": "recursion",

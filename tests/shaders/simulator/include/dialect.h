@@ -9,6 +9,9 @@
 
 #include <metal_stdlib>
 
+// Apple's metal_types reserves these at program scope.
+typedef struct _Reserved quad, complex, imaginary, llong, ullong;
+
 // Metal has these too, so a shader's own program-scope name would be ambiguous with them.
 namespace metal {
 struct access;
