@@ -177,6 +177,12 @@ def test_quantize_rounds_the_matrices(tmp_path, target):
     assert drafter.nbytes < load_drafter(tmp_path, target).nbytes / 3
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_reads_the_spellings_of_other_exporters(tmp_path, target, causal):
+    write(tmp_path, num_target_layers=target.depth + 1, dflash_config={"causal": causal})
+    assert [layer.causal for layer in load_drafter(tmp_path, target).layers] == [causal] * 2
+
+
 def test_loads_what_save_pretrained_writes(tmp_path, target):
     model = write(tmp_path / "released")
     model.save_pretrained(tmp_path / "saved")
@@ -194,7 +200,7 @@ def test_loads_what_save_pretrained_writes(tmp_path, target):
         ({"model_type": "llama"}, "model_type must be 'qwen3'"),
         ({"hidden_size": 128}, "hidden_size must be the target's, 64, got 128"),
         ({"vocab_size": 91}, "vocab_size must be the target's, 90"),
-        ({"num_target_layers": 7}, "num_target_layers must be the target's, 6"),
+        ({"num_target_layers": 8}, "num_target_layers must be the target's, 6"),
         ({"attention_bias": True}, "attention_bias must be False"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types must be full_attention or"),
         ({"layer_types": None}, "layer_types must say which layers"),

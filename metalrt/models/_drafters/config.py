@@ -14,7 +14,7 @@ _KINDS = ("full_attention", "sliding_attention")
 # These follow a target that scales its embedding or its logits, and no such target loads.
 _FIXED = {"input_embedding_scale": 1.0, "output_multiplier": 1.0, "final_logit_softcapping": 0.0}
 _OWN_KEYS = {"block_size", "mask_token_id", "target_layer_ids", "num_target_layers", *_FIXED}
-_OWN_KEYS |= {"conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"}
+_OWN_KEYS |= {"conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k", "causal"}
 _MASK_KEYS = {"is_causal", "layer_types", "use_sliding_window"}
 _CANDIDATES = 16  # that the first DFlash samples among
 
@@ -53,7 +53,10 @@ def read_draft_config(top: Settings, target: Network) -> DraftConfig:
     plain = {k: v for k, v in top.values.items() if k not in {"dflash_config", *_MASK_KEYS}}
     stack = read_config(Settings(top.path, plain | {"model_type": "qwen3"}))
     sizes = {"hidden_size": target.width, "vocab_size": target.vocabulary}
-    for key, size in (sizes | {"num_target_layers": target.depth}).items():
+    # Some drafts count one more layer, as their target has with multi-token prediction.
+    if own.values.get("num_target_layers") != target.depth + 1 or "target_layer_ids" not in own:
+        sizes["num_target_layers"] = target.depth
+    for key, size in sizes.items():
         if own.size(key, size) != size:
             own.refuse(key, f"be the target's, {size}")
     rows = own.size("block_size", 16, most=kernels.MAX_ROWS)
@@ -88,7 +91,9 @@ def _masks(top: Settings, count: int) -> tuple[Mask, ...]:
         top.refuse("layer_types", "say which layers have the sliding window")
     else:
         kinds = [_KINDS[0]] * count
-    causal = top.choice("is_causal", None, False, True)
+    # Drafts that are exported for vLLM say it inside dflash_config.
+    causal = top.section("dflash_config").choice("causal", None, False, True)
+    causal = top.choice("is_causal", causal, False, True)
     return tuple(
         Mask(sliding if causal is None else causal, top.size("sliding_window") if sliding else None)
         for sliding in (kind == "sliding_attention" for kind in kinds)
