@@ -52,10 +52,11 @@ _DERIVED = {
     "partial_rotary_factor": "rope.dimension_count",
 }
 _OTHERS = {"nextn_predict_layers", "attention.value_length", "ssm.v_head_reordered"}
-# Any further key of the architecture may change the arithmetic, and is refused.
+# Any further key of the architecture may change the arithmetic, and is refused. When Ollama
+# rewrites a file, it also puts llama.cpp's notes of splitting and quantising under that name.
 _HARMLESS = re.compile(
     r"vocab_size|vision[._].*|.*_token_id|.*mrope.*|rope\.dimension_sections"
-    r"|rope\.scaling\.finetuned|pooling_type|n_deepstack_layers"
+    r"|rope\.scaling\.finetuned|pooling_type|n_deepstack_layers|(split|quantize)\..*"
 )
 _SAMPLING = {
     "temperature": "general.sampling.temp",
@@ -104,11 +105,14 @@ def layer_count(own: Settings) -> int:
 
 def gguf_config(architecture: str, own: Settings, inventory: Inventory) -> Config:
     layers = layer_count(own)
+    kind = _ARCHITECTURES[architecture]
+    if kind == "qwen3_5_moe" and "blk.0.ssm_ba.weight" in inventory:
+        kind = "qwen3_next"  # which Ollama's converter calls qwen35moe too
     usual = own.size("embedding_length") // own.size("attention.head_count")
     head_size = own.size("attention.key_length", usual)
     own.choice("attention.value_length", head_size)
     values = {key: own.values.get(name) for key, name in _KEYS.items()} | {
-        "model_type": _ARCHITECTURES[architecture],
+        "model_type": kind,
         "num_hidden_layers": layers,
         "head_dim": head_size,
         "vocab_size": (*inventory.peek("token_embd.weight").shape, 0)[0],
@@ -126,7 +130,7 @@ def gguf_config(architecture: str, own: Settings, inventory: Inventory) -> Confi
     config = read_config(Settings(own.path, values, names))
 
     # llama.cpp's converter reorders Qwen3.5's value heads, and the rows of Llama's q and k.
-    if own.choice("ssm.v_head_reordered", architecture.startswith("qwen35"), True, False):
+    if own.choice("ssm.v_head_reordered", kind.startswith("qwen3_5"), True, False):
         tiled = [
             x._replace(delta=x.delta and x.delta._replace(head_map="tiled")) for x in config.layers
         ]

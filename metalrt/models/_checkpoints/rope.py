@@ -15,7 +15,7 @@ _KINDS = {
     "default": {"factor"},
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
-    "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate"},
+    "yarn": {"factor", "attention_factor", "attn_factor", "beta_fast", "beta_slow", "truncate"},
 }
 
 
@@ -32,9 +32,12 @@ def rotation(
 ) -> Rotation:
     """`share` is the part of a head that turns by default, where the architecture allows a part."""
     outer = {key: value for key, value in config.values.items() if key in _COMMON}
-    # Before transformers 5 the scaling stood apart, and it still wins where both are given.
-    inner = config.section("rope_scaling").values or config.section("rope_parameters").values
-    rope = Settings(config.path, outer | inner, config.names)
+    # Before transformers 5 the scaling stood apart, and model cards still say to add it so. It then
+    # wins, but the base that the newer section gives must not be lost.
+    newer = config.section("rope_parameters").values
+    inner = config.section("rope_scaling").values or newer
+    base = {key: newer[key] for key in newer.keys() & {"rope_theta", "partial_rotary_factor"}}
+    rope = Settings(config.path, outer | base | inner, config.names)
     kind = rope.choice("rope_type" if "rope_type" in rope else "type", *_KINDS)
     for key in sorted(inner.keys() - _COMMON - _KINDS[kind]):
         rope.refuse(key, f"be absent from RoPE of the kind {kind!r}")
@@ -60,7 +63,9 @@ def rotation(
         slowed = (high - trained * frequencies / math.tau) / (high - low)
     elif kind == "yarn":
         slowed = _yarn_ramp(rope, size, theta, trained)
-        scale = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        # attn_factor is from YaRN's own code, and vLLM reads it, though transformers does not.
+        usual = (1 + 0.1 * math.log(max(factor, 1))) * rope.number("attn_factor", 1)
+        scale = rope.number("attention_factor", usual)
     return Rotation(frequencies * (1 + slowed.clip(0, 1) * (1 / factor - 1)), scale)
 
 

@@ -26,6 +26,7 @@ from metalrt.models._source import read_json, refuse_pointer
 
 _PREFIX = re.compile(r"^(model\.|language_model\.)+")
 _SKIPPED = re.compile(r"(visual|vision_tower|mtp)\.|.*\.rotary_emb\.inv_freq$")
+_FOR_GGUF = "For GGUF, give the file itself: its path, or owner/name:file.gguf on the hub"
 _MLX_BITS, _MLX_GROUPS = (2, 3, 4, 5, 6, 8), (32, 64, 128)
 
 
@@ -33,10 +34,7 @@ def read_settings(folder: Path) -> Settings:
     """The folder's config.json, if that is of a model that can run."""
     path = folder / "config.json"
     if not path.exists():
-        raise ValueError(
-            f"{folder}: there is no config.json. For GGUF, give the file itself: its path, or "
-            "owner/name:file.gguf on the hub"
-        )
+        raise ValueError(f"{folder}: there is no config.json. {_FOR_GGUF}")
     settings = Settings(path, read_json(path))
     for key in ("quantization", "quantization_config"):
         quantization = settings.section(key)
@@ -93,8 +91,10 @@ def _shards(folder: Path) -> list[Path]:
             if missing:
                 raise ValueError(f"{folder / missing[0]}: this shard is missing")
             present = named
-    if not present:
-        raise ValueError(f"{folder}: there is no model.safetensors. Pickles (.bin) are not read")
+    if not present:  # many repositories of GGUF files have a config.json too
+        raise ValueError(
+            f"{folder}: there is no model.safetensors. Pickles (.bin) are not read. {_FOR_GGUF}"
+        )
     return [folder / name for name in sorted(present)]
 
 

@@ -183,7 +183,7 @@ def test_folders_that_lack_their_files(sharded):
     assert_refused(shards(sharded)[0], "give its folder")
     for path in sharded.glob("model*"):
         path.unlink()
-    assert_refused(sharded, "no model.safetensors")
+    assert_refused(sharded, "no model.safetensors.* For GGUF, give the file")
     (sharded / "config.json").write_text('{"model_type": "lla')
     assert_refused(sharded, "damaged JSON")
     (sharded / "config.json").unlink()

@@ -60,6 +60,8 @@ def test_ollamas_habits(edited):
             "qwen35.ssm.v_head_reordered": True,
             "qwen35.vision.block_count": 1,
             "qwen35.image_token_id": 9,
+            "qwen35.split.no": 0,
+            "qwen35.quantize.imatrix.file": "imatrix.dat",
             "tokenizer.ggml.eos_token_ids": [2, 0],
             "general.sampling.temp": 0.5,
             "general.sampling.top_k": 20,
@@ -73,6 +75,15 @@ def test_ollamas_habits(edited):
     assert_matches(path, "qwen3_5")
     loaded = load_network(path)
     assert (loaded.stop_tokens, loaded.sampling) == ({0, 2}, {"temperature": 0.5, "top_k": 20})
+
+
+def test_qwen3_next_that_ollama_calls_qwen35moe_keeps_its_order_of_heads(edited):
+    def rename(metadata, _):
+        for key in [key for key in metadata if key.startswith("qwen3next.")]:
+            metadata[key.replace("qwen3next", "qwen35moe")] = metadata.pop(key)
+        metadata["general.architecture"] = "qwen35moe"
+
+    assert_matches(edited("qwen3_next", rename), "qwen3_next")
 
 
 def test_qwen3_5_with_the_projections_apart_as_older_converters_left_them(edited):

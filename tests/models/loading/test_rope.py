@@ -25,14 +25,34 @@ CASES = [
 ]
 
 
+def config_of(name, settings):
+    sizes = {key: value for key, value in CONFIGS[name].items() if key != "rope_parameters"}
+    return sizes | settings | {"head_dim": 128, "max_position_embeddings": 131072}
+
+
+def rotation_of(name, settings):
+    return read_config(Settings(Path("config.json"), config_of(name, settings))).rotation
+
+
 @pytest.mark.parametrize(("name", "settings"), CASES)
 def test_frequencies_and_scale(name, settings):
     import transformers
     from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRotaryEmbedding
 
-    sizes = {key: value for key, value in CONFIGS[name].items() if key != "rope_parameters"}
-    config = sizes | settings | {"head_dim": 128, "max_position_embeddings": 131072}
-    theirs = Qwen3NextRotaryEmbedding(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
-    ours = read_config(Settings(Path("config.json"), config)).rotation
+    config = copy.deepcopy(config_of(name, settings))
+    theirs = Qwen3NextRotaryEmbedding(transformers.AutoConfig.for_model(**config))
+    ours = rotation_of(name, settings)
     np.testing.assert_allclose(ours.frequencies, theirs.inv_freq, rtol=1e-6)
     assert ours.scale == pytest.approx(theirs.attention_scaling)
+
+
+def test_deepseeks_attn_factor_cancels_yarns_scale():
+    scaling = YARN | {"attn_factor": 0.8782488562869419}  # DeepSeek-R1-0528-Qwen3-8B
+    assert rotation_of("qwen3", {"rope_scaling": scaling}).scale == pytest.approx(1)
+
+
+def test_scaling_added_in_the_older_place_keeps_the_base():
+    base = {"rope_theta": 1e7, "partial_rotary_factor": 0.5}
+    added = {"rope_parameters": base | {"rope_type": "default"}, "rope_scaling": YARN}
+    expected = rotation_of("qwen3_next", {"rope_parameters": base | YARN})
+    np.testing.assert_array_equal(rotation_of("qwen3_next", added).frequencies, expected[0])
