@@ -12,6 +12,8 @@
 #ifdef __CUDACC_RTC__
 
 struct CellUnit : TileUnit<false> {
+    enum { ROOMY = 1 }; // a thread has 255 registers, and factors are packed
+
     struct Left {
         TilePairs part[4];
     };
@@ -42,6 +44,8 @@ struct CellUnit : TileUnit<false> {
 #else
 
 struct CellUnit {
+    enum { ROOMY = 0 }; // a thread has 128 registers
+
     typedef TileUnit<true> Unit;
     struct Left {
         float4 terms[8]; // in the order of a sum

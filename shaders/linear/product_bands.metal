@@ -116,11 +116,11 @@ inline void add_steps(thread Patch<Known, Span, Bands> &patch, CellUnit cells,
                       constant WeightLayout &given, int width, int step, int stride,
                       threadgroup const CodeTable &table) {
     // In the other forms, those registers are better spent on more SIMD groups.
-    constexpr bool ahead = Bands > 1 && (Bands < 8 || Span > 1);
+    constexpr bool ahead = CellUnit::ROOMY != 0 && Bands > 1 && (Bands < 8 || Span > 1);
     typedef RightFactors<Bands, ahead> Right;
     const WeightLayout layout = known_layout<Codes, Known>(given);
     ROLLED for (; step * STEP < width; step += stride) {
-        Block<Codes, 2, (Bands > 2 ? 8 : 16)> blocks[Span][2];
+        Block<Codes, 2, (CellUnit::ROOMY != 0 && Bands <= 2 ? 16 : 8)> blocks[Span][2];
         Right right;
         UNROLL for (int cell = 0; cell < 2; ++cell) {
             const int block = min(step * (STEP / BLOCK) + cells.column(cell), last_block(width));
