@@ -2,9 +2,9 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from metalrt._core.bridge cimport mrt_origin
-from metalrt._core.view cimport View
 from metalrt._core.memory cimport Memory
 from metalrt._core.queue cimport Queue
+from metalrt._core.view cimport View
 
 
 cdef class Buffer:

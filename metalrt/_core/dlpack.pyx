@@ -14,8 +14,8 @@ from metalrt._core cimport bridge
 from metalrt._core.buffer cimport Buffer, borrowed
 from metalrt._core.dltensor cimport DLTensor
 from metalrt._core.gpu_queue cimport GpuQueue
-from metalrt._core.view cimport MAX_AXES, View, describe, from_dlpack, itemsize
 from metalrt._core.queue cimport Queue
+from metalrt._core.view cimport MAX_AXES, View, describe, from_dlpack, itemsize
 
 from metalrt._core.watch import watch_of
 from metalrt._dtypes import DTYPES, NAMES

@@ -6,10 +6,10 @@ from libc.stdint cimport uint32_t
 from metalrt._core.bridge cimport MRT_MAX_ARGUMENTS, MRT_MAX_BYTES, mrt_argument, mrt_dispatch
 from metalrt._core.buffer cimport Buffer
 from metalrt._core.hazards cimport Range
-from metalrt._core.view cimport View
 from metalrt._core.pipeline cimport Pipeline
 from metalrt._core.queue cimport Queue
 from metalrt._core.sink cimport Sink, Work
+from metalrt._core.view cimport View
 
 import math
 import operator

@@ -116,7 +116,7 @@ cdef class GpuQueue(Queue):
         return Queue.make_room(self) or busy
 
     cdef Memory scratch(self, size_t size, size_t *offset):
-        """Calls go round one arena, and hazards order those that meet."""
+        """The calls of a submission go round one arena, and hazards order those that meet."""
         cdef size_t capacity = 0 if self.arena is None else self.arena.size
         cdef size_t roomy = size + size // 8  # so that a slowly growing call seldom needs a new one
         if self.arena_used + size > capacity:
@@ -226,7 +226,7 @@ cdef class GpuQueue(Queue):
     cdef int _submitted(self, uint64_t ticket) except -1:
         self.submitted = ticket
         self.issued[ticket % RING] = self.pool.issued_bytes
-        self.open_dispatches = self.open_result_bytes = 0
+        self.open_dispatches = self.open_result_bytes = self.arena_used = 0
         self.hazards.clear()
         return self._retire()
 

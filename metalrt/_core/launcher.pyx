@@ -6,10 +6,10 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
 from metalrt._core.cache cimport PlanCache
-from metalrt._core.view cimport MAX_AXES, View, shape_of
 from metalrt._core.operands cimport HOST, Operands
 from metalrt._core.program cimport MAX_SLOTS, Limit, Program
 from metalrt._core.values cimport Values
+from metalrt._core.view cimport MAX_AXES, View, shape_of
 
 import numpy as np
 
@@ -224,8 +224,8 @@ cdef class Launcher:
 
     cdef Program _plan(self, Operands operands, tuple options, Key *key):
         cdef int slot
-        registry = None if operands.route == HOST else operands.queue.device._registry
-        target = operands.host.target if registry is None else registry.target
+        runner = operands.host if operands.route == HOST else operands.queue.device._registry
+        target = runner.target
         layouts = tuple([
             _layout(self.names[slot], slot, operands.views[slot])
             for slot in range(len(self.names))
@@ -237,14 +237,10 @@ cdef class Launcher:
                 _numbers.setdefault(value, len(_numbers) + 1)
             self._fill_key(key, operands, options)
 
-        cdef Program program
         try:
-            program = Program((<char *>key.words)[:key.count * sizeof(uint64_t)], plan, layouts)
-            if registry is not None:
-                program.link()
+            return Program((<char *>key.words)[:key.count * sizeof(uint64_t)], plan, layouts)
         except ValueError as error:
             raise ValueError(f"{self.name}: a result or its {error}") from None
-        return program
 
     cdef int _check_values(self, Program program, list arrays) except -1:
         cdef Values values

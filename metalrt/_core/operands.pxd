@@ -1,7 +1,7 @@
-from metalrt._core.view cimport View
 from metalrt._core.program cimport MAX_SLOTS, Program
 from metalrt._core.queue cimport Queue
 from metalrt._core.sink cimport Sink
+from metalrt._core.view cimport View
 
 
 # Where a call runs, which its first argument decides.

@@ -11,13 +11,13 @@ from libc.string cimport memcpy
 
 from metalrt._core.buffer cimport Buffer, allocated, filling
 from metalrt._core.gpu_queue cimport GpuQueue
-from metalrt._core.view cimport describe, describe_ndarray, itemsize, shape_of
 from metalrt._core.memory cimport Memory, guarded
 from metalrt._core.queue cimport CpuQueue
 from metalrt._core.recording cimport Recording
 from metalrt._core.sink cimport Work, capture
 from metalrt._core.tensors cimport TensorReader
 from metalrt._core.values cimport Values
+from metalrt._core.view cimport describe, describe_ndarray, itemsize, shape_of
 
 import numpy as np
 

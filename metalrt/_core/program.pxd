@@ -2,8 +2,8 @@ from libc.stdint cimport int64_t, uint64_t
 
 from metalrt._core.bridge cimport mrt_argument, mrt_dispatch
 from metalrt._core.hazards cimport Range
-from metalrt._core.view cimport View
 from metalrt._core.sink cimport Work
+from metalrt._core.view cimport View
 
 
 cdef enum:
@@ -44,7 +44,7 @@ cdef class Program:
     cdef size_t scratch_bytes, result_bytes
     cdef bint releases_gil
 
-    cdef int link(self) except -1
+    cdef int _lay_out(self) except -1
     cdef int build(self, registry) except -1
     cdef int check_overlap(self, str name, const View **views) except -1
     cdef int _check_exactly(self, str name, int first, int second, int64_t distance) except -1

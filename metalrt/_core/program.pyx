@@ -2,8 +2,8 @@
 
 from libc.stdlib cimport calloc, free
 
-from metalrt._core.view cimport describe
 from metalrt._core.pipeline cimport Pipeline
+from metalrt._core.view cimport describe
 
 from metalrt._dtypes import CODES
 from metalrt._plan.overlap import overlap
@@ -47,6 +47,7 @@ cdef class Program:
         for array in (*layouts[:first_result], *plan.results):
             if array is not None and array.size > _BRIEF_ELEMENTS:
                 self.releases_gil = True
+        self._lay_out()
 
     def __dealloc__(self):
         free(self.results)
@@ -54,7 +55,7 @@ cdef class Program:
         free(self.dispatches)
         free(self.recipes)
 
-    cdef int link(self) except -1:
+    cdef int _lay_out(self) except -1:
         """Lays the dispatches out for the bridge, and the scratch arrays in one block."""
         cdef Py_ssize_t i, slots = len(self.layouts)
         cdef int64_t start

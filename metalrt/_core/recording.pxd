@@ -2,10 +2,10 @@ from libc.stdint cimport uint32_t, uint64_t
 
 from metalrt._core.bridge cimport MRT_MAX_ARGUMENTS, mrt_argument, mrt_dispatch
 from metalrt._core.hazards cimport Timeline
-from metalrt._core.view cimport View
 from metalrt._core.memory cimport Memory
 from metalrt._core.queue cimport Queue
 from metalrt._core.sink cimport Sink
+from metalrt._core.view cimport View
 
 
 cdef class Node:

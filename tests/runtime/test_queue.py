@@ -69,6 +69,17 @@ def test_calls_that_share_scratch_do_not_disturb_each_other(dev, rng):
         assert_gates(result, inputs)
 
 
+def test_the_arena_does_not_grow_with_the_number_of_calls(gpu, rng):
+    dev = metalrt.Device(gpu.kind)
+    inputs = [dev.array(array)[..., ::-1] for array in gating_inputs(rng)]
+    live = set()
+    for _ in range(100):
+        ops.gdn_gating(*inputs)
+        dev.synchronize()
+        live.add(dev.counters.live_bytes)
+    assert len(live) == 1
+
+
 @pytest.mark.standin
 def test_scratch_is_given_back():
     with standin.playing(working_set=128 << 20):

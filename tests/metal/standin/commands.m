@@ -20,9 +20,9 @@ static double now(void) {
     if (standin.refuse_command_buffers)
         return nil;
     RULE(unfinished++ < depth, "a queue blocks at %d command buffers", depth);
-    CommandBuffer *batch = [CommandBuffer alloc];
-    batch->queue = objc_retain(self);
-    return objc_autorelease(batch);
+    CommandBuffer *work = [CommandBuffer alloc];
+    work->queue = objc_retain(self);
+    return objc_autorelease(work);
 }
 
 - (void)addResidencySet:(id<MTLResidencySet>)set {

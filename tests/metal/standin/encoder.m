@@ -8,7 +8,7 @@ enum { MAX_BYTES = 4096 };
 
 @interface Encoder : NSObject <MTLComputeCommandEncoder> {
   @public
-    CommandBuffer *batch; // nil once encoding has ended
+    CommandBuffer *work; // nil once encoding has ended
     Command **end;
     bool serial, barrier;
     Pipeline *pipeline;
@@ -20,7 +20,7 @@ enum { MAX_BYTES = 4096 };
 @implementation Encoder
 
 - (BOOL)isOpen {
-    return RULE(batch, "an encoder was used after endEncoding");
+    return RULE(work, "an encoder was used after endEncoding");
 }
 
 - (void)setComputePipelineState:(id<MTLComputePipelineState>)state {
@@ -110,26 +110,26 @@ enum { MAX_BYTES = 4096 };
 }
 
 - (void)waitForFence:(id<MTLFence>)fence {
-    if ([self isOpen] && RULE(!batch->commands, "a fence was awaited after the first dispatch") &&
-        RULE(batch->updated != fence, "a pass waits for its own update of a fence"))
-        objc_storeStrong(&batch->awaited, fence);
+    if ([self isOpen] && RULE(!work->commands, "a fence was awaited after the first dispatch") &&
+        RULE(work->updated != fence, "a pass waits for its own update of a fence"))
+        objc_storeStrong(&work->awaited, fence);
 }
 
 - (void)updateFence:(id<MTLFence>)fence {
     if ([self isOpen])
-        objc_storeStrong(&batch->updated, fence);
+        objc_storeStrong(&work->updated, fence);
 }
 
 - (void)endEncoding {
     if (![self isOpen])
         return;
-    batch->encoding = false;
-    objc_storeStrong(&batch, nil);
+    work->encoding = false;
+    objc_storeStrong(&work, nil);
 }
 
 - (void)dealloc {
-    RULE(!batch, "an encoder was released without endEncoding");
-    objc_release(batch);
+    RULE(!work, "an encoder was released without endEncoding");
+    objc_release(work);
     objc_release(pipeline);
     for (int slot = 0; slot < SIMULATOR_SLOTS; slot++)
         objc_release(buffers[slot]);
@@ -137,11 +137,11 @@ enum { MAX_BYTES = 4096 };
 
 @end
 
-id<MTLComputeCommandEncoder> new_encoder(CommandBuffer *batch, MTLDispatchType type) {
+id<MTLComputeCommandEncoder> new_encoder(CommandBuffer *work, MTLDispatchType type) {
     RULE(type <= MTLDispatchTypeConcurrent, "unknown dispatch type %lu", type);
     Encoder *encoder = [Encoder alloc];
-    encoder->batch = objc_retain(batch);
-    encoder->end = &batch->commands;
+    encoder->work = objc_retain(work);
+    encoder->end = &work->commands;
     encoder->serial = type == MTLDispatchTypeSerial;
     standin.encoders++;
     return encoder;

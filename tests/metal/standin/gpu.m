@@ -20,9 +20,9 @@ static uint64_t steps;
 int __real_pthread_cond_timedwait(pthread_cond_t *, pthread_mutex_t *, const struct timespec *);
 
 // Only fences order command buffers: every buffer is treated as if its hazards were untracked.
-static bool must_follow(const CommandBuffer *batch) {
-    for (const CommandBuffer *earlier = oldest; earlier != batch; earlier = earlier->later)
-        if (earlier->updated && earlier->updated == batch->awaited)
+static bool must_follow(const CommandBuffer *work) {
+    for (const CommandBuffer *earlier = oldest; earlier != work; earlier = earlier->later)
+        if (earlier->updated && earlier->updated == work->awaited)
             return true;
     return false;
 }
@@ -33,9 +33,9 @@ static CommandBuffer *take_next(void) {
     for (CommandBuffer **link = &oldest; *link; link = &(*link)->later)
         if ((*link)->queue == oldest->queue && !must_follow(*link))
             choice = link;
-    CommandBuffer *batch = *choice;
-    *choice = batch->later;
-    return batch;
+    CommandBuffer *work = *choice;
+    *choice = work->later;
+    return work;
 }
 
 // Returns when a command buffer is due, and says whether that is because patience ran out.
@@ -52,11 +52,11 @@ static void *run_gpu(void *unused) {
     pthread_mutex_lock(&lock);
     for (bool overdue = false;;) {
         overdue = await_work(overdue);
-        CommandBuffer *batch = take_next();
+        CommandBuffer *work = take_next();
         busy = true;
         pthread_mutex_unlock(&lock);
-        [batch execute];
-        objc_release(batch);
+        [work execute];
+        objc_release(work);
         pthread_mutex_lock(&lock);
         busy = demand = false;
         steps++;
@@ -77,14 +77,14 @@ static void start_gpu(void) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-void gpu_commit(CommandBuffer *batch) {
+void gpu_commit(CommandBuffer *work) {
     static pthread_once_t started = PTHREAD_ONCE_INIT;
     pthread_once(&started, start_gpu);
     pthread_mutex_lock(&lock);
     CommandBuffer **link = &oldest;
     while (*link)
         link = &(*link)->later;
-    *link = objc_retain(batch);
+    *link = objc_retain(work);
     standin.unfinished++;
     pthread_mutex_unlock(&lock);
 }
@@ -107,9 +107,9 @@ static int step(const struct timespec *deadline) {
     return error;
 }
 
-void gpu_wait(CommandBuffer *batch) {
+void gpu_wait(CommandBuffer *work) {
     pthread_mutex_lock(&lock);
-    while (batch->state == MTLCommandBufferStatusCommitted)
+    while (work->state == MTLCommandBufferStatusCommitted)
         step(NULL);
     pthread_mutex_unlock(&lock);
 }

@@ -138,11 +138,11 @@ typedef struct Command {
 - (void)execute;
 @end
 
-id<MTLComputeCommandEncoder> new_encoder(CommandBuffer *batch, MTLDispatchType type);
+id<MTLComputeCommandEncoder> new_encoder(CommandBuffer *work, MTLDispatchType type);
 
 // The GPU retains a committed command buffer, and executes it as late as it can.
-void gpu_commit(CommandBuffer *batch);
-void gpu_wait(CommandBuffer *batch);
+void gpu_commit(CommandBuffer *work);
+void gpu_wait(CommandBuffer *work);
 void gpu_wake(void);
 
 // Waits until the GPU has let go of the command buffers that it has finished.
