@@ -1,12 +1,19 @@
-"""The `metalrt` command."""
+"""The `metalrt` command. Each subcommand's module is imported only when it runs."""
 
 import argparse
+import importlib
+import os
+import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import metalrt
-from metalrt._cli.demo import demo
-from metalrt._cli.doctor import doctor
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}; see `{self.prog} --help`\n")
 
 
 def _count(text: str) -> int:
@@ -15,29 +22,82 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _add_count(command: argparse.ArgumentParser, flag: str, default: int, what: str) -> None:
+    command.add_argument(
+        flag, type=_count, default=default, metavar="N", help=f"{what}; default: {default}"
+    )
+
+
+def _add_generate(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("prompt", nargs="?", help="default: a chat on a terminal, or else standard input")
+    add(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        metavar="SOURCE",
+        help="a folder, a GGUF file, a hub name, or hub/name:file.gguf; default: %(default)s",
+    )
+    add("--system", metavar="TEXT", help="the system message")
+    add("--no-think", action="store_true", help="ask a reasoning model to answer at once")
+    add("--max-tokens", type=_count, metavar="N", help="of an answer; default: no limit")
+    add("--context", type=_count, metavar="N", help="tokens; default: 8192 beyond the prompt")
+    add("--draft", metavar="SOURCE", help="speculate with `lookup`, or with a DFlash checkpoint")
+    add = command.add_argument_group(
+        "sampling", "The defaults are the model's own.", argument_default=argparse.SUPPRESS
+    ).add_argument
+    add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
+    add("--top-k", type=int, metavar="K")
+    for flag in ("--top-p", "--min-p", "--presence-penalty", "--repetition-penalty"):
+        add(flag, type=float, metavar="P")
+    add("--seed", type=int, metavar="N")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="metalrt", description=metalrt.__doc__)
+    parser = _Parser(prog="metalrt", description=metalrt.__doc__)
     parser.add_argument("--version", action="version", version=f"metalrt {metalrt.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    run = commands.add_parser("demo", help="prefill and decode through Gated DeltaNet layers")
-    run.add_argument("--layers", type=_count, default=24, help="default: %(default)s")
-    run.add_argument("--prefill", type=_count, default=256, help="tokens; default: %(default)s")
-    run.add_argument("--decode", type=_count, default=256, help="tokens; default: %(default)s")
-    check = commands.add_parser("doctor", help="compile every kernel and check every op")
-    for command in (run, check):
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
         command.add_argument("--device", choices=("metal", "cuda", "cpu"), help="default: the best")
+        return command
+
+    generate = add("generate", "answer a prompt, or chat")
+    _add_generate(generate)
+
+    demo = add("demo", "decode through Qwen3.5-0.8B's shape with random weights, and check it")
+    _add_count(demo, "--layers", 24, "of the model")
+    _add_count(demo, "--prefill", 256, "tokens")
+    _add_count(demo, "--decode", 128, "tokens")
+
+    bench = add("bench", "measure a model's speed, and where the time goes")
+    bench.add_argument("source", nargs="?", help="as --model of generate; default: the demo's")
+    bench.add_argument("--json", action="store_true", help="print the report as JSON")
+    _add_count(bench, "--prefill", 512, "tokens")
+    _add_count(bench, "--decode", 128, "tokens")
+
+    for command in (generate, bench):
+        command.add_argument(
+            "--quantize", choices=("Q8_0", "Q4_0"), help="float weights, on loading"
+        )
+    add("doctor", "compile every kernel, and check every op and a tiny model")
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = vars(_parser().parse_args(arguments))
+    name = options.pop("command")
     try:
-        if options.command == "doctor":
-            passed = doctor(options.device)
-        else:
-            dev = metalrt.device(options.device)
-            passed = demo(dev, options.layers, options.prefill, options.decode)
-    except (metalrt.MetalRTError, ValueError) as error:
+        passed = getattr(importlib.import_module(f"metalrt._cli.{name}"), name)(**options)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has what it wanted. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (metalrt.MetalRTError, ValueError, OSError, ModuleNotFoundError) as error:
         print(f"metalrt: {error}", file=sys.stderr)
         return 1
     return 0 if passed else 1

@@ -10,16 +10,23 @@ from collections.abc import Callable
 import numpy as np
 
 import metalrt
+from metalrt import models
 from metalrt._cases import Case, all_cases, measure
-from metalrt._device import Device
+from metalrt._cli import shapes
+from metalrt._cli.checks import decoding_error, model_tolerance
+from metalrt._cli.runs import random_tokens
+from metalrt._device import Device, open_device
 from metalrt._plan.copy import UNIT_TYPES
+from metalrt.models._load import random_network
+
+_TOKENS = 4
 
 
-def _print_system() -> None:
+def system() -> str:
     macos = platform.mac_ver()[0]
-    system = f"macOS {macos}" if macos else platform.system()
-    print(f"metalrt {metalrt.__version__}, NumPy {np.__version__}")
-    print(f"Python {platform.python_version()} on {system}, {platform.machine()}")
+    name = f"macOS {macos}" if macos else platform.system()
+    versions = f"metalrt {metalrt.__version__}, NumPy {np.__version__}"
+    return f"{versions}, Python {platform.python_version()} on {name}, {platform.machine()}"
 
 
 def _open(kind: str | None) -> tuple[Device, bool]:
@@ -80,6 +87,20 @@ def _check_copies(dev: Device) -> str | None:
     return None
 
 
+def _check_model(dev: Device) -> tuple[float, str | None]:
+    """The error in a few decoded tokens of a tiny model, by the CPU's prefill, and any fault."""
+    try:
+        networks = [random_network(shapes.TINY, device=d) for d in (dev, open_device("cpu"))]
+        ours, judge = (models.Model(n).decoder(context=32).sequence() for n in networks)
+        tokens = list(ours.generate(random_tokens(networks[0], 20), max_tokens=_TOKENS, stop=()))
+        tolerance = model_tolerance(networks[0])
+        error = decoding_error(ours, len(tokens), judge, tolerance)
+    except (metalrt.MetalRTError, ValueError) as failure:
+        return np.inf, str(failure)
+    fault = f"the error is {error:.2g}, over the limit of {tolerance:.2g}"
+    return error, None if error <= tolerance else fault
+
+
 def _report(name: str, detail: str, faults: list[str]) -> None:
     print(f"{'FAILED' if faults else 'ok':<7}{name:<18}{detail}")
     for fault in faults:
@@ -87,10 +108,10 @@ def _report(name: str, detail: str, faults: list[str]) -> None:
     sys.stdout.flush()
 
 
-def doctor(kind: str | None) -> bool:
+def doctor(device: str | None) -> bool:
     """Prints the report, and returns whether everything passed."""
-    _print_system()
-    dev, passed = _open(kind)
+    print(system())
+    dev, passed = _open(device)
     print(f"device: {dev.kind}")
     for fact, value in dev._context.facts().items():
         print(f"  {fact}: {value}")
@@ -108,6 +129,11 @@ def doctor(kind: str | None) -> bool:
         detail = f"{len(cases)} cases, worst error {max(errors):.1e}"
         _report(op, detail, [f"{case}: {fault}" for fault, case in unique.items()])
         passed &= not unique
+
+    error, fault = _check_model(dev)
+    detail = f"{_TOKENS} tokens, error {error:.1e} from the CPU's"
+    _report("tiny model", detail, [fault] if fault else [])
+    passed &= fault is None
 
     verdict = "every check passed" if passed else "SOME CHECKS FAILED"
     print(f"{len(dev._registry)} kernels built; {verdict}")

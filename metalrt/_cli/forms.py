@@ -1,0 +1,94 @@
+"""Times each form of a call where, with no Mac to measure, a planner has had to guess."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+import numpy as np
+
+from metalrt import Buffer, Device, ops
+from metalrt._cli.runs import best_seconds
+
+# The sizes of a model of some billions of weights.
+_WIDTH, _HEADS, _TOKENS = 4096, 32, 512
+_HEAD_SIZE = 128
+_WINDOWS = (4, 8, 16)
+
+_Call = Callable[[], object]
+
+
+@dataclasses.dataclass
+class Form:
+    name: str
+    kernels: list[str]
+    seconds: float
+
+
+@dataclasses.dataclass
+class Choice:
+    """The first form is the planner's own."""
+
+    case: str
+    forms: list[Form]
+
+
+def _random(dev: Device, *shape: int) -> Buffer:
+    return dev.array(np.random.default_rng(0).standard_normal(shape, np.float32))
+
+
+def _linear(dev: Device, rows: int) -> _Call:
+    values = np.broadcast_to(np.linspace(-1, 1, _WIDTH, dtype=np.float32), (_WIDTH, _WIDTH))
+    weight = ops.Weight.from_array(values, device=dev, quantize="Q4_0")
+    return functools.partial(ops.linear, _random(dev, rows, _WIDTH), weight)
+
+
+def _attention(dev: Device, rows: int) -> _Call:
+    keys, kv_heads = 8 * _TOKENS, max(_HEADS // 4, 1)
+    q, kv = (_random(dev, 1, rows, heads, _HEAD_SIZE) for heads in (_HEADS, kv_heads))
+    key_cache, value_cache = (dev.zeros((1, keys, kv_heads, _HEAD_SIZE), "float16") for _ in "kv")
+    return lambda: ops.attention(q, kv, kv, key_cache, value_cache, [keys - rows])
+
+
+def _delta(dev: Device, rows: int, method: Literal["auto", "chunked", "recurrent"]) -> _Call:
+    qkv, gates = (
+        _random(dev, 1, rows, _HEADS, _HEAD_SIZE),
+        dev.array(np.full((1, rows, _HEADS), 0.5, np.float32)),
+    )
+    decays = dev.array(np.full(gates.shape, -0.1, np.float32))
+    state = dev.zeros((1, _HEADS, _HEAD_SIZE, _HEAD_SIZE))
+    return lambda: ops.gated_delta_rule(
+        qkv, qkv, qkv, decays, gates, state, qk_l2norm=True, method=method
+    )
+
+
+def _time(name: str, dev: Device, call: _Call) -> Form:
+    with dev.capture() as graph:
+        call()
+    return Form(name, [k for stage in graph._stage_names() for k in stage], best_seconds(graph))
+
+
+def time_choices(dev: Device) -> Iterator[Choice]:
+    """The other forms are those that the planners give to a GPU with other facts."""
+    target = dev._registry.target
+    plain, small, large = (Device(dev.kind) for _ in range(3))
+    plain._registry.target = target._replace(has_matrix=False)
+    small._registry.target = target._replace(cores=max(target.cores // 4, 1))
+    large._registry.target = target._replace(cores=target.cores * 2)
+    sizes = {f"as if on {d._registry.target.cores} cores": d for d in (small, large)}
+
+    cases = {
+        f"linear, Q4_0, {_WIDTH} x {_WIDTH}": _linear,
+        f"attention, {_HEADS} heads, {8 * _TOKENS} keys": _attention,
+    }
+    for case, make in cases.items():
+        for rows in (1, *_WINDOWS, _TOKENS):
+            devices = {"as planned": dev, **(sizes if rows == 1 else {"no matrix units": plain})}
+            forms = [_time(name, d, make(d, rows)) for name, d in devices.items()]
+            yield Choice(f"{case}, T = {rows}", forms)
+    for rows in (_TOKENS // 8, _TOKENS):
+        forms = [_time("as planned", dev, _delta(dev, rows, "auto"))]
+        if target.has_matrix:
+            forms.append(_time("chunked", dev, _delta(dev, rows, "chunked")))
+        forms.append(_time("recurrent", dev, _delta(dev, rows, "recurrent")))
+        yield Choice(f"gated_delta_rule, {_HEADS} heads, T = {rows}", forms)
