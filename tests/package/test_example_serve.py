@@ -1,51 +1,22 @@
-"""examples/serve.py, on every device."""
+"""examples/serve.py, on SmolLM2."""
 
 import importlib
-from pathlib import Path
+import re
 
-import pytest
-
-
-@pytest.fixture
-def serve(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    return importlib.import_module("serve")
+from bridge.build import ROOT
 
 
-def served(serve, dev, temperature=0.0):
-    requests = serve.random_requests(5, 16, temperature)
-    server = serve.Server(dev, lanes=2, rows=5)
-    waits = dev.counters.waits
-    server.serve(requests)
-    return server, requests, dev.counters.waits - waits
+def test_batched_speculative_answers_are_those_of_each_request_alone(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    serve = importlib.import_module("serve")
 
+    def run(*flags):
+        serve.main([*serve.PROMPTS[:3], "--tokens=16", *flags])
+        out, err = capsys.readouterr()
+        rounds, accepted = re.search(r"(\d+) rounds; (\d+) of", err).groups()
+        return sorted(re.split("^> ", out, flags=re.MULTILINE)[1:]), int(rounds), int(accepted)
 
-def test_speculative_output_equals_plain_output_with_one_wait_a_round(serve, dev):
-    server, requests, waits = served(serve, dev)
-    assert waits == server.rounds
-    assert 0 < server.accepted < server.tried
-    for request in requests:
-        assert request.answer == serve.plain_greedy(server.model, request)
-
-
-def test_the_answers_depend_on_the_rollback(serve, monkeypatch):
-    commit = serve.Model.commit
-
-    def commit_rejected_drafts_too(model, inputs, batch):
-        commit(model, inputs, serve.Batch(lengths=batch.lengths, slots=batch.slots))
-
-    monkeypatch.setattr(serve.Model, "commit", commit_rejected_drafts_too)
-    with pytest.raises(SystemExit, match="differs from plain greedy"):
-        serve.main(["--device", "cpu"])
-
-
-def test_sampling_gives_other_answers_of_the_same_lengths(serve, dev):
-    server, requests, waits = served(serve, dev, temperature=1.0)
-    assert waits == server.rounds
-    assert all(len(request.answer) == request.length for request in requests)
-    assert requests[0].answer != serve.plain_greedy(server.model, requests[0])
-
-
-def test_the_command_reports_its_check(serve, capsys):
-    serve.main(["--device", "cpu"])
-    assert "every answer equals plain greedy decoding" in capsys.readouterr().out
+    answers, rounds, accepted = run("--sequences=2")
+    alone, plain_rounds, _ = run("--sequences=1", "--draft=none")
+    assert answers == alone and len(answers) == 3 and "Paris" in answers[-1]
+    assert accepted > 0 and rounds < plain_rounds - accepted
