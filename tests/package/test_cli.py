@@ -116,8 +116,9 @@ def test_the_doctor_checks_every_op(dev, capsys):
     output = capsys.readouterr().out
     assert status == 0, output
     assert f"name: {dev.name}" in output
-    functions = {name for name in ops.__all__ if name.islower()}
-    assert set(re.findall(r"^ok +(\w+)", output, re.MULTILINE)) == functions | {"copy_from", "tiny"}
+    public = {name for name in ops.__all__ if name.islower()}
+    checked = set(re.findall(r"^ok +(\w+)", output, re.MULTILINE))
+    assert checked == public | {"advance", "dynamic_conv", "copy_from", "tiny"}
 
 
 @pytest.fixture
