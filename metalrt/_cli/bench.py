@@ -118,7 +118,8 @@ def _print(report: _Report) -> None:
     for choice in report.choices:
         print(f"\n{choice.case}:")
         for form in choice.forms:
-            print(f"{form.seconds * 1e3:9.3f} ms  {form.name}: {', '.join(form.kernels)}")
+            time = "FAILED" if form.seconds is None else f"{form.seconds * 1e3:.3f} ms"
+            print(f"{time:>12}  {form.name}: {form.fault or ', '.join(form.kernels)}")
 
 
 def bench(
@@ -154,4 +155,4 @@ def bench(
         print(dumps(dataclasses.asdict(report), indent=1))
     else:
         _print(report)
-    return True
+    return not any(form.fault for choice in report.choices for form in choice.forms)

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from metalrt import Buffer, Device, ops
+from metalrt import Buffer, Device, MetalRTError, ops
 from metalrt._cli.runs import best_seconds
 
 # The sizes of a model of some billions of weights.
@@ -20,9 +20,12 @@ _Call = Callable[[], object]
 
 @dataclasses.dataclass
 class Form:
+    """One that this GPU refuses has a `fault` and no time, and spares the rest of the report."""
+
     name: str
     kernels: list[str]
-    seconds: float
+    seconds: float | None
+    fault: str | None = None
 
 
 @dataclasses.dataclass
@@ -51,21 +54,22 @@ def _attention(dev: Device, rows: int) -> _Call:
 
 
 def _delta(dev: Device, rows: int, method: Literal["auto", "chunked", "recurrent"]) -> _Call:
-    qkv, gates = (
-        _random(dev, 1, rows, _HEADS, _HEAD_SIZE),
-        dev.array(np.full((1, rows, _HEADS), 0.5, np.float32)),
-    )
-    decays = dev.array(np.full(gates.shape, -0.1, np.float32))
+    qkv = _random(dev, 1, rows, _HEADS, _HEAD_SIZE)
+    g, beta = (dev.array(np.full((1, rows, _HEADS), x, np.float32)) for x in (-0.1, 0.5))
     state = dev.zeros((1, _HEADS, _HEAD_SIZE, _HEAD_SIZE))
     return lambda: ops.gated_delta_rule(
-        qkv, qkv, qkv, decays, gates, state, qk_l2norm=True, method=method
+        qkv, qkv, qkv, g, beta, state, qk_l2norm=True, method=method
     )
 
 
 def _time(name: str, dev: Device, call: _Call) -> Form:
-    with dev.capture() as graph:
-        call()
-    return Form(name, [k for stage in graph._stage_names() for k in stage], best_seconds(graph))
+    try:
+        with dev.capture() as graph:
+            call()
+        seconds = best_seconds(graph)
+    except MetalRTError as error:
+        return Form(name, [], None, str(error))
+    return Form(name, [kernel for stage in graph._stage_names() for kernel in stage], seconds)
 
 
 def time_choices(dev: Device) -> Iterator[Choice]:

@@ -18,7 +18,7 @@ from metalrt._cli import bench, forms, main, runs, shapes
 from metalrt._cli import doctor as command
 from metalrt.models._load import random_network
 from tests.metal import standin
-from tests.models.checkpoints import SMOLLM2
+from tests.models import checkpoints
 from tests.support.processes import run_python
 
 SMALL = ("--prefill", "20", "--decode", "3")
@@ -101,10 +101,20 @@ def test_the_bench_report(dev, capsys):
             assert len({tuple(form["kernels"]) for form in choice["forms"]}) == 2, choice
 
 
+@pytest.mark.standin
+@pytest.mark.usefixtures("tiny")
+def test_a_refused_form_spares_the_rest_of_the_report():
+    with standin.playing(refuse_shaders=True):
+        choices = list(forms.time_choices(metalrt.Device("metal")))
+    assert len(choices) == 6
+    assert all("did not compile" in form.fault for choice in choices for form in choice.forms)
+
+
+@pytest.mark.usefixtures("tiny")
 def test_the_bench_of_a_checkpoint(capsys):
-    assert main(["bench", SMOLLM2, "--quantize=Q4_0", *SMALL]) == 0
+    assert main(["bench", str(checkpoints.smollm2("Q4_0")), *SMALL]) == 0
     assert re.search(
-        r"SmolLM2-135M-Instruct as Q4_0, 0.08 GB prefill: 20 tokens, .* decode: 3 tokens, "
+        r"Q4_0.gguf, 0.09 GB prefill: 20 tokens, .* decode: 3 tokens, "
         r".* \d+% of the \d+ GB/s measured .* decode, each kernel timed alone: .* 30 attention",
         _text(capsys),
     )
