@@ -97,7 +97,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The reader has what it wanted. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (metalrt.MetalRTError, ValueError, OSError, ModuleNotFoundError) as error:
+    except (metalrt.MetalRTError, ValueError, OSError, ImportError) as error:
         print(f"metalrt: {error}", file=sys.stderr)
         return 1
     return 0 if passed else 1

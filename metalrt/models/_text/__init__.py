@@ -15,6 +15,12 @@ def load_tokenizer(source: Source) -> Tokenizer | None:
     """
     path = locate(source, tensors=False)
     with models_extra():
-        from metalrt.models._text import folder, gguf
+        import tokenizers
 
+        from metalrt.models._text import folder, gguf
+    # Version 1 has another interface, and cannot be installed beside transformers.
+    if not tokenizers.__version__.startswith("0."):
+        raise ImportError(
+            f"tokenizers {tokenizers.__version__} is too new; run: pip install 'tokenizers<1'"
+        )
     return folder.read(path) if path.is_dir() else gguf.read(read_header(path))

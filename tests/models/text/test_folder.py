@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from metalrt.models import _text
 from metalrt.models._text import load_tokenizer
 from tests.models.checkpoints import SMOLLM2
 from tests.models.text.support import TEXTS, smol_folder, streamed, template
@@ -177,9 +176,10 @@ def test_bad_arguments(smol):
             call()
 
 
-def test_a_missing_extra_is_named(monkeypatch, tmp_path):
+def test_an_unusable_extra_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(ImportError, match=r"1\.0\.1 is too new.*'tokenizers<1'$"):
+        load_tokenizer(tmp_path)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    monkeypatch.delitem(sys.modules, "metalrt.models._text.folder", raising=False)
-    monkeypatch.delattr(_text, "folder", raising=False)
     with pytest.raises(ImportError, match=r"^tokenizers is missing.*'metalrt\[models\]'$"):
         load_tokenizer(tmp_path)
