@@ -32,9 +32,7 @@ SIZES = {name: dtype.size for name, dtype in DTYPES.items()}
 
 def to_numpy(name: str) -> np.dtype[np.generic]:
     if name == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
+        import ml_dtypes  # noqa: F401  (which teaches NumPy the name)
     return np.dtype(name)
 
 
