@@ -56,13 +56,14 @@ template <int Units, bool Ahead>
 struct Share {
     uint4 held[Ahead ? Units / 4 : 1];
 
-    // `origin` is where the head of this lane's key starts, or -1.
+    // `origin` is where the head of this lane's key starts, or -1. What is missing, a key or the
+    // end of a head, is read from elsewhere in the cache: it meets only zeros, and saves a branch.
     static uint4 load(constant AttentionParams &p, const device uchar *cache, int origin, int n,
                       Place at) {
-        const uint index = uint(n * THREADS) + at.index;
-        const int first = simd_shuffle(origin, ushort(index / Units)), unit = int(index % Units);
-        return first >= 0 && 8 * unit < p.dim ? ((const device uint4 *)cache)[first + unit]
-                                              : uint4(0u);
+        const int first =
+            simd_shuffle(max(origin, 0), ushort(n * THREADS / Units + at.index / Units));
+        return ((const
+                 device uint4 *)cache)[uint(first) + min(at.index % Units, uint(p.dim) / 8u - 1u)];
     }
     void fetch(constant AttentionParams &p, const device uchar *cache, int origin, Place at)
         thread {
@@ -180,8 +181,8 @@ attention_tiles(constant AttentionParams &p, const device uchar *q, const device
     ROLLED for (int first = work.keys.begin; first < work.keys.end; first += stride) {
         // A value that is not finite would reach the rows that do not see it, as 0 times itself.
         // So where there may be such rows, it is taken out, and its key is made NaN instead.
-        const bool edge =
-            first < shared.begin || min(first + STAGE_KEYS, work.keys.end) > shared.end;
+        const uint present = uint(simd_vote::vote_t(simd_ballot(origin >= 0)));
+        const bool edge = first < shared.begin || first + STAGE_KEYS > shared.end || present != ~0u;
         const int following = origin_at(p, page_table, work, first + stride, at);
         uint dropped = 0u;
         if (edge) {
@@ -218,7 +219,6 @@ attention_tiles(constant AttentionParams &p, const device uchar *q, const device
             memory.stage[Heads::place(n, at)] = (dropped >> n & 1u) != 0u ? uint4(0u) : unit;
         }
         values.fetch(p, value_cache, following, at);
-        const uint present = uint(simd_vote::vote_t(simd_ballot(origin >= 0)));
         if (working)
             weigh<T, Steps, Width>(softmax, first, present, memory, at);
         origin = following;

@@ -5,7 +5,6 @@ own. A longer chunk is stored first, and then attends and finishes in passes of 
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,7 +18,6 @@ from metalrt.ops._shared.sequences import INT32_MAX
 
 _TILE = 16
 _SIMDS = 4  # of a threadgroup that attends or stores
-_GROUPS_A_CORE = 3
 _PASS_BYTES = 32 << 20
 _NARROW = ("float16", "bfloat16")
 
@@ -30,13 +28,14 @@ class _Kernel(NamedTuple):
     launch: Callable[..., None]
     rows: int  # of a threadgroup
     keys: int  # that it takes at a time
+    resident: int  # the threadgroups that a core has registers for
 
 
 def _with_units(params: AttentionParams) -> AttentionParams | None:
     """Sets the caches' strides in units of 16 bytes, if kernels can load both so."""
     keys, values = given(params.key_cache), given(params.value_cache)
     alike = keys.dtype == values.dtype and keys.byte_strides == values.byte_strides
-    whole = keys.aligned and values.aligned and params.dim % 8 == 0
+    whole = keys.aligned and values.aligned and params.dim % 8 == 0 and keys.size > 0
     if not (alike and whole) or min(keys.strides) < 0 or keys.extent()[1] > 16 * INT32_MAX:
         return None
     page, row, head = (stride // 16 for stride in keys.byte_strides[:3])
@@ -53,12 +52,12 @@ def _choose(target: Target, params: AttentionParams, dtype: str | None) -> _Kern
         tiles = functools.partial(
             kernels.attention_tiles, T=dtype, Steps=steps, Width=width, Ahead=roomy
         )
-        return _Kernel(tiles, _TILE * _SIMDS // width, kernels.STAGE_KEYS)
+        return _Kernel(tiles, _TILE * _SIMDS // width, kernels.STAGE_KEYS, 2)
     depth = (4 if roomy else 2) // (1 if dtype in _NARROW else 2)
     kind = dtype.upper() if dtype else "ANY_FLOAT"
     vector = functools.partial(kernels.attention_vector, Type=kind, Depth=depth)
     keys = _SIMDS * depth * kernels.MAX_HEAD_DIM // params.pitch
-    return _Kernel(vector, kernels.VECTOR_ROWS, keys)
+    return _Kernel(vector, kernels.VECTOR_ROWS, keys, 3)
 
 
 def _add_passes(p: Planner, params: AttentionParams) -> None:
@@ -71,7 +70,7 @@ def _add_passes(p: Planner, params: AttentionParams) -> None:
     tokens = max(min(batch.max_tokens, span), 1)
     row_groups = ceil_div(tokens * params.group, kernel.rows)
     most_keys = min(params.capacity, params.window + tokens)
-    wanted = _GROUPS_A_CORE * p.target.cores // (batch.sequences * row_groups * params.kv_heads)
+    wanted = kernel.resident * p.target.cores // (batch.sequences * row_groups * params.kv_heads)
     splits = max(min(wanted, ceil_div(most_keys, kernel.keys), fitting // span), 1)
 
     rows = outer * heads * span
@@ -90,8 +89,8 @@ def _add_passes(p: Planner, params: AttentionParams) -> None:
     )
     attending = batch.sequences, row_groups * params.kv_heads, splits
     finishing = batch.sequences, tokens, heads + params.stepping * params.kv_heads
-    # Few rows leave room to share out each one's splits and new keys.
-    simds = 8 if math.prod(finishing) <= 2 * p.target.cores else 2
+    # Few heads leave room to share out each one's splits and new keys.
+    simds = 8 if params.stepping and batch.sequences * heads <= 2 * p.target.cores else 2
     for first in range(0, batch.tokens, span):
         params = params._replace(first_token=first)
         kernel.launch(p, params, attending, 32 * _SIMDS, **scratch)

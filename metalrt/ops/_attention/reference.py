@@ -7,8 +7,6 @@ from metalrt._batch import Batch
 from metalrt.ops._attention.rope import Rope
 from metalrt.ops._shared.reference import deliver, live_sequences, wide
 
-__all__ = ["attention"]
-
 _MAX_START = 2**30 - 1
 
 

@@ -64,7 +64,7 @@ def test_a_long_chunk_goes_in_passes(gpu, rng, monkeypatch, offsets):
 
 def model_plan(target, tokens, sequences=1, pages=512):
     q, k = (packed(sequences, tokens, heads, 256, dtype="float32") for heads in (24, 4))
-    cache, ints = packed(pages, 64, 4, 256), packed(sequences, dtype="int32")
+    cache, ints = packed(pages, 64, 4, 256), np.zeros(sequences, np.int32)
     table, batch = packed(sequences, pages, dtype="int32"), Batch(slots=ints, lengths=ints)
     turning = ops.Rope(packed(32, dtype="float32"), q_norm=packed(256), k_norm=packed(256))
     options = {"page_table": table, "batch": batch, "rope": turning, "gate": q}
