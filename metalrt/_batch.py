@@ -1,5 +1,6 @@
 """How several sequences share one call."""
 
+import collections
 import dataclasses
 import itertools
 import operator
@@ -39,11 +40,19 @@ def _check_counts(lists: dict[str, tuple[int, ...]]) -> None:
             )
 
 
-def _check_slots(slots: tuple[int, ...]) -> None:
-    live = sorted(slot for slot in slots if slot >= 0)
-    for slot, following in itertools.pairwise(live):
-        if slot == following:
-            raise ValueError(f"Batch: slots must not repeat a live slot, got {slot} twice")
+def _check_slots(lists: dict[str, tuple[int, ...]], fresh_is_known: bool) -> bool:
+    """Says whether sequences share a slot, which they may if none of them can write to it."""
+    slots = lists.get("slots", ())
+    shared = {slot for slot, count in collections.Counter(slots).items() if slot >= 0 and count > 1}
+    keep = lists.get("keep", (1,) * len(slots))
+    fresh = lists.get("fresh", (int(not fresh_is_known),) * len(slots))
+    for slot, kept, zeroed in zip(slots, keep, fresh, strict=False):
+        if slot in shared and (kept or zeroed):
+            raise ValueError(
+                f"Batch: slots must not repeat a live slot, got {slot} twice, unless lists show "
+                "that its sequences keep no tokens and are not fresh"
+            )
+    return bool(shared)
 
 
 def _spans(offsets: tuple[int, ...]) -> tuple[int, ...]:
@@ -77,7 +86,7 @@ class Batch:
             each row of B is a sequence.
         lengths: [n]. Only the first lengths[i] tokens count.
         slots: [n]. The row in the state pools, by default i. -1 is padding: its output is zero and
-            no state is touched.
+            no state is touched. Sequences that keep no tokens may share a slot.
         fresh: [n]. Non-zero starts from a zero state, whatever the slot holds.
         keep: [n]. Outputs cover all the tokens, but the states advance by the first keep[i] only.
         max_tokens: A bound on every sequence's length, from which kernels and scratch are chosen.
@@ -95,11 +104,12 @@ class Batch:
         init=False, repr=False
     )
     _bound: int | None = dataclasses.field(init=False, repr=False)
+    _shares_slots: bool = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         lists = self._freeze_lists()
         _check_counts(lists)
-        _check_slots(lists.get("slots", ()))
+        object.__setattr__(self, "_shares_slots", _check_slots(lists, self.fresh is None))
         spans = _spans(lists.get("offsets", ()))
         lengths = lists.get("lengths", spans)
         _check_within("lengths", lengths, spans)

@@ -11,4 +11,5 @@ struct BatchParams {
     int32_t max_tokens; // no sequence is longer; at most T
     int32_t pool;       // slots in the states
     int32_t all_fresh;  // there is no input state
+    int32_t skipped;    // tokens that `lengths` counts, but earlier passes have taken
 };

@@ -14,6 +14,19 @@ inline float softplus(float x) {
     return fma(series, s, max(x, 0.0f));
 }
 
+// rate * softplus(x). Neither factor is ever truly 0, so an infinite one decides.
+inline float scaled_softplus(float rate, float x) {
+    const float step = softplus(x);
+    return isinf(rate + step) ? copysign(INFINITY, rate) : rate * step;
+}
+
+// -exp(a_log) * softplus(x). Below -17 softplus is exp, so part of the exponent may move across,
+// where one factor would overflow and the other vanish.
+inline float log_decay_of(float a_log, float x) {
+    const float moved = max(min(a_log, -17.0f - x), 0.0f);
+    return scaled_softplus(-exp(a_log - moved), x + moved);
+}
+
 inline float sigmoid(float x) {
     const float e = exp(-fabs(x));
     return (x < 0.0f ? e : 1.0f) / (1.0f + e);
@@ -33,7 +46,7 @@ template <bool Logits>
 inline float2 decay_and_beta(float g, float beta, float a_log, float dt_bias) {
     if (!Logits)
         return float2(exp(g), beta);
-    return float2(exp(-exp(a_log) * softplus(g + dt_bias)), sigmoid(beta));
+    return float2(exp(log_decay_of(a_log, g + dt_bias)), sigmoid(beta));
 }
 
 inline float dot_onto(float sum, float4 a, float4 b) {

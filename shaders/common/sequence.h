@@ -66,7 +66,9 @@ inline Sequence sequence_at(constant BatchParams &batch, const device int *offse
     }
     sequence.length = clamped(sequence.length, 0, batch.max_tokens);
     if (batch.lengths_step >= 0)
-        sequence.length = clamped(lengths[long(i) * batch.lengths_step], 0, sequence.length);
+        sequence.length = clamped(lengths[long(i) * batch.lengths_step], batch.skipped,
+                                  batch.skipped + sequence.length) -
+                          batch.skipped;
     if (batch.slots_step >= 0)
         sequence.slot = slots[long(i) * batch.slots_step];
     if (batch.fresh_step >= 0 && fresh[long(i) * batch.fresh_step] != 0)

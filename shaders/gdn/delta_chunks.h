@@ -22,6 +22,8 @@
 #define CHUNK_THREADS 128
 
 // For each value head, a record holds CHUNK floats of each of these.
+// CARRY's first is the carry, and its second says whether the chunk's keys are `alike`. Then its
+// deltas nearly cancel, and each bfloat16 factor needs a second part.
 enum ChunkVector { READ_K, READ_Q, TO_END, CARRY, CHUNK_VECTORS };
 
 // Sizes, for matrix operands of type Factor and keys of up to Width. A unit is 16 bytes.
@@ -43,6 +45,12 @@ struct ChunkShape {
         mix_stride = CHUNK + per_unit,
     };
 };
+
+// The upper right tile of each of a mix's three 16-bit matrices is free. They hold the second part
+// of `attend`: that of its tile (down, across) is in matrix down + across.
+inline int second_part_at(int down, int across, int stride) {
+    return (down + across) * CHUNK * stride + TILE;
+}
 
 inline long place_of(constant Operand &layout, int row, int token, int head) {
     return row * layout.stride[0] + token * layout.stride[1] + head * layout.stride[2];

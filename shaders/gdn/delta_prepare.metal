@@ -79,6 +79,16 @@ inline void store_parts(device bf16 *at, float x) {
     at[CHUNK * CHUNK] = bf16(as_type<uint>(x - as_type<float>(leading)) >> 16);
 }
 
+inline void store_attend(device float *mix, int i, int j, float x) {
+    mix[i * CHUNK + j] = x;
+}
+inline void store_attend(device bf16 *mix, int i, int j, float x) {
+    const uint leading = rounded_pair(bf16(0), 0.0f, x);
+    mix[i * CHUNK + j] = bf16(leading >> 16);
+    mix[second_part_at(i / TILE, j / TILE, CHUNK) + i % TILE * CHUNK + j % TILE] =
+        bf16(as_type<uint>(x - as_type<float>(leading)) >> 16);
+}
+
 // Lane j finds column j of `solve` by forward substitution, which is stable where a power series
 // is not. Decays are running products: differences of a running sum of g would lose everything
 // after one large g, and make NaN of an infinite one.
@@ -104,14 +114,16 @@ inline void write_solve(device Factor *solve, const threadgroup float4 *gram, To
         }
         const float rest = -from_lane(token.k_scale, i) * (recalled[0] + recalled[1]);
         faded[i] = from_lane(strength, i) * (i == lane ? 1.0f : rest);
-        store_parts(solve + i * CHUNK + lane, faded[i]);
+        if (i >= TILE || lane < TILE)
+            store_parts(solve + i * CHUNK + lane, faded[i]);
     }
 }
 
 template <typename Factor>
 inline void write_attend(device Factor *attend, device float *vectors,
-                         const threadgroup float *products, TokenGates token, int lane) {
-    float from_start = 1.0f, decay = 1.0f;
+                         const threadgroup float *gram, TokenGates token, int lane) {
+    const threadgroup float *products = gram + CHUNK * GRAM_STRIDE;
+    float from_start = 1.0f, decay = 1.0f, overlap = 0.0f;
     ROLLED for (int first = 0; first < CHUNK; first += 8) {
         UNROLL for (int step = 0; step < 8; ++step) {
             const int i = first + step;
@@ -121,13 +133,21 @@ inline void write_attend(device Factor *attend, device float *vectors,
             decay *= i > lane ? fade : 1.0f;
             const float weight =
                 i >= lane ? products[i * GRAM_STRIDE + lane] * q_scale * decay : 0.0f;
-            store(attend + i * CHUNK + lane, weight);
+            if (i >= TILE || lane < TILE)
+                store_attend(attend, i, lane, weight);
+            const float recall = gram[i * GRAM_STRIDE + lane] * from_lane(token.k_scale, i) * decay;
+            overlap = sizeof(Factor) == 2 && i > lane ? fma(recall, recall, overlap) : overlap;
         }
     }
-    vectors[READ_K * CHUNK + lane] = from_start * token.k_scale;
+    // Each unit of overlap is one later key that reads back the whole of this token's delta.
+    const float strength = token.beta * token.k_scale;
+    overlap *= strength * strength;
+    const bool alike = simd_any(overlap > 3.0f && isfinite(overlap));
+    // delta_scan finds a beta that is not finite through this.
+    vectors[READ_K * CHUNK + lane] = fma(0.0f, token.beta, from_start * token.k_scale);
     vectors[READ_Q * CHUNK + lane] = from_start * token.q_scale;
     vectors[TO_END * CHUNK + lane] = decay;
-    vectors[CARRY * CHUNK + lane] = from_start * decay;
+    vectors[CARRY * CHUNK + lane] = lane == 0 ? from_start * decay : float(alike);
 }
 
 // A SIMD group's two tiles of dot products. Three groups each take a lower tile of K K^T and of
@@ -242,7 +262,6 @@ KERNEL void delta_prepare(constant DeltaChunkParams &p, const device uchar *q,
         if (job < heads)
             write_solve(mix + CHUNK * CHUNK, memory.gram, token, lane);
         else
-            write_attend(mix, vectors + entry * (CHUNK_VECTORS * CHUNK), gram + CHUNK * GRAM_STRIDE,
-                         token, lane);
+            write_attend(mix, vectors + entry * (CHUNK_VECTORS * CHUNK), gram, token, lane);
     }
 }

@@ -118,8 +118,9 @@ inline void store_outputs(device T *o, long stride, const thread Tile *tiles, Co
     }
 }
 
-// A lane's two positions in a state, which advance by eight keys at a time. Were each address found
-// afresh, compilers would hoist them all out of the loop over chunks, and run out of registers.
+// A lane's two positions in a state, which advance through one tile in `Parts`. Were each address
+// found afresh, compilers would hoist them all out of the loop over chunks, and run out of
+// registers.
 struct StateWalk {
     long place[2];
     int keys[2], values[2]; // how many exist, from the position on
@@ -128,40 +129,40 @@ struct StateWalk {
     long index(constant Operand &layout, int i) const thread {
         return place[i & 1] + (i & 2 ? layout.stride[3] : 0);
     }
-    void advance(constant Operand &layout) thread {
+    void advance(constant Operand &layout, int by) thread {
         UNROLL for (int j = 0; j < 2; ++j) {
-            place[j] += 8 * layout.stride[2];
-            keys[j] -= 8;
+            place[j] += by * layout.stride[2];
+            keys[j] -= by;
         }
     }
 
-    template <int Count>
+    template <int Count, int Parts>
     void load(thread Tile *tiles, const device float *state, constant Operand &layout) thread {
         UNROLL for (int i = 0; i < 8 * Count; ++i) {
             tiles[i / 8].e[i % 8] = exists(i) ? state[index(layout, i)] : 0.0f;
             if (i % 4 == 3)
-                advance(layout);
+                advance(layout, i % 8 == 7 ? Parts * TILE - 8 : 8);
         }
     }
-    template <int Count>
+    template <int Count, int Parts>
     void save(device float *state, constant Operand &layout, const thread Tile *tiles) thread {
         UNROLL for (int i = 0; i < 8 * Count; ++i) {
             if (exists(i))
                 state[index(layout, i)] = tiles[i / 8].e[i % 8];
             if (i % 4 == 3)
-                advance(layout);
+                advance(layout, i % 8 == 7 ? Parts * TILE - 8 : 8);
         }
     }
 };
 
 inline StateWalk state_walk(constant Operand &layout, int slot, int head, int first_value,
-                            Columns columns, int keys) {
+                            int first_key, Columns columns, int keys) {
     StateWalk walk;
     UNROLL for (int j = 0; j < 2; ++j) {
         walk.place[j] = slot * layout.stride[0] + head * layout.stride[1] +
-                        columns.across[j] * layout.stride[2] +
+                        (first_key + columns.across[j]) * layout.stride[2] +
                         (first_value + columns.value[j]) * layout.stride[3];
-        walk.keys[j] = keys - columns.across[j];
+        walk.keys[j] = keys - first_key - columns.across[j];
         walk.values[j] = columns.count - columns.value[j];
     }
     return walk;

@@ -18,9 +18,8 @@ KERNEL void gdn_gating(constant GatingParams &p, const device uchar *a, const de
     const uint bias_bits = bits_at(strand(dt_bias, p.dt_bias, 0, 0), head);
 
     const float given = from_bits(decay_bits, p.decay.dtype);
-    const float rate = p.decay_is_log ? -exp(given) : given;
-    const float step =
-        softplus(from_bits(a_bits, p.a.dtype) + from_bits(bias_bits, p.dt_bias.dtype));
-    g[row * p.g.stride[0] + head * p.g.stride[1]] = (p.log_decay ? rate : -rate) * step;
+    const float x = from_bits(a_bits, p.a.dtype) + from_bits(bias_bits, p.dt_bias.dtype);
+    const float value = p.decay_is_log ? log_decay_of(given, x) : scaled_softplus(given, x);
+    g[row * p.g.stride[0] + head * p.g.stride[1]] = p.log_decay ? value : -value;
     beta[row * p.beta.stride[0] + head * p.beta.stride[1]] = sigmoid(from_bits(b_bits, p.b.dtype));
 }

@@ -59,7 +59,7 @@ struct LayerParams {
     int32_t in_place;      // state_out is state
     int32_t conv_in_place; // conv_state_out is conv_state
     int32_t outputs;       // otherwise y is absent
-    int32_t chunked_from;  // sequences of at least this many tokens take the chunked form; > 16
+    int32_t chunked_from;  // sequences of at least this many tokens take the chunked form; >= 1
     // Any float types, and a unit stride along the last axis. y has z's dtype.
     Operand qkv;  // [B, T, C]
     Operand z, y; // [B, T, Hv, V]

@@ -172,6 +172,8 @@ def attention(
         batch = WHOLE_ROWS
     elif not isinstance(batch, Batch):
         refuse_type("attention", "batch", "a metalrt.Batch", batch)
+    if batch._shares_slots:
+        raise ValueError(f"attention: slots must not repeat, as all store keys, got {batch.slots}")
     if rope is None:
         turning: tuple[object, object, object] = None, None, None
         turning_options = False, 1.0, 0.0

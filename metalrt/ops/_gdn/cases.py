@@ -84,7 +84,7 @@ def cases() -> Iterator[Case]:
         for dtype in FLOATS:
             yield from family(rng, dtype)
     prefill = layer_inputs(rng, (1, 260), Heads(1, 1, 128, 32), "bfloat16")
-    yield Case("gdn_layer", "prefill, bfloat16", prefill, {}, 1e-2)
+    yield Case("gdn_layer", "prefill, bfloat16", prefill, {"method": "chunked"}, 1e-2)
     *inputs, conv_state, state = layer_inputs(rng, (9, 1), _TUNED, "bfloat16", history=3)
     for label, view, batch in (
         ("rows", transposed, None),

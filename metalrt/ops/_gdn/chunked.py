@@ -11,10 +11,12 @@ from metalrt._plan.plan import Target
 from metalrt._plan.planner import Planner
 from metalrt.ops._gdn import kernels, tuned
 from metalrt.ops._gdn.kernels import DeltaRuleParams
+from metalrt.ops._gdn.passes import Scratch
 from metalrt.ops._shared.sequences import INT32_MAX
 
 _CHUNK, _THREADS = kernels.CHUNK, kernels.CHUNK_THREADS
 _PANEL_BYTES = 256  # of each key, in threadgroup memory at once
+_HELD_KEYS = 64  # the rows of the state that a SIMD group can hold in 128 registers a thread
 
 
 def _factor_type(dtype: str) -> str:
@@ -22,17 +24,17 @@ def _factor_type(dtype: str) -> str:
     return "bfloat16" if dtype == "bfloat16" else "float32"
 
 
-def _scan_groups(rule: DeltaRuleParams) -> tuple[int, int, int]:
-    slices = ceil_div(rule.value_dim, kernels.TILE * _THREADS // 32)
+def _scan_groups(rule: DeltaRuleParams, parts: int = 1) -> tuple[int, int, int]:
+    slices = ceil_div(rule.value_dim, kernels.TILE * _THREADS // 32 // parts)
     return rule.batch.sequences, rule.value_heads, slices
 
 
 def pays_from(target: Target, rule: DeltaRuleParams, dtype: str) -> int:
     """The length from which the block form is faster than stepping through a sequence."""
-    if not target.has_matrix:
-        return INT32_MAX
     if not target.tensor_cores:
-        return _CHUNK  # not measured: from here on, it does less arithmetic
+        # Not measured. On Apple's GPUs a stepping kernel laid out like ours gained as much as a
+        # chunked one or more (mlx#4020, mlx#4409, mlx-lm#1559).
+        return INT32_MAX
     if _factor_type(dtype) != "float32":
         return 20
     # Each float32 product is six on the tensor cores, which pays only when most of them are busy.
@@ -66,7 +68,7 @@ def _holds_pairs(array: Layout | None) -> bool:
     return aligned and array.shape[3] % 2 == 0 and _chunk_fits_int32(array)
 
 
-def _key_copies(p: Planner, q: Layout, k: Layout, factor: str) -> tuple[Layout | None, ...]:
+def _key_copies(scratch: Scratch, q: Layout, k: Layout, factor: str) -> tuple[Layout | None, ...]:
     """Padded copies of q and k, unless the scan can take them as matrix operands in place."""
     per_unit = 16 // SIZES[factor]
     *rows, key_dim = k.shape
@@ -74,23 +76,23 @@ def _key_copies(p: Planner, q: Layout, k: Layout, factor: str) -> tuple[Layout |
     if usable and key_dim % per_unit == 0:
         return None, None
     shape = (*rows, ceil_div(key_dim, per_unit) * per_unit)
-    return p.scratch(shape, factor), p.scratch(shape, factor)
+    return scratch("q", shape, factor), scratch("k", shape, factor)
 
 
-def add_chunks(p: Planner, rule: DeltaRuleParams, dtype: str) -> None:
+def add_chunks(p: Planner, rule: DeltaRuleParams, dtype: str, scratch: Scratch) -> None:
     """Writes the outputs and states of the sequences of at least `chunked_from` tokens.
 
     Everything else that the op writes is left to the caller.
     """
     target, factor, width = p.target, _factor_type(dtype), tuned.padded_keys(rule)
     records, spare, spacing = _lay_out_records(rule)
-    q_copy, k_copy = _key_copies(p, given(rule.q), given(rule.k), factor)
+    q_copy, k_copy = _key_copies(scratch, given(rule.q), given(rule.k), factor)
     params = kernels.DeltaChunkParams(
         rule, q_copy or rule.q, k_copy or rule.k, q_copy is not None, spare, spacing
     )
     mix_rows = (2 if factor == "float32" else 3) * _CHUNK
-    mixes = p.scratch((records, rule.value_heads, mix_rows * _CHUNK), factor)
-    vectors = p.scratch((records, rule.value_heads, kernels.CHUNK_VECTORS * _CHUNK), "float32")
+    mixes = scratch("mixes", (records, rule.value_heads, mix_rows * _CHUNK), factor)
+    vectors = scratch("vectors", (records, rule.value_heads, kernels.CHUNK_VECTORS * _CHUNK))
     kernels.delta_prepare(
         p,
         params,
@@ -108,15 +110,17 @@ def add_chunks(p: Planner, rule: DeltaRuleParams, dtype: str) -> None:
     panel = min(width, _PANEL_BYTES // SIZES[factor])
     # Products that take many instructions would overflow the instruction cache if all unrolled.
     brief = target.has_matrix and not (target.tensor_cores and factor == "float32")
+    parts = 1 if target.registers > 128 else width // _HELD_KEYS
     kernels.delta_scan(
         p,
         params,
-        _scan_groups(rule),
+        _scan_groups(rule, parts),
         _THREADS,
         T=given(rule.v).dtype,
         Factor=factor,
         Width=width,
-        Step=panel // kernels.TILE if brief else 2,
+        Parts=parts,
+        Step=min(panel // kernels.TILE // parts, width if brief else 2),
         Matrix=target.has_matrix,
         # Fetching a chunk ahead takes 60 registers, which the widest keys cannot spare.
         Ahead=target.registers > 128 and panel == width,

@@ -240,13 +240,13 @@ def delta_prepare(p: Dispatches, params: DeltaChunkParams, groups: Grid, threads
     p.launch("delta_prepare", [Factor, Width, Matrix], params, pointers, groups, threads)
 
 def delta_scan(p: Dispatches, params: DeltaChunkParams, groups: Grid, threads: int, *, T: str,
-        Factor: str, Width: int | str, Step: int | str, Matrix: bool, Ahead: bool, Paired: bool,
-        mixes: Layout | None, vectors: Layout | None) -> None:
+        Factor: str, Width: int | str, Parts: int | str, Step: int | str, Matrix: bool, Ahead: bool,
+        Paired: bool, mixes: Layout | None, vectors: Layout | None) -> None:
     pointers = [params.queries, params.keys, params.rule.v, params.rule.state,
         params.rule.batch.offsets, params.rule.batch.lengths, params.rule.batch.slots,
         params.rule.batch.fresh, params.rule.batch.keep, mixes, vectors, params.rule.state_out,
         params.rule.o]
-    p.launch("delta_scan", [T, Factor, Width, Step, Matrix, Ahead, Paired],
+    p.launch("delta_scan", [T, Factor, Width, Parts, Step, Matrix, Ahead, Paired],
         params, pointers, groups, threads)
 
 def delta_steps(p: Dispatches, params: DeltaStepParams, groups: Grid, threads: int, *,

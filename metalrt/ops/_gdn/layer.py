@@ -51,6 +51,7 @@ def _gdn_layer(
     *,
     eps: float,
     head_map: HeadMap,
+    method: schedule.Method,
     outputs: bool,
     max_tokens: int | None,
 ) -> None:
@@ -87,7 +88,7 @@ def _gdn_layer(
         in_place=rule.in_place,
         conv_in_place=mix.in_place,
         outputs=outputs,
-        chunked_from=schedule.CHUNKED_FROM["auto"],
+        chunked_from=schedule.CHUNKED_FROM[method],
         qkv=p.dense_rows(qkv),
         z=p.dense_rows(z),
         y=y and p.dense_rows(y),
@@ -107,7 +108,7 @@ def _gdn_layer(
     else:
         mix = mix._replace(batch=batch, x=layer.qkv, silu=True, outputs=outputs)
         rule = rule._replace(batch=batch, key_heads=key_heads, qk_l2norm=True, outputs=outputs)
-        schedule.add_layer(p, layer, mix, rule)
+        schedule.add_layer(p, layer, mix, rule, method)
 
 
 def gdn_layer(
@@ -120,6 +121,7 @@ def gdn_layer(
     state: Array,
     *,
     head_map: HeadMap = "grouped",
+    method: schedule.Method = "auto",
     batch: Batch | None = None,
     outputs: bool = True,
     state_out: Array | None = None,
@@ -130,7 +132,7 @@ def gdn_layer(
 
     That is `causal_conv1d` with SiLU, `gdn_gating`, `gated_delta_rule` with `qk_l2norm`, and then
     for each head y = norm * o / sqrt(mean(o ** 2) + eps) * SiLU(z). Intermediates are float32.
-    Sequences of up to 16 tokens take at most two dispatches, and give the bits of single steps.
+    Unless chunked, up to 16 tokens take at most two dispatches, and give the bits of single steps.
 
     Args:
         qkv: [B, T, C], with the channels as q | k | v, so C = 2 * Hk * K + Hv * V.
@@ -139,6 +141,8 @@ def gdn_layer(
         conv_state: [slots, C, S], as in `causal_conv1d`. It is updated in place.
         state: float32 [slots, Hv, K, V], as in `gated_delta_rule`. It is updated in place.
         head_map: "grouped" or "tiled", as in `gated_delta_rule`.
+        method: As in `gated_delta_rule`. With "chunked" or "recurrent", a sequence gives the same
+            bits however it is split into calls at multiples of 64 tokens.
         batch: How sequences share the call. By default row i of B is a sequence, in slot i.
         outputs: False only advances the states, and returns None.
         state_out, conv_state_out: Receive the live slots' new state, and the input stays as it was.
@@ -164,4 +168,4 @@ def gdn_layer(
         None if state_out is state else state_out,
         *batch._arrays,
     )
-    return _gdn_layer.run(arguments, (weights.eps, head_map, outputs, batch._bound), out)
+    return _gdn_layer.run(arguments, (weights.eps, head_map, method, outputs, batch._bound), out)

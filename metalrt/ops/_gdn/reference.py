@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0.0, -x))
+    return np.asarray(np.exp(-np.logaddexp(0.0, -x)))
 
 
 def _pick(name: str, value: str | None, choices: dict[str | None, _T]) -> _T:
@@ -48,7 +48,10 @@ def gdn_gating(
     out: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """g = -exp(a_log) * softplus(a + dt_bias); beta = sigmoid(b)."""
-    return compute_g_beta(a, b, dt_bias, -np.exp(wide(a_log)), log_decay=True, out=out)
+    x = wide(a) + wide(dt_bias)
+    g = -np.exp(wide(a_log) + np.where(x < -40, x, np.log(np.logaddexp(0.0, x))))
+    g_out, beta_out = (None, None) if out is None else out
+    return deliver(g, g_out), deliver(_sigmoid(wide(b)), beta_out)
 
 
 @np.errstate(all="ignore")
@@ -141,6 +144,7 @@ def gdn_layer(
     state: np.ndarray,
     *,
     head_map: str = "grouped",
+    method: str = "auto",
     batch: Batch | None = None,
     outputs: bool = True,
     state_out: np.ndarray | None = None,
@@ -160,7 +164,12 @@ def gdn_layer(
     inputs = q, k, v.reshape(z.shape), g, beta, state
     o = wide(
         gated_delta_rule(
-            *inputs, qk_l2norm=True, head_map=head_map, batch=batch, state_out=state_out
+            *inputs,
+            qk_l2norm=True,
+            head_map=head_map,
+            method=method,
+            batch=batch,
+            state_out=state_out,
         )
     )
     normed = wide(weights.norm) * o / np.sqrt((o * o).mean(-1, keepdims=True) + weights.eps)

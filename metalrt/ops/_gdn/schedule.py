@@ -11,6 +11,7 @@ from metalrt._plan.planner import Planner
 from metalrt.ops._gdn import chunked, decode, runs, steps
 from metalrt.ops._gdn.gating import add_gating
 from metalrt.ops._gdn.kernels import ConvParams, DeltaRuleParams, LayerParams
+from metalrt.ops._gdn.passes import Scratch, passes
 from metalrt.ops._gdn.tuned import Fusion
 from metalrt.ops._shared.sequences import INT32_MAX, is_uniform
 
@@ -35,42 +36,61 @@ def _add_short(p: Planner, rule: DeltaRuleParams, fusion: Fusion | None = None) 
     (decode.add_step if decode.takes_step(rule, fusion) else steps.add_steps)(p, rule, fusion)
 
 
-def add_rule(p: Planner, rule: DeltaRuleParams, method: Method) -> None:
-    dtypes = {given(x).dtype for x in (rule.q, rule.k, rule.v)}
+def add_rule(p: Planner, whole: DeltaRuleParams, method: Method) -> None:
+    dtypes = {given(x).dtype for x in (whole.q, whole.k, whole.v)}
     dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
-    rule, any_long, any_short = _split(p, rule, method, dtype)
-    if any_long:
-        chunked.add_chunks(p, rule, dtype)
-    if any_short:
-        _add_short(p, rule)
+    for part in passes(p, whole):
+        rule, any_long, any_short = _split(p, part.rule(whole), method, dtype)
+        if any_long:
+            chunked.add_chunks(p, rule, dtype, part.scratch)
+        if any_short:
+            _add_short(p, rule)
 
 
-def add_layer(p: Planner, layer: LayerParams, conv: ConvParams, rule: DeltaRuleParams) -> None:
+def add_layer(
+    p: Planner, layer: LayerParams, conv: ConvParams, rule: DeltaRuleParams, method: Method
+) -> None:
+    outputs = rule.value_heads * rule.value_dim
+    for part in passes(p, rule, conv.channels + 2 * outputs):
+        z, y, a, b = map(part.cut, (layer.z, layer.y, layer.a, layer.b))
+        own = layer._replace(batch=part.batch, z=z, y=y, a=a, b=b)
+        _add_layer_pass(p, own, part.conv(conv), part.rule(rule), method, part.scratch)
+
+
+def _add_layer_pass(
+    p: Planner,
+    layer: LayerParams,
+    conv: ConvParams,
+    rule: DeltaRuleParams,
+    method: Method,
+    scratch: Scratch,
+) -> None:
     """Short sequences take one fused kernel. Long ones take the convolution, the gates and the
     chunked rule in turn. A last dispatch applies the norm to both, and advances the conv state.
     """
     qkv, a, b, a_log, dt_bias = map(given, (conv.x, layer.a, layer.b, layer.a_log, layer.dt_bias))
-    rule, any_long, any_short = _split(p, rule, "auto", qkv.dtype)
+    rule, any_long, any_short = _split(p, rule, method, qkv.dtype)
 
-    def outputs(wanted: bool) -> Layout | None:
-        return p.scratch(given(layer.z).shape, "float32") if wanted and layer.outputs else None
+    def outputs(name: str, wanted: bool) -> Layout | None:
+        return scratch(name, given(layer.z).shape) if wanted and layer.outputs else None
 
-    of_long = outputs(any_long)
+    of_long = outputs("long", any_long)
     if any_long:
-        mixed = p.scratch(qkv.shape, "float32")
+        mixed = scratch("mixed", qkv.shape)
         runs.add_conv(p, conv._replace(y=mixed, outputs=True, in_place=False), rule.chunked_from)
-        g, beta = p.scratch(a.shape, "float32"), p.scratch(a.shape, "float32")
-        add_gating(p, (a, b, a_log, dt_bias), (g, beta))
+        g, beta = scratch("g", a.shape), scratch("beta", a.shape)
+        add_gating(p, (scratch.rows("a", a), scratch.rows("b", b), a_log, dt_bias), (g, beta))
         keys, values = (rule.key_heads, rule.key_dim), (rule.value_heads, rule.value_dim)
         q, k, v = (
             mixed.narrow(2, index * keys[0] * keys[1], heads * size).split(2, heads, size)
             for index, (heads, size) in enumerate((keys, keys, values))
         )
-        chunked.add_chunks(p, rule._replace(q=q, k=k, v=v, g=g, beta=beta, o=of_long), qkv.dtype)
-    of_short = outputs(any_short)
+        long = rule._replace(q=q, k=k, v=v, g=g, beta=beta, o=of_long)
+        chunked.add_chunks(p, long, qkv.dtype, scratch)
+    of_short = outputs("short", any_short)
     if any_short:
         _add_short(p, rule._replace(g=a, beta=b, o=of_short), Fusion(conv, a_log, dt_bias))
-    if decode.takes_finish(layer, conv):
+    if not any_long and decode.takes_finish(layer, conv):
         decode.add_finish(p, layer, conv, of_short)
     else:
         runs.add_finish(p, layer._replace(chunked_from=rule.chunked_from), conv, of_short, of_long)

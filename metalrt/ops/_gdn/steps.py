@@ -18,7 +18,9 @@ def add_steps(p: Planner, rule: DeltaRuleParams, fusion: Fusion | None) -> None:
     groups = batch.sequences * rule.value_heads * rule.value_dim // (teams * COLUMNS)
     can_widen = kind != ANY_FLOAT and keys <= 128 and rule.value_dim % (teams * _WIDE) == 0
     widens = can_widen and groups > 8 * p.target.cores and all(tuned.moves_vectors(rule, _WIDE))
-    columns = _WIDE if widens else COLUMNS
+    columns, tokens = _WIDE if widens else COLUMNS, _WINDOW // 2 if kind == ANY_FLOAT else _WINDOW
+    if p.target.registers <= 128:  # the state and a window's inputs must fit together
+        columns, tokens = (COLUMNS, tokens) if keys <= 128 else (1, _WINDOW // 2)
     loads, stores = tuned.moves_vectors(rule, COLUMNS)
     conv, a_log, dt_bias = fusion or (ConvParams(batch), None, None)
     params = kernels.DeltaStepParams(
@@ -41,7 +43,7 @@ def add_steps(p: Planner, rule: DeltaRuleParams, fusion: Fusion | None) -> None:
         Keys=keys,
         Line=0 if kind == ANY_FLOAT else rule.key_dim if along_k else rule.value_dim,
         Columns=columns,
-        Tokens=_WINDOW // 2 if kind == ANY_FLOAT else _WINDOW,
+        Tokens=tokens,
         AlongK=along_k,
         Fused=fusion is not None,
         q_from=conv.x or rule.q,

@@ -11,7 +11,6 @@ from metalrt.ops._indexer.kernels import IndexerParams
 from metalrt.ops._topk.plan import Limits, add_topk
 
 _THREADS = 32 * kernels.MOST_SIMDS
-_MAX_HELD_DIM = 256
 _MAX_GRID = MAX_GROUPS[1]
 _SCORE_BYTES = 64 << 20  # of a tile of queries
 
@@ -22,7 +21,8 @@ def _score_tile(p: Planner, params: IndexerParams) -> None:
     cores = p.target.cores
     # A group loops over keys, so that a long cache of which little is visible launches few.
     most_key_groups = ceil_div(8 * cores, batch)
-    if not heads or not 0 < dim <= _MAX_HELD_DIM:
+    # A thread holds a float for every two elements of a key.
+    if not heads or not 0 < dim <= (256 if p.target.registers > 128 else 128):
         key_groups = min(ceil_div(length, kernels.MOST_SIMDS), most_key_groups)
         params = params._replace(queries=queries, key_groups=key_groups)
         return kernels.indexer_scores_plain(p, params, (key_groups, queries, batch), _THREADS)

@@ -17,3 +17,4 @@ class BatchParams(NamedTuple):
     max_tokens: int = 0
     pool: int = 0
     all_fresh: int = 0
+    skipped: int = 0

@@ -32,6 +32,7 @@ BAD = [
     ({"window": 0}, ValueError, "window must be in 1"),
     ({"scale": np.inf}, ValueError, "scale must be finite"),
     ({"batch": Batch(slots=[0, 2])}, ValueError, "slots must be -1 or below 2"),
+    ({"batch": Batch(slots=[0, 0], keep=[0, 0])}, ValueError, "slots must not repeat"),
     ({"batch": [0, 1]}, TypeError, "batch must be a metalrt.Batch"),
     ({"rope": [1.0]}, TypeError, "rope must be a metalrt.ops.Rope"),
     ({"rope": ops.Rope([1.0] * 5)}, ValueError, "frequencies must number at most d / 2 = 4"),

@@ -130,3 +130,9 @@ def test_one_batch_object_follows_what_its_arrays_hold(put, rng, op):
     keep.copy_from(np.array([1, 3], np.int32))
     assert getattr(ops, op)(*args, batch=batch, outputs=False) is None
     assert_close(args[-1], problem.expected(batch=Batch(keep=[1, 3]))[1][-1], 1e-5)
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 40])
+def test_two_branches_that_keep_nothing_share_a_slot(put, rng, op, tokens):
+    problem = Problem.random(op, rng, (3, tokens), slots=2)
+    problem.check(put, batch=Batch(slots=[0, 1, 0], keep=[0, 1, 0], fresh=[0, 1, 0]))

@@ -87,11 +87,50 @@ def test_extreme_decays(put, rng, method, dtype, decay):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-5), ("bfloat16", 5e-2)])
-def test_one_key_repeated_does_not_blow_up(put, rng, method, dtype, limit):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_one_key_repeated_does_not_blow_up(put, rng, method, dtype):
     q, k, v, g, beta, state = rule_inputs(rng, (1, 130), Heads(1, 1, 64, 16), dtype)
     k[...], g[...], beta[...] = k[:, :1], 0, 0.99
-    rule(q, k, v, g, beta, state).check(put, limit, method=method, qk_l2norm=True)
+    rule(q, k, v, g, beta, state).check(put, method=method, qk_l2norm=True)
+
+
+@pytest.mark.parametrize(
+    ("spread", "beta", "limit"), [(0.05, 1, 5e-3), (0.01, 1, 5e-3), (0, 2, 0.1)]
+)
+def test_keys_that_are_nearly_alike(put, rng, spread, beta, limit):
+    """The deltas nearly cancel. At beta = 2 a key's errors are never forgotten."""
+    _, k, v, g, betas, state = rule_inputs(rng, (1, 1024), Heads(1, 1, 128, 16), "bfloat16")
+    k = cast(rng.standard_normal(128) + spread * rng.standard_normal(k.shape), "bfloat16")
+    problem = rule(k, k, v, 0 * g, np.full_like(betas, beta), state)
+    problem.check(put, limit, method="chunked", qk_l2norm=True)
+
+
+@pytest.mark.parametrize("tokens", [512, 2048])
+def test_the_error_grows_with_the_tokens_that_the_state_remembers(put, rng, tokens):
+    """A constant g is rounded the same way at every step."""
+    q, k, v, g, beta, state = rule_inputs(rng, (1, tokens), Heads(1, 1, 64, 8))
+    problem = rule(q, k, v, np.full_like(g, -1e-4), np.full_like(beta, 0.02), state)
+    problem.check(put, 1e-5 + 1e-7 * tokens)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("dtype", "key_dim"), [("float32", 24), ("bfloat16", 128)])
+@pytest.mark.parametrize(
+    ("name", "token"), [("v", 63), ("v", 37), ("k", 50), ("g", 41), ("beta", 9)]
+)
+def test_a_value_that_is_not_finite_spoils_nothing_earlier(
+    put, rng, method, dtype, key_dim, name, token
+):
+    problem = rule(*rule_inputs(rng, (1, 64), Heads(1, 1, key_dim, 20), dtype))
+    clean = get(problem.run(put, method=method)[0])
+    array = problem.tokens[["q", "k", "v", "g", "beta"].index(name)]
+    array[0, token].reshape(-1)[-1] = np.inf if name in "kv" else np.nan
+    o, (state,) = get(problem.run(put, method=method))
+    spoilt = np.zeros(o.shape, bool)
+    spoilt[0, token:, 0, 19 if name == "v" else 0 :] = True
+    assert_same_bits(o[~spoilt], clean[~spoilt])
+    assert not np.isfinite(o[spoilt]).any()
+    assert not np.isfinite(state[..., -1]).any()
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -57,6 +57,16 @@ def test_infinities_and_nan(put):
     np.testing.assert_array_equal(beta, [1, 0, np.nan])
 
 
+def test_a_rate_that_overflows_meets_a_step_that_vanishes(put):
+    a_log = np.array([100, 100, 95, 1000, 100, -200], np.float32)
+    a, zeros = np.array([-200, -101, -80, -998, 0, np.inf], np.float32), np.zeros(6, np.float32)
+    expected = [0, -np.exp(-1), -np.exp(15), -np.exp(2), -np.inf, -np.inf], zeros + 0.5
+    assert_gates(ops.gdn_gating(*put((a, zeros, a_log, zeros))), expected)
+    np.testing.assert_allclose(reference.gdn_gating(a, a, a_log, 0)[0][1:4], expected[0][1:4])
+    g, _ = get(ops.compute_g_beta(*put((a, zeros, zeros, zeros - np.inf)), log_decay=True))
+    assert (g == -np.inf).all()
+
+
 def test_compute_g_beta_has_the_opposite_sign_unless_asked(put, rng):
     a, b, a_log, dt_bias = (normal(rng, shape) for shape in ((5, 6), (5, 6), 6, 6))
     g, beta = reference.gdn_gating(a, b, a_log, dt_bias)

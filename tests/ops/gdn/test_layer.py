@@ -6,7 +6,7 @@ import pytest
 from metalrt import Batch, ops
 from metalrt.ops._gdn.inputs import Heads, transposed
 from tests.ops.gdn.support import SMALL, TUNED, Problem
-from tests.support.arrays import FLOATS, assert_close, cast, get
+from tests.support.arrays import FLOATS, assert_close, assert_same_bits, cast, get
 
 
 def layer(rng, shape, dtype="float32", heads=SMALL, **conv):
@@ -90,3 +90,27 @@ def test_a_window_takes_at_most_two_dispatches(dev, put, rng, tokens):
 def test_enough_tokens_for_the_longest_runs(put, rng):
     problem = layer(rng, (1, 1100), "bfloat16", Heads(1, 1, 128, 32), slots=3)
     problem.check(put, batch=Batch(offsets=[3, 4, 1071, 1090], lengths=[1, 1060, 11]))
+
+
+@pytest.mark.parametrize(("tokens", "method"), [(1, "auto"), (5, "auto"), (40, "chunked")])
+def test_a_rate_that_overflows_does_not_poison_the_state(put, rng, tokens, method):
+    problem = layer(rng, (1, tokens))
+    problem.tokens[2][...], problem.weights[0].a_log[...] = -200, 100
+    _, (_, state) = problem.check(put, method=method)
+    assert np.isfinite(get(state)).all()
+
+
+@pytest.mark.parametrize("method", ["chunked", "recurrent"])
+@pytest.mark.parametrize(("heads", "dtype"), [(SMALL, "float32"), (TUNED, "bfloat16")])
+@pytest.mark.parametrize("tokens", [65, 74])
+def test_a_fixed_method_gives_the_same_bits_after_a_cached_prefix(
+    put, rng, method, heads, dtype, tokens
+):
+    problem = layer(rng, (1, tokens), dtype, heads)
+    whole, expected = problem.check(put, method=method)
+    states = put(problem.states)
+    for start, stop in ((0, 64), (64, tokens)):
+        part, _ = problem.window(start, stop).run(put, states, method=method)
+        assert_same_bits(part, get(whole)[:, start:stop])
+    for state, wanted in zip(states, expected, strict=True):
+        assert_same_bits(state, wanted)

@@ -1,6 +1,7 @@
 // The gates of Gated DeltaNet: g = rate * softplus(a + dt_bias) and beta = sigmoid(b).
 #include "cpu/kernel.h"
 
+#include "gates.h"
 #include "gdn/params.h"
 
 namespace {
@@ -29,13 +30,13 @@ mrt_status run(Cpu cpu, const GatingParams &p, const void *a, const void *b, con
         for (int64_t head = 0; head < p.heads; head += LANES) {
             const int64_t count = p.heads - head;
             const F32 bias = load_weights(dt_bias, p.dt_bias, head, count);
-            F32 rate = load_weights(decay, p.decay, head, count);
-            rate = p.decay_is_log ? -exp(rate) : rate;
-            rate = p.log_decay ? rate : -rate;
+            const F32 given = load_weights(decay, p.decay, head, count);
             for (int64_t row = begin; row < end; ++row) {
-                const F32 step = softplus(load_heads(a, p.a, row, head, count) + bias);
+                const F32 x = load_heads(a, p.a, row, head, count) + bias;
+                const F32 value =
+                    p.decay_is_log ? log_decay_of(given, x) : scaled_softplus(given, x);
                 const F32 strength = sigmoid(load_heads(b, p.b, row, head, count));
-                store_heads(g, p.g, row, head, count, rate * step);
+                store_heads(g, p.g, row, head, count, p.log_decay ? value : -value);
                 store_heads(beta, p.beta, row, head, count, strength);
             }
         }

@@ -5,6 +5,7 @@
 #include "conv.h"
 #include "conv_step.h"
 #include "delta_rule.h"
+#include "gates.h"
 #include "gdn/params.h"
 
 namespace {
@@ -77,7 +78,7 @@ class Source {
             }
         }
         for (int i = 0; i < team.size * count; i += LANES) {
-            store(g + i, -exp(load(logs + i)) * softplus(load(g + i)));
+            store(g + i, log_decay_of(load(logs + i), load(g + i)));
             store(beta + i, sigmoid(load(beta + i)));
         }
     }
