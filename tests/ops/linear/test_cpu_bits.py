@@ -12,7 +12,7 @@ from tests.support.instruction_sets import SETS
 
 def _calls(dev, format):
     rng = np.random.default_rng(0)
-    shapes = [(200, 256), (6, 256), (6, 256, 256)]
+    shapes = [(300, 256), (6, 256), (6, 256, 256)]
     weight, router, experts = (matrix(rng, format, shape, dev)[0] for shape in shapes)
     norm = dev.array(normal(rng, 256))
     return [

@@ -60,6 +60,11 @@ def test_fused_terms_in_any_dtype_and_layout(put, rng, rows, dtype):
     assert_close(out, reference.linear(x, values, **terms, eps=500), 1e-2)
 
 
+def test_more_rows_than_a_pass_takes(put, rng):
+    (weight, values), x = matrix(rng, "F32", (5, 8), put.dev), normal(rng, (1031, 8))
+    assert_close(ops.linear(put(x), weight), reference.linear(x, values), 1e-5)
+
+
 def test_leading_axes_that_do_not_merge(put, rng):
     weight, values = matrix(rng, "F32", (5, 8), put.dev)
     x, residual = normal(rng, (8, 3, 2)).T[:, ::-1], normal(rng, (2, 4, 5))[:, 1:]

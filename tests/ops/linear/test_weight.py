@@ -2,7 +2,6 @@ import gc
 import weakref
 
 import gguf
-import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -46,6 +45,8 @@ def test_packing_adds_at_most_a_tenth(rng, format):
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("group", [32, 64, 128])
 def test_what_mlx_quantizes(rng, bits, group):
+    import mlx.core as mx
+
     arrays = mx.quantize(mx.array(normal(rng, (2, 5, 384), "float16")), group, bits)
     data, scales, biases = arrays
     expected = mx.dequantize(

@@ -24,7 +24,7 @@ struct Experts {
 
     int experts = p.router.rows, logit_stride = pairs_of(p.router) * PAIR;
     int network_count = vector ? 2 : 1, visits_each = p.k + network_count - 1;
-    int slab = ceil_div(p.rows, ceil_div(p.rows, ceil_div(SLAB_VISITS, visits_each)));
+    int slab = evenly(p.rows, ceil_div(SLAB_VISITS, visits_each));
     int total_stride = pairs_of(p.routed.down) * PAIR;
 
     Inputs router_inputs = {}, inputs[2] = {}, hidden[2] = {}; // room for a slab
@@ -81,14 +81,14 @@ struct Experts {
             activations.for_rows(cpu, in.rows, [&](int row) {
                 activations.prepare(first_token + first + row, in, row);
             });
-            parallel(
-                threads_for(p.router, 1, in.rows), pairs_of(p.router), [&](int pair, int thread) {
-                    float *const sums = sums_of(thread);
-                    router_logits(p.router, router, pair, in, sums + 2 * CHUNK_ROWS * PAIR, sums);
-                    for (int64_t row = 0; row < in.rows; ++row)
-                        __builtin_memcpy(logits + (first + row) * logit_stride + pair * PAIR,
-                                         sums + row * PAIR, PAIR * sizeof(float));
-                });
+            const int threads = threads_for(p.router, 1, in.rows);
+            parallel(threads, pairs_of(p.router), [&](int pair, int thread) {
+                float *const sums = sums_of(thread);
+                router_logits(p.router, router, pair, in, sums + 2 * CHUNK_ROWS * PAIR, sums);
+                for (int64_t row = 0; row < in.rows; ++row)
+                    __builtin_memcpy(logits + (first + row) * logit_stride + pair * PAIR,
+                                     sums + row * PAIR, PAIR * sizeof(float));
+            });
         }
         activations.for_rows(cpu, tokens, [&](int token) {
             Visit *const own = chosen + token * visits_each;
@@ -115,12 +115,12 @@ struct Experts {
     }
 
     void gather() const {
-        parallel(
-            cpu.threads_for(0.3 * tokens * visits_each * p.width), group_count, [&](int g, int) {
-                const Inputs in = task_of(groups[g]).inputs;
-                for (int row = 0; row < in.rows; ++row)
-                    activations.prepare(first_token + visits[groups[g].first + row].token, in, row);
-            });
+        const int threads = cpu.threads_for(activations.nanoseconds(tokens * visits_each));
+        parallel(threads, group_count, [&](int g, int) {
+            const Inputs in = task_of(groups[g]).inputs;
+            for (int row = 0; row < in.rows; ++row)
+                activations.prepare(first_token + visits[groups[g].first + row].token, in, row);
+        });
     }
 
     // A pair of tiles gives just one block of the next product's inputs.
@@ -142,9 +142,8 @@ struct Experts {
                     F32 y[BLOCK_VECTORS];
                     activate(gates + row * PAIR, ups + row * PAIR, y);
                     // Padding may have met an infinite x, or be the last tile over again.
-                    for (int i = 0; i < BLOCK_VECTORS; ++i)
-                        y[i] =
-                            select(lane_index() < gate.rows - pair * PAIR - i * LANES, y[i], F32{});
+                    for (int i = 0, at = pair * PAIR; i < BLOCK_VECTORS; ++i, at += LANES)
+                        y[i] = select(lane_index() < gate.rows - at, y[i], F32{});
                     task.hidden.put(row, pair, y);
                 }
             }

@@ -6,8 +6,14 @@
 namespace {
 
 constexpr int BLOCK_VECTORS = BLOCK / LANES;
-// The most rows in one Inputs. Their sums stay in the first cache, and they in the second.
+// The most rows that are multiplied at once. Their sums stay in the first cache, and they in the
+// second.
 constexpr int CHUNK_ROWS = 128;
+
+// The size of the fewest equal pieces, of at most `most` each, that hold `count`.
+constexpr int evenly(int count, int most) {
+    return ceil_div(count, ceil_div(count, most));
+}
 
 // A block rounded to 8 bits, for quantised weights.
 struct Rounded {
@@ -122,12 +128,14 @@ struct Activations {
         }
     }
 
+    double nanoseconds(int rows) const { return 0.3 * rows * width; }
+
     // Calls body(row) for some rows, each about as costly as `prepare`. A thread takes neighbours,
     // because their blocks share cache lines.
     template <typename Body>
     void for_rows(Cpu cpu, int rows, const Body &body) const {
         constexpr int RUN = 4;
-        parallel(cpu.threads_for(0.3 * rows * width), ceil_div(rows, RUN), [&](int64_t run, int) {
+        parallel(cpu.threads_for(nanoseconds(rows)), ceil_div(rows, RUN), [&](int64_t run, int) {
             for (int row = run * RUN; row < rows && row < (run + 1) * RUN; ++row)
                 body(row);
         });

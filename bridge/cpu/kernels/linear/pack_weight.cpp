@@ -103,17 +103,17 @@ mrt_status run(Cpu cpu, const PackParams &p, const uint8_t *data, const uint8_t 
             }
             const int each = size_of(layout.scale_dtype), shift = layout.group_shift;
             if (scales) {
-                rows_of(scales, p.scales)
-                    .read(spans[1], (block >> shift) * each, (blocks >> shift) * each);
-                rows_of(minimums, p.minimums)
-                    .read(spans[2], (block >> shift) * each, (blocks >> shift) * each);
+                const int from = (block >> shift) * each, count = (blocks >> shift) * each;
+                rows_of(scales, p.scales).read(spans[1], from, count);
+                rows_of(minimums, p.minimums).read(spans[2], from, count);
             }
             for (int b = 0; b < blocks; ++b, ++block) {
                 Fields f;
                 read_block(p, spans[0], b, f);
-                if (scales)
-                    f.scale = spans[1].bytes((b >> shift) * each),
+                if (scales) {
+                    f.scale = spans[1].bytes((b >> shift) * each);
                     f.minimum = spans[2].bytes((b >> shift) * each);
+                }
                 write_block(layout, f, to, block, row);
             }
         }

@@ -5,6 +5,7 @@ namespace {
 
 // A part of the job is at least this much work, counted in bytes of weights times rows.
 constexpr int64_t LEAST_PART = 32 << 10;
+constexpr int SLAB_ROWS = 4 * CHUNK_ROWS; // bounds the workspace
 
 struct Products {
     const ProductsParams &p;
@@ -44,26 +45,32 @@ mrt_status run(Cpu cpu, const ProductsParams &p, const void *x, const void *norm
     if (up)
         forms.add(p.up), bytes += int64_t(p.up.tiles) * p.up.tile_bytes;
 
-    const int chunk = ceil_div(p.rows, ceil_div(p.rows, CHUNK_ROWS));
-    const int threads = cpu.threads_for(bytes * nanoseconds_a_byte(chunk));
+    // A narrow matrix has too few pairs to go round, so its rows are cut finer.
+    const int slab = evenly(p.rows, SLAB_ROWS);
+    const int chunk = evenly(slab, pairs < 4 * cpu.threads ? CHUNK_ROWS / 4 : CHUNK_ROWS);
+    const int threads = cpu.threads_for(bytes * nanoseconds_a_byte(slab));
     Arena arena;
-    Inputs::take(arena, forms, chunk, p.width);
+    Inputs::take(arena, forms, slab, p.width);
     const Workspace workspace(arena.size(), threads, 2 * chunk * PAIR * sizeof(float));
     if (!workspace)
         return MRT_ERROR_ALLOCATION;
     arena = Arena(workspace.shared());
-    const Inputs room = Inputs::take(arena, forms, chunk, p.width);
+    const Inputs room = Inputs::take(arena, forms, slab, p.width);
 
     const Activations activations{x, norm, p.x, p.norm, p.width, p.eps};
     const Products products{p, weight, up, {y, bias, residual, p.y, p.bias, p.residual}};
-    const int64_t run = ceil_div(LEAST_PART * pairs, bytes * chunk);
-    for (int64_t first = 0; first < p.rows; first += chunk) {
-        const Inputs in = room.slice(0, min<int64_t>(chunk, p.rows - first));
-        activations.for_rows(cpu, in.rows,
-                             [&](int row) { activations.prepare(first + row, in, row); });
-        parallel(threads, ceil_div(pairs, run), [&](int64_t part, int thread) {
-            for (int64_t pair = part * run; pair < min(pairs, (part + 1) * run); ++pair)
-                products.run_pair(pair, in, first, static_cast<float *>(workspace.of(thread)));
+    const int64_t run = ceil_div(LEAST_PART * pairs, bytes * chunk), runs = ceil_div(pairs, run);
+    for (int64_t first = 0; first < p.rows; first += slab) {
+        const int rows = min<int64_t>(slab, p.rows - first);
+        const auto chunk_at = [&](int row) { return room.slice(row, min(chunk, rows - row)); };
+        activations.for_rows(cpu, rows, [&](int row) {
+            activations.prepare(first + row, chunk_at(row - row % chunk), row % chunk);
+        });
+        parallel(threads, ceil_div(rows, chunk) * runs, [&](int64_t part, int thread) {
+            const int64_t row = part / runs * chunk, start = part % runs * run;
+            float *const sums = static_cast<float *>(workspace.of(thread));
+            for (int64_t pair = start; pair < min(pairs, start + run); ++pair)
+                products.run_pair(pair, chunk_at(row), first + row, sums);
         });
     }
     return MRT_OK;
