@@ -4,16 +4,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from metalrt.ops._linear.weight import Weight
-from metalrt.ops._shared.reference import deliver
-
-__all__ = ["embedding", "linear", "moe", "swiglu"]
+from metalrt.ops._shared.reference import deliver, wide
 
 Matrix = Weight | ArrayLike
 Doubles = NDArray[np.float64]
 
 
 def _doubles(array: Matrix) -> Doubles:
-    return np.asarray(array.dequantize() if isinstance(array, Weight) else array).astype(np.float64)
+    return wide(array.dequantize() if isinstance(array, Weight) else array)
 
 
 def _normed(x: ArrayLike, norm: ArrayLike | None, eps: float) -> Doubles:
