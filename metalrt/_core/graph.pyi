@@ -6,6 +6,7 @@ from metalrt._core.queue import Queue
 class Ticket:
     """One replay, from `Graph.replay`."""
 
+    def __init__(self, *arguments: object) -> None: ...
     def wait(self) -> None:
         """Waits for this replay, and not for later work. Raises ExecutionError after a failure."""
 

@@ -5,6 +5,8 @@ Messages raised here follow the name of an argument.
 
 cimport cython
 cimport numpy as cnp
+from cpython.list cimport PyList_GET_ITEM, PyList_SET_ITEM
+from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
@@ -71,6 +73,14 @@ cdef int _describe_hosted(View *view, host, array) except -1:
     return 0
 
 
+cdef inline void _put(list items, int index, item) noexcept:
+    """`items[index] = item`, which as Cython writes it is a tenth of a small call."""
+    cdef PyObject *old = PyList_GET_ITEM(items, index)
+    Py_INCREF(item)
+    PyList_SET_ITEM(items, index, item)
+    Py_XDECREF(old)
+
+
 cdef object _new_ndarray(Queue queue, const View *layout):
     try:
         return np.empty(shape_of(layout), to_numpy(NAMES[layout.dtype]))
@@ -92,13 +102,13 @@ cdef class Operands:
         cdef int slot, first = len(arguments)
         self.count = first + len(outs)
         for slot in range(self.count):
-            self.arrays[slot] = arguments[slot] if slot < first else outs[slot - first]
+            _put(self.arrays, slot, arguments[slot] if slot < first else outs[slot - first])
         return 0
 
     cdef int clear(self) except -1:
         cdef int slot
         for slot in range(self.count):
-            self.arrays[slot] = None
+            _put(self.arrays, slot, None)
         self.queue = self.host = None
         self.has_values = self.has_guarded = False
         return 0
