@@ -22,14 +22,15 @@ _Forms = Mapping[int, tuple[tuple[int, ...], mx.Dtype]]  # by slot, a shape and 
 class _Output(NamedTuple):
     """An array that a dispatch writes, perhaps with others.
 
-    If their ranges follow one another, each makes just its own range, and these are concatenated.
-    Otherwise each starts from a whole array of zeros, and these are merged.
+    If they take turns along its rows, each makes just the range of elements that it reaches, and
+    the parts are concatenated. Otherwise each starts from an array of zeros, and these are merged.
     """
 
     slot: int
     shape: tuple[int, ...]
     writers: int
-    elements: range | None  # its own
+    elements: range | None = None
+    rows: int = 1  # the whole array is one, or else each index of its first axis
 
 
 class Step(NamedTuple):
@@ -67,9 +68,13 @@ def _outputs(plan: Plan, forms: _Forms) -> Iterator[tuple[_Output, ...]]:
     def output(slot: int, extent: tuple[int, int], run: list[tuple[int, int]]) -> _Output:
         shape, dtype = forms[slot]
         lows, highs = zip(*run, strict=True)
-        in_turn = len(run) > 1 and (*lows, math.prod(shape) * dtype.size) == (0, *highs)
-        elements = range(extent[0] // dtype.size, extent[1] // dtype.size)
-        return _Output(slot, shape, len(run), elements if in_turn else None)
+        size = math.prod(shape) * dtype.size
+        for rows in (1, shape[0]) if len(run) > 1 else ():
+            last_row = size - size // rows
+            if (*lows, size // rows) == (0, *(high - last_row for high in highs)):
+                elements = range(extent[0] // dtype.size, extent[1] // dtype.size)
+                return _Output(slot, shape, len(run), elements, rows)
+        return _Output(slot, shape, len(run))
 
     return (tuple(output(*write) for write in dispatch) for dispatch in writes)
 
@@ -147,6 +152,16 @@ def _union(first: mx.array, second: mx.array) -> mx.array:
     return (first.view(bits) | second.view(bits)).view(first.dtype)
 
 
+def _part(array: mx.array, output: _Output) -> mx.array:
+    """What the kernel has written. A copy lets go of the gaps between its rows."""
+    if output.elements is None:
+        return array
+    rows, count = output.rows, len(output.elements)
+    pitch = math.prod(output.shape) // rows
+    shape = rows, count - (rows - 1) * pitch
+    return mx.contiguous(mx.as_strided(array, shape, (pitch, 1), array.size - count))
+
+
 def add_steps(steps: tuple[Step, ...], values: dict[int, mx.array]) -> None:
     """Puts what the steps write into `values`, by slot."""
     parts: dict[int, list[mx.array]] = collections.defaultdict(list)
@@ -157,11 +172,12 @@ def add_steps(steps: tuple[Step, ...], values: dict[int, mx.array]) -> None:
         all_large = all(array.size >= DEVICE_SPACE_ELEMENTS for array in inputs)
         inputs = [step.launch, *(inputs if all_large else map(_in_device_space, inputs))]
         arrays = kernels.custom_kernel(step.wiring, all_large)(inputs=inputs, **step.options)
-        for (slot, shape, writers, elements), array in zip(step.outputs, arrays, strict=True):
-            parts[slot].append(array[-len(elements) :] if elements else array)
-            if len(parts[slot]) < writers:
+        for output, array in zip(step.outputs, arrays, strict=True):
+            slot = output.slot
+            parts[slot].append(_part(array, output))
+            if len(parts[slot]) < output.writers:
                 continue
-            if elements:
-                values[slot] = mx.concatenate(parts.pop(slot)).reshape(shape)
+            if output.elements:
+                values[slot] = mx.concatenate(parts.pop(slot), axis=1).reshape(output.shape)
             else:
                 values[slot] = functools.reduce(_union, parts.pop(slot))

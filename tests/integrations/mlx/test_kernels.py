@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from metalrt import Batch
 from metalrt._cases import arrays_in, map_arrays
 from metalrt.ops import Draft
 from metalrt.ops._gdn.inputs import layer_inputs
@@ -37,8 +38,8 @@ def test_real_models_get_the_tuned_kernels(recorded, mx, mlx_ops, family, key_he
     assert kernels(2048)[-1] == "gdn_finish"
 
 
-@pytest.mark.parametrize("tokens", [1, 40])
-def test_the_addresses_choose_the_kernel(simulated, mlx_ops, rng, monkeypatch, tokens):
+@pytest.mark.parametrize(("tokens", "method"), [(1, "auto"), (40, "chunked")])
+def test_the_addresses_choose_the_kernel(simulated, mlx_ops, rng, monkeypatch, tokens, method):
     """The other kernel has an empty grid and no parameters, so it could not give the result."""
     from metalrt.integrations._mlx import kernels, metal
 
@@ -49,7 +50,7 @@ def test_the_addresses_choose_the_kernel(simulated, mlx_ops, rng, monkeypatch, t
         return launch_data([tuned, ((1, 1, 0), offsets, bytes(len(params)))])
 
     def error(arrays):
-        return worst_error("gdn_layer", mlx_ops.gdn_layer(*arrays), args, {})
+        return worst_error("gdn_layer", mlx_ops.gdn_layer(*arrays, method=method), args, {})
 
     with monkeypatch.context() as patches:
         patches.setattr(kernels, "launch_data", tuned_alone)
@@ -82,6 +83,25 @@ def test_tiles_are_joined_in_order(simulated, mx, mlx_ops, rng, monkeypatch):
     result = mlx_ops.indexer_topk(*to_mlx(args), k=5)
     assert len(simulated) == 12
     assert worst_error("indexer_topk", result, args, {"k": 5}) == 0
+
+
+@pytest.mark.parametrize(("lengths", "method"), [(None, "auto"), ([130, 70], "chunked")])
+def test_passes_over_a_batch_are_joined_by_rows(
+    simulated, mlx_ops, rng, monkeypatch, lengths, method
+):
+    from metalrt.integrations._mlx import graph
+
+    def union(first, second, union=graph._union):
+        assert first.shape == args[-1].shape, "y was merged from whole arrays"
+        return union(first, second)
+
+    monkeypatch.setattr("metalrt.ops._gdn.passes._PASS_BYTES", 1)
+    monkeypatch.setattr(graph, "_union", union)
+    args = layer_inputs(rng, (2, 130), HEADS, "bfloat16")
+    kwargs = {"batch": Batch(lengths=lengths), "method": method}
+    result = mlx_ops.gdn_layer(*to_mlx(args), **kwargs)
+    assert sum("gdn_finish" in name for name, _ in simulated) == 3
+    assert worst_error("gdn_layer", result, args, kwargs) <= 1e-2
 
 
 def test_fmax_drops_nan(simulated, mx, mlx_ops):
