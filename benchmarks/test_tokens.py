@@ -168,10 +168,10 @@ test_tokens = compare(
 )
 
 _PASSAGE = (
-    "The harbour lights came on one by one as the last ferry crossed the bay. Its passengers, tired "
-    "from a day among the islands, watched gulls circle the mast and spoke of supper. On the quay "
-    "an old man coiled a rope, counted the crates of fish, and wrote a number in his damp notebook "
-    "before walking slowly up the hill to a house with green shutters."
+    "The harbour lights came on one by one as the last ferry crossed the bay. Its passengers, "
+    "tired from a day among the islands, watched gulls circle the mast and spoke of supper. On the "
+    "quay an old man coiled a rope, counted the crates of fish, and wrote a number in his damp "
+    "notebook before walking slowly up the hill to a house with green shutters."
 )
 
 
