@@ -1,6 +1,7 @@
 """A loaded checkpoint: its network, its tokenizer and its own settings."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -49,8 +50,8 @@ class Model:
         """Allocates the caches for that many sequences, of up to `context` tokens each.
 
         `draft` is "lookup", which continues a match from a sequence's own tokens, or the source of
-        a DFlash or DFlash2 checkpoint. Either leaves greedy output as it is, and sampled output
-        with the model's distribution.
+        a DFlash or DFlash2 checkpoint. Either leaves greedy output as it is (on a GPU, but for near
+        ties), and sampled output with the model's distribution.
         """
         count = count_of("decoder", "sequences", sequences, 1)
         context = count_of("decoder", "context", context, 1)
@@ -81,6 +82,9 @@ class Model:
             draft: As in `decoder`.
             variables: For the template, such as `enable_thinking` or `tools`.
         """
+        for name in (field.name for field in dataclasses.fields(Sampling)):
+            if name in variables:  # which a template would ignore
+                raise TypeError(f"generate: pass {name} as sampling=models.Sampling({name}=...)")
         tokenizer = self.tokenizer
         if tokenizer is None:
             raise ValueError("generate: the checkpoint has no tokenizer; give ids to a decoder()")
@@ -94,7 +98,9 @@ class Model:
             new = count_of("generate", "max_tokens", max_tokens or _CONTEXT, 0)
             context = min(len(ids) + new, self._network.context)
         sequence = self.decoder(context=context, draft=draft).sequence()
-        tokens = sequence.generate(ids, max_tokens, sampling or self._sampling)
+        tokens = sequence.generate(
+            ids, max_tokens, self._sampling if sampling is None else sampling
+        )
         return self._as_text(tokenizer, sequence, tokens)
 
     def _as_text(

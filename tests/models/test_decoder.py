@@ -3,6 +3,7 @@
 import gc
 import itertools
 import tracemalloc
+import weakref
 
 import numpy as np
 import psutil
@@ -101,6 +102,31 @@ def test_an_abandoned_loop_leaves_the_sequence_whole(dev, rng):
     assert_goes_on_as_new(model, sequence)
 
 
+def test_a_loop_that_is_still_held_adds_nothing_to_the_tokens_that_were_read(dev, rng):
+    sequence = fresh(tiny(dev))
+    held = sequence.generate(prompt(rng, 4), 50, WARM, stop=[])
+    next(held), next(held)
+    before = sequence.tokens
+    sequence.feed([7])
+    assert sequence.tokens == [*before, 7] and list(held) == []
+
+
+def test_a_loop_that_never_began_is_abandoned_too(model):
+    decoder = model.decoder(context=8)
+    sequence = decoder.sequence()
+    sequence.generate([1, 2])
+    assert sequence.done and decoder.step() == {} and sequence.tokens == [1, 2]
+
+
+def test_a_decoders_memory_goes_with_it(model):
+    decoder = model.decoder(sequences=2, context=8)
+    first, second = decoder.sequence(), decoder.sequence()
+    first.start([1], 3), list(second.generate([1], 2)), finish(decoder, first)
+    scheduler = weakref.ref(decoder._scheduler)
+    del decoder, first, second
+    assert scheduler() is None
+
+
 def test_forks_share_full_pages_and_part_ways(dev, rng):
     model, ids = tiny(dev), prompt(rng, 70)
     decoder = model.decoder(sequences=2, context=80)
@@ -194,7 +220,14 @@ def test_a_mistake_leaves_the_sequence_unchanged(model, call, error, words):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"temperature": -1}, {"top_p": 1.5}, {"top_k": 2.0}, {"min_p": np.nan}, {"seed": "1"}],
+    [
+        {"temperature": -1},
+        {"temperature": None},
+        {"top_p": 1.5},
+        {"top_k": 2.0},
+        {"min_p": np.nan},
+        {"seed": "1"},
+    ],
 )
 def test_bad_settings_are_named(setting):
     with pytest.raises((TypeError, ValueError), match=f"Sampling: {next(iter(setting))} must"):
@@ -233,6 +266,22 @@ def test_ctrl_c_anywhere_loses_nothing(model, rng, monkeypatch, stage):
     assert first.tokens == second.tokens == [*ids, *fresh(model).generate(ids, 8, settings, [])]
 
 
+def test_an_interrupted_feed_can_be_repeated(model, rng, monkeypatch):
+    ids, sequence = prompt(rng, 300), fresh(model, 512)
+    sequence.feed([1])
+    prefill = passes.Passes.prefill
+
+    def interrupted(*arguments):
+        prefill(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(passes.Passes, "prefill", interrupted)
+        sequence.feed(ids)
+    assert sequence.tokens == [1]
+    assert_close(sequence.feed(ids), fresh(model, 512).feed([1, *ids]), 1e-4)
+
+
 def test_logits_that_are_not_finite_are_an_error(model):
     sequence = fresh(model)
     sequence.feed([1])
@@ -259,6 +308,19 @@ def test_sequences_that_a_failure_touched_keep_raising(rng):
     assert_nothing_leaked(decoder)
 
 
+@pytest.mark.standin
+def test_a_failure_in_a_fork_or_a_chunk_is_not_left_for_another_to_find(monkeypatch):
+    monkeypatch.setitem(passes._CHUNKS, "metal", 2)
+    decoder = tiny(metalrt.device("metal")).decoder(sequences=2, context=16)
+    first = decoder.sequence()
+    first.feed([1, 2])
+    with standin.playing(fail_command_buffers=True), pytest.raises(metalrt.ExecutionError):
+        first.fork()
+    first.start([], 1), (second := decoder.sequence()).start([1, 2, 3, 4, 5, 6])
+    assert list(decoder.step()) == [first] and second._slot.cached == 2
+    assert not decoder._scheduler._unconfirmed
+
+
 def test_text_goes_through_the_template_and_leaves_out_the_stop_token():
     model = models.load(checkpoints.tiny("llama", tokenizer=True))
     messages, settings = [{"role": "user", "content": "Hi"}], models.Sampling(9, seed=0)
@@ -267,5 +329,7 @@ def test_text_goes_through_the_template_and_leaves_out_the_stop_token():
     for given in ("Hi", messages):
         text = "".join(model.generate(given, sampling=settings))
         assert text == model.tokenizer.decode(tokens[:-1])
+    with pytest.raises(TypeError, match=r"pass temperature as sampling=models\.Sampling"):
+        model.generate("Hi", temperature=0.7)
     with pytest.raises(ValueError, match="has no tokenizer"):
         tiny(metalrt.device("cpu")).generate("Hi")

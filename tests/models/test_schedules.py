@@ -140,6 +140,18 @@ def test_neighbours_change_no_bit_on_the_cpu(rng):
         np.testing.assert_array_equal(sequence.feed([1]), alone.feed([1]))
 
 
+def test_loops_and_steps_each_keep_their_own_tokens(dev, rng):
+    model, ids = tiny(dev), prompt(rng, 3)
+    alone = list(fresh(model).generate(ids, 6, stop=[]))
+    decoder = model.decoder(sequences=3, context=16)
+    started, *others = (decoder.sequence() for _ in range(3))
+    loops = [sequence.generate(ids, 6, stop=[]) for sequence in others]
+    started.start(ids, 6, stop=[])
+    assert [next(loop) for loop in loops] == alone[:1] * 2
+    assert finish(decoder, started) == [alone]
+    assert list(zip(*loops, strict=True)) == [(token, token) for token in alone[1:]]
+
+
 def test_a_long_prompt_does_not_stall_the_others(rng):
     decoder = tiny(metalrt.device("cpu")).decoder(sequences=2, context=1000)
     short, long = decoder.sequence(), decoder.sequence()

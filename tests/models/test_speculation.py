@@ -104,6 +104,26 @@ def test_rounds_leave_the_drafter_the_context_that_a_prefill_would(rng, drafts, 
             np.testing.assert_allclose(first, second, atol=1e-3)
 
 
+@pytest.mark.parametrize("draft", ["lookup", 2])
+@pytest.mark.parametrize("context", [2, 61, 64])
+def test_drafts_stop_at_the_contexts_end(drafts, draft, context):
+    model, ids = tiny(metalrt.device("cpu")), ([5, 6] * 30)[: max(context - 6, 1)]
+    sequence = model.decoder(context=context, draft=drafts.get(draft, draft)).sequence()
+    plain = fresh(model, context)
+    assert list(sequence.generate(ids, None, stop=[])) == list(plain.generate(ids, None, stop=[]))
+    np.testing.assert_array_equal(sequence.feed([]), plain.feed([]))
+
+
+def test_a_block_of_more_than_16_rows_changes_no_bit_on_the_cpu(rng, tmp_path):
+    from tests.models.drafts import write_draft
+
+    write_draft(tmp_path, VOCABULARY, 64, 3, dflash_config={"block_size": 24})
+    model, ids = tiny(metalrt.device("cpu")), prompt(rng, 5)
+    sequence, plain = model.decoder(context=32, draft=tmp_path).sequence(), fresh(model)
+    assert list(sequence.generate(ids, 4, stop=[])) == list(plain.generate(ids, 4, stop=[]))
+    np.testing.assert_array_equal(sequence.feed([]), plain.feed([]))
+
+
 FILTERS = {
     "temperature": {},
     "top_k": {"top_k": 6},
@@ -125,12 +145,11 @@ def test_sampled_tokens_have_the_targets_distribution(dev, drafts, monkeypatch, 
     monkeypatch.setattr(
         lookup.Lookup, "draft", lambda self: list(scout(self._tokens).generate([], 2, stop=[]))
     )
-    scouts = judge.decoder(context=16)
+    scouts = [fresh(judge, 16)]
 
     def scout(tokens):
-        for sequence in list(scouts._sequences.values()):
-            sequence.close()
-        sequence = scouts.sequence()
+        scouts[0].close()
+        scouts[0] = sequence = scouts[0]._decoder.sequence()
         sequence.feed(tokens)
         return sequence
 

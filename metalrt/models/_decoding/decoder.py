@@ -27,7 +27,8 @@ class Decoder:
 
     def __init__(self, _scheduler: Scheduler, _stops: Callable[[], frozenset[int]]) -> None:
         self._scheduler, self._stops = _scheduler, _stops
-        self._sequences: dict[Slot, Sequence] = {}
+        # Only these, so that a decoder at rest is in no cycle, and its caches go when it does.
+        self._started: dict[Slot, Sequence] = {}
 
     @property
     def stats(self) -> Stats:
@@ -36,27 +37,30 @@ class Decoder:
 
     def sequence(self) -> "Sequence":
         """A new, empty sequence. Raises ValueError if all of the decoder's are open."""
-        slot = self._scheduler.slots.open()
-        return self._sequences.setdefault(slot, Sequence(self, slot))
+        return Sequence(self, self._scheduler.slots.open())
 
     def step(self) -> dict["Sequence", list[int]]:
         """Runs one round of all started sequences, and gives the new tokens of those with any.
 
-        A long prompt takes a chunk a step while others are generating.
+        A long prompt takes a chunk a step while others are generating. The tokens of a `generate`
+        wait for its iterator. Raises MetalRTError for a sequence whose logits are not finite; the
+        others go on.
         """
         scheduler = self._scheduler
         with scheduler:
             scheduler.step()
-        for slot in [slot for slot in scheduler.runs if slot.failure]:
-            del scheduler.runs[slot]
-            self._sequences[slot]._usable("step")
+        started = [(self._started.get(slot), run) for slot, run in scheduler.runs.items()]
+        for sequence, run in started:
+            if sequence and run.slot.failure:
+                sequence._stop()
+                sequence._usable("step")
         new = {}
-        for slot, run in list(scheduler.runs.items()):
-            if run.reported < len(slot.tokens):
-                new[self._sequences[slot]] = slot.tokens[run.reported :]
-                run.reported = len(slot.tokens)
-            if run.finished:
-                del scheduler.runs[slot]
+        for sequence, run in started:
+            if sequence and run.reported < len(run.slot.tokens):
+                new[sequence] = run.slot.tokens[run.reported :]
+                run.reported = len(run.slot.tokens)
+            if sequence and run.finished:
+                sequence._stop()
         return new
 
 
@@ -65,14 +69,16 @@ class Sequence:
 
     def __init__(self, _decoder: Decoder, _slot: Slot) -> None:
         self._decoder, self._scheduler, self._slot = _decoder, _decoder._scheduler, _slot
+        self._closed = False
 
     @property
     def tokens(self) -> list[int]:
         """All that was fed or generated, with the stop token, and after an abandoned loop perhaps
-        with some that it never yielded.
+        with some that it never yielded. Inside a loop, it waits for the round that a GPU is on.
         """
-        with self._scheduler:
-            self._scheduler.stop_abandoned()
+        if self._slot not in self._decoder._started:  # a loop that is still held may be abandoned
+            with self._scheduler:
+                self._scheduler.settle(self._slot)
         return list(self._slot.tokens)
 
     @property
@@ -86,12 +92,12 @@ class Sequence:
     def feed(self, ids: Iterable[int], all_logits: bool = False) -> np.ndarray:
         """Appends tokens, and returns the float32 logits after the last, [vocabulary].
 
-        With `all_logits`, those after each: [T, vocabulary]. It ends any generating.
+        With `all_logits`, those after each: [T, vocabulary]. It ends any generating. If it raises,
+        even at Ctrl-C, it has appended nothing.
         """
-        count = self._append("feed", ids)
+        new = self._prepare("feed", ids)
         with self._scheduler:
-            rows = count if all_logits else 1
-            logits = self._scheduler.feed(self._slot, len(self._slot.tokens) - rows)
+            logits = self._scheduler.feed(self._slot, new, len(new) if all_logits else 1)
         return logits if all_logits else logits.reshape(-1)
 
     def start(
@@ -103,6 +109,7 @@ class Sequence:
     ) -> None:
         """As `generate`, but the tokens come from `Decoder.step`, beside other sequences'."""
         self._start("start", ids, max_tokens, sampling, stop)
+        self._decoder._started[self._slot] = self
 
     def generate(
         self,
@@ -119,8 +126,13 @@ class Sequence:
                 only one.
             sampling: By default greedy.
             stop: By default the model's stop tokens.
+
+        Raises:
+            MetalRTError: From the loop, if the logits are not finite.
         """
-        return self._stream(self._start("generate", ids, max_tokens, sampling, stop))
+        tokens = self._stream(self._start("generate", ids, max_tokens, sampling, stop))
+        next(tokens)
+        return tokens
 
     def fork(self) -> "Sequence":
         """Another sequence with the same tokens, which is not generating. It takes another slot."""
@@ -136,13 +148,18 @@ class Sequence:
 
     def close(self) -> None:
         """Gives its slot back to the decoder. Closing twice does nothing."""
-        if self._slot in self._decoder._sequences:
-            with self._scheduler:
-                self._scheduler.close(self._slot)
-            del self._decoder._sequences[self._slot]
+        if not self._closed:
+            self._stop()
+            self._closed = True
+            self._scheduler.close(self._slot)
+
+    def _stop(self) -> None:
+        with self._scheduler:
+            self._scheduler.stop(self._slot)
+        self._decoder._started.pop(self._slot, None)
 
     def _usable(self, caller: str) -> None:
-        if self._slot not in self._decoder._sequences:
+        if self._closed:
             raise ValueError(f"{caller}: the sequence is closed")
         if failure := self._slot.failure:
             raise type(failure)(*failure.args)
@@ -157,7 +174,8 @@ class Sequence:
             raise ValueError(f"{caller}: {name} must be in 0..{limit - 1}, got {wrong[0]}")
         return tokens
 
-    def _append(self, caller: str, ids: Iterable[int]) -> int:
+    def _prepare(self, caller: str, ids: Iterable[int]) -> list[int]:
+        """Checks tokens that are to be appended, and only then ends any generating."""
         self._usable(caller)
         new, scheduler, slot = self._checked(caller, "ids", ids), self._scheduler, self._slot
         if not new and not slot.tokens:
@@ -170,11 +188,9 @@ class Sequence:
                 f"{caller}: {len(new)} tokens after {len(slot.tokens)} overflow the context of "
                 f"{scheduler.context}; ask for a larger `context`"
             )
-        with scheduler:
-            scheduler.stop(slot)
+        self._stop()
         self._usable(caller)
-        slot.tokens += new
-        return len(new)
+        return new
 
     def _start(
         self,
@@ -189,7 +205,7 @@ class Sequence:
         if not isinstance(sampling := _GREEDY if sampling is None else sampling, Sampling):
             raise TypeError(f"{caller}: sampling must be a models.Sampling, got {sampling!r:.60}")
         stops = self._decoder._stops() if stop is None else self._checked(caller, "stop", stop)
-        self._append(caller, ids)
+        self._slot.tokens.extend(self._prepare(caller, ids))
         seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed)
         seed, first = (seed + 2**63) % 2**64 - 2**63, len(self._slot.tokens)
         end = min(first + limit, context)
@@ -200,6 +216,7 @@ class Sequence:
     def _stream(self, run: Run) -> Iterator[int]:
         scheduler, slot = self._scheduler, self._slot
         try:
+            yield -1  # `generate` takes this, so that even a loop that never began is abandoned
             while scheduler.runs.get(slot) is run:
                 if run.reported < len(slot.tokens):
                     run.reported += 1

@@ -109,8 +109,8 @@ class Lanes:
         self.runs: list[Run] = []
         self._device = dev = network.device
         self._vocabulary = network.vocabulary
-        fields = [("seed", "i8"), ("state", "i4", words.LANE_WORDS), ("top_k", "i4")]
-        fields += [(name, "f4") for name in _FLOATS]
+        fields: list[tuple[str, str, tuple[int, ...]]] = [("seed", "i8", ()), ("top_k", "i4", ())]
+        fields += [("state", "i4", (words.LANE_WORDS,)), *((name, "f4", ()) for name in _FLOATS)]
         fields.append(("stops", "i4", (ceil_div(network.vocabulary, 32),)))
         self._row = np.dtype(fields, align=True)
         self._table = dev.zeros((count, self._row.itemsize), "uint8", storage=storage(dev))

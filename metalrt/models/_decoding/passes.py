@@ -42,7 +42,7 @@ class Passes:
         tokens: Buffer,
         start_pos: Buffer,
         batch: Batch,
-        commits: list[Callable[[Batch], None]] | None = None,
+        commits: list[Callable[[Batch], object]] | None = None,
     ) -> Buffer:
         """The network's pass over tokens [B, T], whose features the drafter takes in."""
         step = Pass(start_pos, batch, self.slots.table, self._caches, commits=commits)

@@ -86,7 +86,7 @@ class Rounds:
         window = self._passes.empty(lanes, rows, dtype="int32")
         window[:, 0].copy_from(group.tokens)
         window[:, 1:].copy_from(draft.tokens)
-        commits: list[Callable[[Batch], None]] = []
+        commits: list[Callable[[Batch], object]] = []
         batch = Batch(slots=group.slots, keep=self._constant(lanes, 0))
         x = self._passes.forward(window, group.positions, batch, commits)
         logits = self._passes.logits(x.reshape(lanes * rows, -1)).reshape(lanes, rows, -1)

@@ -19,12 +19,12 @@ _RANGES = {
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """The settings of `ops.sample` for one call of `generate`. None turns a setting off.
+    """The settings of `ops.sample` for one call of `generate`. None turns a filter off.
 
     Attributes:
         temperature: 0 is greedy.
         presence_penalty, repetition_penalty: They count only the tokens that this call generates.
-        seed: With the same seed, prompt and settings, a device gives the same tokens.
+        seed: With the same seed, prompt and settings, and no draft, a device gives the same tokens.
     """
 
     temperature: float = 0
@@ -38,7 +38,7 @@ class Sampling:
     def __post_init__(self) -> None:
         for name, (kind, low, high, words) in _RANGES.items():
             value = getattr(self, name)
-            if value is None:
+            if value is None and name != "temperature":
                 continue
             if not isinstance(value, kind) or isinstance(value, bool):
                 wanted = "an int" if kind is numbers.Integral else "a number"

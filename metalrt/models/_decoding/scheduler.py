@@ -16,7 +16,7 @@ from metalrt import ExecutionError, MetalRTError
 from metalrt._core.graph import Ticket
 from metalrt.models._decoding import lookup
 from metalrt.models._decoding.lanes import Lanes, Run
-from metalrt.models._decoding.passes import Passes
+from metalrt.models._decoding.passes import WINDOW, Passes
 from metalrt.models._decoding.rounds import Rounds, bucket
 from metalrt.models._decoding.slots import Slot, Slots
 from metalrt.models._drafters import Drafter
@@ -60,6 +60,8 @@ class Scheduler:
         self._lookups: dict[Slot, lookup.Lookup] | None = {} if draft == "lookup" else None
         self._runs_ahead = network.device.kind != "cpu" and draft != "lookup"
         self._advice = float(self.rows)
+        # With more, the CPU's greedy tokens could differ from the plain ones.
+        self._most_rows = min(self.rows, WINDOW) if network.device.kind == "cpu" else self.rows
         self._unconfirmed: set[Slot] = set()  # with work outside rounds that no wait has covered
 
     def __enter__(self) -> None:
@@ -109,8 +111,7 @@ class Scheduler:
             self.stop(run.slot)
 
     def close(self, slot: Slot) -> None:
-        self.stop(slot)
-        self._unconfirmed.discard(slot)
+        """For a slot that has been stopped."""
         if self._lookups:
             self._lookups.pop(slot, None)
         self.slots.close(slot)
@@ -119,21 +120,33 @@ class Scheduler:
         self.settle(parent)
         self._unconfirmed.add(child)
         self.slots.copy(parent, child)
+        self._confirm()
 
-    def feed(self, slot: Slot, first: int) -> np.ndarray:
-        """Caches all of a slot's tokens, and gives the logits of those from `first` on."""
+    def _confirm(self) -> None:
+        """A failure is reported to the first wait after it, which must not be somebody else's."""
+        if self._unconfirmed and self.network.device.kind != "cpu":
+            self.network.device.synchronize()
+        self._unconfirmed.clear()
+
+    def feed(self, slot: Slot, tokens: list[int], rows: int) -> np.ndarray:
+        """Appends tokens, caches all of the slot's, and gives the logits of the last `rows`."""
+        result = self.network.device.empty((rows, self.network.vocabulary))
+        before, first = len(slot.tokens), len(slot.tokens) + len(tokens) - rows
         self._unconfirmed.add(slot)
-        self.slots.reserve(slot, len(slot.tokens))
-        result = self.network.device.empty((len(slot.tokens) - first, self.network.vocabulary))
-        if slot.cached == len(slot.tokens) and len(result):
-            result.copy_from(self._passes.last_logits(slot))
-        while slot.cached < len(slot.tokens):
-            if (logits := self._passes.prefill(slot, first)) is not None:
-                result[slot.cached - first - len(logits) : slot.cached - first].copy_from(logits)
-        view = result.numpy()
-        if len(result):
-            self._unconfirmed.clear()
-        return view
+        try:
+            slot.tokens += tokens
+            self.slots.reserve(slot, len(slot.tokens))
+            if slot.cached == len(slot.tokens) and rows:
+                result.copy_from(self._passes.last_logits(slot))
+            while slot.cached < len(slot.tokens):
+                if (logits := self._passes.prefill(slot, first)) is not None:
+                    result[: slot.cached - first][-len(logits) :].copy_from(logits)
+            self._confirm()
+            return result.numpy()
+        except BaseException:
+            self._unconfirmed.add(slot)
+            del slot.tokens[before:]
+            raise
 
     def step(self) -> None:
         """One round of the runs that are generating, and then about a chunk of the prompts."""
@@ -153,6 +166,7 @@ class Scheduler:
             if run.slot.cached == len(run.slot.tokens):
                 self._admit(self._waiting.popleft())
                 alone = False
+        self._confirm()
 
     def _prefill(self, run: Run) -> int:
         slot, before = run.slot, run.slot.cached
@@ -175,7 +189,7 @@ class Scheduler:
             drafted = [self._look_up(self._lookups, lane, run) for lane, run in enumerate(runs)]
             rows = bucket(1 + max(drafted))
         else:
-            rows = min(bucket(max(round(self._advice), 2)), self.rows)
+            rows = min(bucket(max(round(self._advice), 2)), self._most_rows)
             drafted = [rows - 1] * len(runs)
         graph = self._rounds.graph(bucket(len(runs)), rows, any(run.penalised for run in runs))
         self._queued.append(_Queued(graph.replay(), runs, drafted))
