@@ -234,6 +234,11 @@ def test_bad_settings_are_named(setting):
         models.Sampling(**setting)
 
 
+def test_caches_that_cannot_fit_are_refused_at_once():
+    with pytest.raises(metalrt.AllocationError):
+        tiny(metalrt.device("cpu"), "llama").decoder(sequences=1 << 14, context=1 << 20)
+
+
 def test_an_empty_or_closed_sequence_says_so(model):
     decoder = model.decoder(context=8)
     sequence = decoder.sequence()

@@ -95,7 +95,7 @@ def test_rounds_leave_the_drafter_the_context_that_a_prefill_would(rng, drafts, 
     list(drafted.generate(prompt(rng, 3), 150, hot, stop=[]))
     assert 0 < decoder.stats.accepted < decoder.stats.drafted
     drafted.feed([]), fed.feed(drafted.tokens)
-    for cache in decoder._scheduler._passes._draft_caches:
+    for cache in decoder._scheduler.slots.draft_caches:
         for pool in cache.paged:
             first, second = (
                 np.concatenate(np.array(pool)[sequence._slot.pages])[:153]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from metalrt import Batch, Buffer, Graph
-from metalrt.models._decoding.slots import PAGE, Slot, Slots
+from metalrt.models._decoding.slots import Slot, Slots
 from metalrt.models._drafters import Drafter
 from metalrt.models._network import Network, Pass, storage
 
@@ -18,14 +18,11 @@ _HEADER = 4  # a slot, a position, whether it is fresh, and a word for alignment
 
 
 class Passes:
-    """The caches of both models, and the passes that fill them from a prompt."""
+    """Fills the caches of both models, from a prompt or in a round."""
 
     def __init__(self, network: Network, drafter: Drafter | None, slots: Slots) -> None:
         self.network, self.drafter, self.slots = network, drafter, slots
         self.chunk = _CHUNKS[network.device.kind]
-        sizes = slots.count, slots.pages, PAGE
-        self._caches = slots.add_caches(network.new_caches(*sizes))
-        self._draft_caches = slots.add_caches(drafter.new_caches(*sizes) if drafter else [])
         self._inputs = self.empty(_HEADER + self.chunk, dtype="int32")
         self._logits = self.empty(_REPLAYED, network.vocabulary)
         self._graphs: dict[tuple[int, int], tuple[Graph, tuple[Buffer, Buffer | None]]] = {}
@@ -35,7 +32,7 @@ class Passes:
         return dev.empty(shape, dtype, storage=storage(dev))
 
     def drafting(self, start_pos: Buffer, batch: Batch) -> Pass:
-        return Pass(start_pos, batch, self.slots.table, self._draft_caches)
+        return Pass(start_pos, batch, self.slots.table, self.slots.draft_caches)
 
     def forward(
         self,
@@ -45,7 +42,7 @@ class Passes:
         commits: list[Callable[[Batch], object]] | None = None,
     ) -> Buffer:
         """The network's pass over tokens [B, T], whose features the drafter takes in."""
-        step = Pass(start_pos, batch, self.slots.table, self._caches, commits=commits)
+        step = Pass(start_pos, batch, self.slots.table, self.slots.caches, commits=commits)
         if self.drafter is None:
             return self.network.forward(tokens, step)
         layers = self.drafter.target_layers

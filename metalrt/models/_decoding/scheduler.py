@@ -50,7 +50,7 @@ class Scheduler:
         self.rows = drafter.rows if drafter else lookup.ROWS if draft else 1
         self.network, self.context, self.stats = network, context, Stats()
         # A round may run rows beyond the last token that it keeps.
-        self.slots = Slots(network, count, context + self.rows - 1)
+        self.slots = Slots(network, drafter, count, context + self.rows - 1)
         self.runs: dict[Slot, Run] = {}  # until they have been reported in full
         self._passes = Passes(network, drafter, self.slots)
         self._lanes = Lanes(network, bucket(count), count, self.rows)

@@ -3,7 +3,8 @@
 import dataclasses
 
 from metalrt._plan.layout import ceil_div
-from metalrt.models._network import Cache, Network, storage
+from metalrt.models._drafters import Drafter
+from metalrt.models._network import Network, storage
 
 PAGE = 64  # tokens
 
@@ -33,20 +34,17 @@ class Slots:
         hidden: [slots, D]. While a slot's tokens are all cached, the last one's residual stream.
     """
 
-    def __init__(self, network: Network, count: int, length: int) -> None:
+    def __init__(self, network: Network, drafter: Drafter | None, count: int, length: int) -> None:
         dev, each = network.device, ceil_div(length, PAGE)
         self.count, self.pages = count, count * each
+        # These come first, so that sizes which cannot fit fail before the host lists their pages.
+        self.caches = network.new_caches(count, self.pages, PAGE)
+        self.draft_caches = drafter.new_caches(count, self.pages, PAGE) if drafter else []
         self.table = dev.zeros((count, each), "int32", storage=storage(dev))
         self.hidden = dev.zeros((count, network.width), storage=storage(dev))
         self.free = list(reversed(range(count)))
         self.free_pages = list(reversed(range(self.pages)))
         self._owners = [0] * self.pages
-        self._caches: list[Cache] = []
-
-    def add_caches(self, caches: list[Cache]) -> list[Cache]:
-        """Forks will copy these."""
-        self._caches += caches
-        return caches
 
     def open(self) -> Slot:
         if not self.free:
@@ -91,7 +89,8 @@ class Slots:
             self._owners[page] += 1
         self._publish(child)
         self.reserve(child, child.cached)
-        for state in (self.hidden, *(state for cache in self._caches for state in cache.states)):
+        caches = self.caches + self.draft_caches
+        for state in (self.hidden, *(state for cache in caches for state in cache.states)):
             state[child.index].copy_from(state[parent.index])
-        for pool in (pool for cache in self._caches for pool in cache.paged if partial):
+        for pool in (pool for cache in caches for pool in cache.paged if partial):
             pool[child.pages[full], :partial].copy_from(pool[parent.pages[full], :partial])
