@@ -36,7 +36,8 @@ def load_network(
     """Every check of the files comes before the first allocation."""
     if quantize not in (None, "Q8_0", "Q4_0"):
         raise ValueError(f"quantize must be None, 'Q8_0' or 'Q4_0', got {quantize!r}")
-    device = device or metalrt.device()
+    if not isinstance(device := metalrt.device() if device is None else device, Device):
+        raise TypeError(f'device must be a Device, such as metalrt.device("cpu"), got {device!r}')
     path = locate(source, tensors=False)
     if not path.is_file():
         read_config(read_settings(path))  # before a download of gigabytes

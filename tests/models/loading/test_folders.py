@@ -194,3 +194,8 @@ def test_quantize_is_refused_where_it_cannot_apply():
     assert_refused(converted("llama", "mlx-quantised"), "needs float weights", quantize="Q8_0")
     with pytest.raises(ValueError, match="quantize must be None, 'Q8_0' or 'Q4_0', got 'Q4_K'"):
         load_network(tiny("llama"), quantize="Q4_K")
+
+
+def test_a_devices_name_is_not_taken_for_a_device():
+    with pytest.raises(TypeError, match=r"device must be a Device, such as .*, got 'cpu'"):
+        load_network(tiny("llama"), device="cpu")
