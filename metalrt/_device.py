@@ -88,6 +88,7 @@ class Device:
 
     @property
     def name(self) -> str:
+        """The processor's own name, as the system reports it."""
         return self._context.facts()["name"]
 
     @property

@@ -22,20 +22,26 @@ class Buffer:
     """
 
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
     @property
     def strides(self) -> tuple[int, ...]:
         """In bytes."""
     @property
-    def dtype(self) -> np.dtype[np.generic]: ...
+    def dtype(self) -> np.dtype[np.generic]:
+        """As NumPy's; bfloat16 is that of `ml_dtypes`."""
     @property
-    def ndim(self) -> int: ...
+    def ndim(self) -> int:
+        """The number of axes."""
     @property
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """The number of elements."""
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """`size` times the bytes of an element, whatever the strides."""
     @property
-    def device(self) -> Device: ...
+    def device(self) -> Device:
+        """The Device whose memory it is."""
     @property
     def storage(self) -> Literal["shared", "private"]:
         """The host can view only shared storage."""

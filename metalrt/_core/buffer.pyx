@@ -111,7 +111,11 @@ cdef _basic_index(item):
 @cython.no_gc_clear
 @cython.freelist(16)
 cdef class Buffer:
-    """A strided array in a device's memory. Get one from a Device or from an op."""
+    """A strided array in a device's memory. Get one from a Device or from an op.
+
+    Indexing gives views, and assignment queues a copy. A Buffer compares with a number by value,
+    and with another Buffer by identity; one of a single element also converts to a number.
+    """
 
     def __cinit__(self):
         if not _making:
@@ -158,6 +162,7 @@ cdef class Buffer:
 
     @property
     def shape(self):
+        """The length of each axis."""
         return shape_of(&self.view)
 
     @property
@@ -167,26 +172,32 @@ cdef class Buffer:
 
     @property
     def dtype(self):
+        """As NumPy's; bfloat16 is that of `ml_dtypes`."""
         return _dtypes.to_numpy(_dtypes.NAMES[self.view.dtype])
 
     @property
     def ndim(self):
+        """The number of axes."""
         return self.view.ndim
 
     @property
     def size(self):
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self):
+        """`size` times the bytes of an element, whatever the strides."""
         return self.size * itemsize(self.view.dtype)
 
     @property
     def device(self):
+        """The Device whose memory it is."""
         return self.queue.device
 
     @property
     def storage(self):
+        """"shared" or "private". The host can view only shared storage."""
         return "private" if self.memory.private else "shared"
 
     cdef cnp.ndarray _phantom(self):

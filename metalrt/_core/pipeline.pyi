@@ -4,7 +4,7 @@ from metalrt._core.context import Context
 
 @final
 class Pipeline:
-    """A compiled kernel, from `Library.pipeline`."""
+    """A compiled kernel, from `Library.pipeline`. `name` is that of its function."""
 
     def __new__(cls, context: Context, code: bytes, entry: str, name: str) -> Self: ...
     @property

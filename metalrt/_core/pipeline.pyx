@@ -9,7 +9,7 @@ from metalrt._core.context cimport check
 @cython.final
 @cython.no_gc
 cdef class Pipeline:
-    """A compiled kernel, from `Library.pipeline`."""
+    """A compiled kernel, from `Library.pipeline`. `name` is that of its function."""
 
     def __cinit__(
         self, Context context not None, bytes code not None, str entry not None, str name not None
