@@ -40,7 +40,8 @@ struct AttentionParams {
     int32_t stepping;
     // The strides of both caches in units of 16 bytes, where they have such.
     int32_t page_units, row_units, head_units;
-    int32_t apart, whole_quads; // turned unless interleaved; whether 4 divides that and dim
-    uint32_t group_inverse, kv_heads_inverse;
+    int32_t apart;                            // `turned`, or 0 if interleaved
+    int32_t whole_quads;                      // 4 divides both `apart` and `dim`
+    uint32_t group_inverse, kv_heads_inverse; // for `divided`
     float inverse_dim;
 };

@@ -62,8 +62,8 @@ struct Share {
                       Place at) {
         const int first =
             simd_shuffle(max(origin, 0), ushort(n * THREADS / Units + at.index / Units));
-        return ((const
-                 device uint4 *)cache)[uint(first) + min(at.index % Units, uint(p.dim) / 8u - 1u)];
+        const uint unit = uint(first) + min(at.index % Units, uint(p.dim) / 8u - 1u);
+        return ((const device uint4 *)cache)[unit];
     }
     void fetch(constant AttentionParams &p, const device uchar *cache, int origin, Place at)
         thread {
@@ -163,8 +163,8 @@ attention_tiles(constant AttentionParams &p, const device uchar *q, const device
     tiles.start(memory.probe, at);
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
-    const int own_row = int(at.simd) / Width * TILE,
-              own_column = int(at.simd) % Width * dim / Width;
+    const int own_row = int(at.simd) / Width * TILE;
+    const int own_column = int(at.simd) % Width * dim / Width;
     const bool working = own_row < work.rows;
     const threadgroup T *stage = (const threadgroup T *)memory.stage + own_column;
     Factor held[Steps];
@@ -179,9 +179,9 @@ attention_tiles(constant AttentionParams &p, const device uchar *q, const device
                          visible_keys(p, chunk, token_of(p, work, 0)).end};
 
     ROLLED for (int first = work.keys.begin; first < work.keys.end; first += stride) {
+        const uint present = simd_sum(origin >= 0 ? 1u << at.lane : 0u);
         // A value that is not finite would reach the rows that do not see it, as 0 times itself.
         // So where there may be such rows, it is taken out, and its key is made NaN instead.
-        const uint present = uint(simd_vote::vote_t(simd_ballot(origin >= 0)));
         const bool edge = first < shared.begin || first + STAGE_KEYS > shared.end || present != ~0u;
         const int following = origin_at(p, page_table, work, first + stride, at);
         uint dropped = 0u;

@@ -157,6 +157,13 @@ struct HeldState {
         }
     }
 
+    // The same for what rounding takes from x.
+    void multiply_rest(thread Tile *sums, const thread Tile *x,
+                       const threadgroup Factor *lower) const thread {
+        const Tile rest[CHUNK_TILES] = {rounded_off(x[0]), rounded_off(x[1])};
+        multiply_lower(sums, rest, lower);
+    }
+
     // Gives each of the SIMD groups that share some columns the sum of their tiles.
     void add_parts(thread Tile *x, threadgroup Memory &memory, Place at) const thread {
         const uint first = at.simd / Parts * Parts * 32u + at.lane;
@@ -203,9 +210,8 @@ struct HeldState {
                     tiles.right_transposed(mix + second_part_at(i, j, stride), stride));
             }
         }
-        const Tile rest[CHUNK_TILES] = {rounded_off(delta[0]), rounded_off(delta[1])};
         if (rounds)
-            multiply_lower(output, rest, mix);
+            multiply_rest(output, delta, mix);
     }
 
     // Advances by the chunk in threadgroup memory. It uses up `values`.
@@ -238,6 +244,8 @@ struct HeldState {
             multiply_lower(delta, values, mix + part * CHUNK * Shape::mix_stride);
         }
         const bool alike = sizeof(Factor) == 2 && memory.vectors[CARRY * CHUNK + 1] != 0.0f;
+        if (rounds && alike)
+            multiply_rest(delta, values, mix + CHUNK * Shape::mix_stride);
         if (marks != 0u)
             overwrite(delta, marks, 0.0f);
         multiply_lower(output, delta, mix);
