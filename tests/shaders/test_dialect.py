@@ -25,6 +25,14 @@ def test_the_doctors_cases_reach_every_kernel():
     assert {kernel.name for kernel in planned()} == set(kernels.signatures())
 
 
+@pytest.mark.parametrize("listing", [kernels.signatures, params.definitions])
+def test_a_second_kernel_or_struct_of_one_name_is_refused(monkeypatch, listing):
+    names = files.names
+    monkeypatch.setattr(files, "names", lambda pattern: 2 * names(pattern))
+    with pytest.raises(ValueError, match="both define"):
+        listing.__wrapped__()
+
+
 @pytest.mark.parametrize("file", files.names("*/*.metal"))
 def test_every_instantiation_passes_even_without_bfloat(file):
     dialect.check(dialect.libraries(planned())[file], bfloat=False)
