@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from metalrt.ops._linear.weight import Weight
+from metalrt.ops._norm.reference import rms_norm
 from metalrt.ops._shared.reference import deliver, wide
 
 Matrix = Weight | ArrayLike
@@ -18,7 +19,7 @@ def _normed(x: ArrayLike, norm: ArrayLike | None, eps: float) -> Doubles:
     rows = _doubles(x)
     if norm is None:
         return rows
-    return _doubles(norm) * rows / np.sqrt(np.mean(rows * rows, axis=-1, keepdims=True) + eps)
+    return rms_norm(rows, norm, eps=eps)
 
 
 def _sigmoid(x: Doubles) -> Doubles:

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int PAIR = 2 * TILE_ROWS;   // the results that one product gives for each row
 constexpr int STRIP = REGISTERS / 16; // the vectors of weight rows that are in registers at once
-constexpr int PREFETCH_BYTES = 8192;
+constexpr int PREFETCH_BYTES = 8 << 10, SHORT_TILE_BYTES = 32 << 10;
 
 // Tiles 2 * pair and the next, or the last one twice.
 struct TilePair {
@@ -31,16 +31,22 @@ struct TilePair {
         return first % TILE_ROWS + v * LANES % TILE_ROWS;
     }
 
-    // While reading at `offset`. Near the end of these tiles, it runs on into the next pair's.
+    // While reading at `offset`. Memory serves short tiles best as one stream, so with those it
+    // fetches the next pair in order. With long ones it keeps ahead in each, and then the next.
     template <int LINES>
     MRT_INLINE void prefetch_ahead(int64_t offset) const {
-        offset += min(tile_bytes, PREFETCH_BYTES);
-        offset += offset < tile_bytes ? 0 : tile_bytes;
+        const bool in_order = tile_bytes <= SHORT_TILE_BYTES;
+        const int64_t lead = offset + PREFETCH_BYTES;
+        const uintptr_t first =
+            uintptr_t(tiles[0]) +
+            (in_order ? 2 * (tile_bytes + offset) : lead + (lead < tile_bytes ? 0 : tile_bytes));
+        const uintptr_t second = first + (in_order ? LINES * LINE_BYTES : tile_bytes);
         MRT_UNROLL
-        for (int line = 0; line < LINES; ++line) {
-            prefetch_far(uintptr_t(tiles[0]) + offset + line * LINE_BYTES);
-            prefetch_far(uintptr_t(tiles[1]) + offset + line * LINE_BYTES);
-        }
+        for (int line = 0; line < LINES; ++line)
+            prefetch_far(first + line * LINE_BYTES);
+        MRT_UNROLL
+        for (int line = 0; line < LINES; ++line)
+            prefetch_far(second + line * LINE_BYTES);
     }
 };
 
