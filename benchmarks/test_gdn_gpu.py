@@ -261,7 +261,8 @@ test_recurrence = compare(
     _row("Recurrence, T = 2048", 0.5, tokens=2048),
     *(_alone(f"Recurrence, T = 2048, Hv {heads}", tokens=2048, heads=heads) for heads in (16, 64)),
     _alone("Recurrence, T = 2049, [V, K] state", tokens=2049, swapped=True),
-    *(_alone(f"Recurrence, T = 2048, {x}", tokens=2048, dtype=x) for x in ("float16", "float32")),
+    _row("Recurrence, T = 2048, float16", 1, tokens=2048, dtype="float16"),
+    _alone("Recurrence, T = 2048, float32", tokens=2048, dtype="float32"),
 )
 
 test_layer = compare(
