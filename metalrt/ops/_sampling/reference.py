@@ -8,8 +8,6 @@ from numpy.typing import ArrayLike
 
 from metalrt.ops._shared.reference import deliver, wide
 
-__all__ = ["sample", "uniforms"]
-
 _LEAST_NORMAL = float(np.finfo(np.float32).tiny)
 
 
