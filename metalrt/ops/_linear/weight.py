@@ -117,6 +117,7 @@ class Weight:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """[N, K] or [E, N, K], without the padding."""
         return self._packing.shape
 
     @property
