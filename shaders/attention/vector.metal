@@ -3,7 +3,7 @@
 // Keys and values go from memory straight to registers. A lane holds eight elements of a key, so a
 // SIMD group takes up to four keys side by side, and each such team of lanes has a softmax of its
 // own (Milakov and Gimelshein's online form) until the end.
-#include "common/strand.h"
+#include "common/strided_floats.h"
 #include "splits.h"
 
 #define SIMDS VECTOR_ROWS // each prepares one row, and merges it at the end
@@ -42,7 +42,7 @@ inline EightBits fetch_eight(constant AttentionParams &p, const device uchar *ba
         return bits;
     if (Type == ANY_FLOAT) {
         const long first = head_at(cache, cell.page, cell.row, kv_head);
-        const Strand head = strand(base, cache, first, 3);
+        const StridedFloats head = strided_floats(base, cache, first, 3);
         const int left = p.dim - 8 * part;
         UNROLL for (int i = 0; i < 4; ++i) {
             bits.low[i] = i < left ? bits_at(head, 8 * part + i) : 0u;

@@ -25,7 +25,7 @@ inline void filter_run(constant ConvParams &p, ConvChannel source, uint4 bias_bi
     const float4 bias = from_bits(bias_bits, p.bias.dtype);
 
     // Running positions spare a 64-bit multiplication for each access.
-    Strand next = source.tokens;
+    StridedFloats next = source.tokens;
     next.start += (run.first + AHEAD) * next.step;
     to += run.first * p.y.stride[1];
     ROLLED for (int left = run.last - run.first; left > 0; left -= AHEAD) {
@@ -67,7 +67,7 @@ KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const de
         const device uchar *past = conv.in_place ? (const device uchar *)advanced : state;
         const ConvChannel source =
             conv_channel<Type>(conv, x, weight, past, sequence, channel, p.state_form);
-        const Strand biases = strand(bias, conv.bias, 0, 0);
+        const StridedFloats biases = strided_floats(bias, conv.bias, 0, 0);
         const uint4 bias_bits = conv.bias.present ? gather_bits(biases, channel, count) : uint4(0u);
         if (source.width <= TAPS) {
             filter_run<Type, Out, Silu>(conv, source, bias_bits, run, count, y, to);
@@ -124,7 +124,7 @@ template <int Type>
 inline void load_cells(threadgroup ConvTile &tile, const device uchar *x, long at,
                        ConvCells cells) {
     const int size = float_size(Type);
-    const Strand source = {x, at * size, cells.step * size, 0, Type};
+    const StridedFloats source = {x, at * size, cells.step * size, 0, Type};
     uint bits[CELLS_EACH];
     if (cells.count >= CELLS_EACH) {
         UNROLL for (int i = 0; i < CELLS_EACH; ++i) bits[i] = bits_at(source, i);
@@ -179,7 +179,7 @@ KERNEL void conv_tiles(constant ConvRunParams &p, const device uchar *x, const d
     float taps[TAPS];
     UNROLL for (int i = 0; i < TAPS; ++i) taps[i] = value_at(mine.taps, max(i - padding, 0));
     const float offset =
-        conv.bias.present ? value_at(strand(bias, conv.bias, 0, 0), base + own) : 0.0f;
+        conv.bias.present ? value_at(strided_floats(bias, conv.bias, 0, 0), base + own) : 0.0f;
 
     if (part < TAPS - 1 && run.first < run.last) {
         const int position = run.first + part - (TAPS - 1);

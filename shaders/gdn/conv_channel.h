@@ -7,15 +7,15 @@
 
 #include "common/common.h"
 #include "common/sequence.h"
-#include "common/strand.h"
+#include "common/strided_floats.h"
 #include "params.h"
 
 #define TAPS 4 // filters up to this wide are held in registers, padded in front with zeros
 
 struct ConvChannel {
-    Strand tokens; // from the sequence's first
-    Strand past;   // from the end of the state, so its indices are negative
-    Strand taps;
+    StridedFloats tokens; // from the sequence's first
+    StridedFloats past;   // from the end of the state, so its indices are negative
+    StridedFloats taps;
     int width;
     int form; // of the state
     bool fresh;
@@ -29,9 +29,9 @@ inline ConvChannel conv_channel(constant ConvParams &p, const device uchar *x,
     const long first = sequence.row * p.x.stride[0] + sequence.start * p.x.stride[1];
     const long end = sequence.slot * p.state.stride[0] + p.history * p.state.stride[2];
     const ConvChannel result = {
-        strand<Type>(x, p.x, first + channel * (tuned ? 1 : p.x.stride[2]), 1, 2),
-        strand<Type>(state, p.state, end + channel * p.state.stride[1], 2, 1),
-        strand<Type>(weight, p.weight, channel * (tuned ? TAPS : p.weight.stride[0]), 1, 0),
+        strided_floats<Type>(x, p.x, first + channel * (tuned ? 1 : p.x.stride[2]), 1, 2),
+        strided_floats<Type>(state, p.state, end + channel * p.state.stride[1], 2, 1),
+        strided_floats<Type>(weight, p.weight, channel * (tuned ? TAPS : p.weight.stride[0]), 1, 0),
         tuned ? TAPS : p.width,
         tuned ? form : int(SCATTERED),
         sequence.fresh};
@@ -51,7 +51,7 @@ inline int input_dtype(ConvChannel channel, int position) {
 
 // The same for `count` neighbours.
 inline uint4 inputs_bits(ConvChannel channel, int position, int count) {
-    const Strand source = position >= 0 ? channel.tokens : channel.past;
+    const StridedFloats source = position >= 0 ? channel.tokens : channel.past;
     return position < 0 && channel.fresh ? uint4(0u) : gather_bits(source, position, count);
 }
 
@@ -89,11 +89,11 @@ inline FilterBits fetch_filter(ConvChannel channel, int position, int count) {
         return bits;
     if (bits.form == BY_CHANNEL) {
         const int size = float_size(Type);
-        const Strand source = {channel.past.base, channel.past.start, TAPS * size, 0, Type};
+        const StridedFloats source = {channel.past.base, channel.past.start, TAPS * size, 0, Type};
         UNROLL for (int c = 0; c < 4; ++c) bits.before[c] = quad_bits<Type>(source, c - 1, count);
         return bits;
     }
-    const Strand source = position > 0 ? channel.tokens : channel.past;
+    const StridedFloats source = position > 0 ? channel.tokens : channel.past;
     if (Type != ANY_FLOAT && bits.form == BY_INPUT) {
         UNROLL for (int i = 0; i < TAPS - 1; ++i) bits.before[i] =
             quad_bits<Type>(source, position + i + 1 - TAPS, count);
@@ -156,9 +156,9 @@ inline void advance_states(constant ConvParams &p, int form, const device uchar 
     const bool tuned = Type != ANY_FLOAT;
     const device uchar *source = p.in_place ? (const device uchar *)state_out : state;
     const ConvChannel from = conv_channel<Type>(p, x, x, source, sequence, channel, SCATTERED);
-    const Strand to =
-        strand<Type>(x, p.state_out,
-                     sequence.slot * p.state_out.stride[0] + channel * p.state_out.stride[1], 2, 1);
+    const StridedFloats to = strided_floats<Type>(
+        x, p.state_out, sequence.slot * p.state_out.stride[0] + channel * p.state_out.stride[1], 2,
+        1);
     ROLLED for (int first = 0; first < p.history; first += TAPS) {
         const int position = sequence.kept - p.history + first;
         const int last = min(TAPS, p.history - first) - 1;

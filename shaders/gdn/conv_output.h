@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/common.h"
-#include "common/strand.h"
+#include "common/strided_floats.h"
 #include "common/tile.h"
 #include "params.h"
 

@@ -45,10 +45,10 @@ inline ConvChannel conv_source(constant DeltaDecodeParams &p, const device uchar
     const int size = float_size(past_dtype), tap_size = float_size(tap_dtype);
     const long end = sequence.slot * p.conv_slot_step + long(channel) * p.conv_channel_step +
                      long(p.history) * p.conv_past_step;
-    const Strand past = {conv_state, end * size, long(p.conv_past_step) * size,
-                         long(p.conv_channel_step) * size, past_dtype};
+    const StridedFloats past = {conv_state, end * size, long(p.conv_past_step) * size,
+                                long(p.conv_channel_step) * size, past_dtype};
     const long gap = long(tuned ? TAPS : p.weight_channel_step) * tap_size;
-    const Strand taps = {weight, channel * gap, long(p.tap_step) * tap_size, gap, tap_dtype};
+    const StridedFloats taps = {weight, channel * gap, long(p.tap_step) * tap_size, gap, tap_dtype};
     const ConvChannel source = {
         past,          past, taps, tuned ? TAPS : p.width, tuned ? p.state_form : int(SCATTERED),
         sequence.fresh};
@@ -147,7 +147,7 @@ delta_decode(constant DeltaDecodeParams &p, const device float *state, device fl
         fetched.dtype = tuned ? Type : p.dtypes[feeder];
         fetched.count = tuned ? 4 : dim - wanted;
         const int size = float_size(fetched.dtype);
-        const Strand inputs = {array, from * size, 0, size, fetched.dtype};
+        const StridedFloats inputs = {array, from * size, 0, size, fetched.dtype};
         fetched.bits = quad_bits<Type>(inputs, 0, readable);
         if (Fused) {
             fetched.source = conv_source<Type>(p, weight, conv_state, sequence, channel);

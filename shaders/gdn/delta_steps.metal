@@ -30,8 +30,8 @@ template <int Type>
 inline ConvChannel plain_source(const device uchar *array, constant Operand &layout,
                                 Sequence sequence, int head, int element) {
     const long first = sequence.row * layout.stride[0] + sequence.start * layout.stride[1];
-    const Strand tokens =
-        strand<Type>(array, layout, first + head * layout.stride[2] + element, 1, 3);
+    const StridedFloats tokens =
+        strided_floats<Type>(array, layout, first + head * layout.stride[2] + element, 1, 3);
     const ConvChannel source = {tokens, tokens, tokens, 0, SCATTERED, true};
     return source;
 }
@@ -76,8 +76,8 @@ struct GateBits {
 
 inline uint gate_bits(const device uchar *array, constant Operand &layout, int row, int token,
                       int head) {
-    return bits_at(strand(array, layout, row * layout.stride[0] + head * layout.stride[2], 1),
-                   token);
+    return bits_at(
+        strided_floats(array, layout, row * layout.stride[0] + head * layout.stride[2], 1), token);
 }
 
 template <int Type, int Keys, int Line, bool AlongK>
@@ -174,8 +174,8 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q_from, const devic
             gates.g = gate_bits(g, rule.g, sequence.row, token, head);
             gates.beta = gate_bits(beta, rule.beta, sequence.row, token, head);
             if (Fused) {
-                gates.a_log = bits_at(strand(a_log, p.a_log, 0, 0), head);
-                gates.dt_bias = bits_at(strand(dt_bias, p.dt_bias, 0, 0), head);
+                gates.a_log = bits_at(strided_floats(a_log, p.a_log, 0, 0), head);
+                gates.dt_bias = bits_at(strided_floats(dt_bias, p.dt_bias, 0, 0), head);
             }
         }
 

@@ -58,8 +58,9 @@ KERNEL void finish_decode(constant FinishDecodeParams &p, const device float *o,
     if (sequence.length > 0) {
         const int size = float_size(Type);
         const int token = sequence.row + sequence.start;
-        const Strand gates = {z, (place_of(p.z_steps, token, head) + column) * size, 0, 0, Type};
-        const Strand gains = {norm, column * size, 0, 0, Type};
+        const StridedFloats gates = {z, (place_of(p.z_steps, token, head) + column) * size, 0, 0,
+                                     Type};
+        const StridedFloats gains = {norm, column * size, 0, 0, Type};
         const float4 values =
             load4(o + (long(token) * p.value_heads + head) * p.value_dim + column);
         const float4 gate = silu(from_quad<Type>(quad_bits<Type>(gates, 0, 4), Type));

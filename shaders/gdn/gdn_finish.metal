@@ -38,8 +38,8 @@ inline void gated_norm(constant LayerFinishParams &p, const device float *o, con
         const int column = left > 0 ? first + 4 * lane : 0;
         const int count = tuned ? 4 : clamped(left, 1, 4);
         if (run.first < run.last) {
-            const Strand gates = strand<Type>(z, p.z, from + column, 1, 3);
-            const Strand gains = strand(norm, p.norm, 0, 0);
+            const StridedFloats gates = strided_floats<Type>(z, p.z, from + column, 1, 3);
+            const StridedFloats gains = strided_floats(norm, p.norm, 0, 0);
             float4 values[Tokens];
             uint4 gate_bits[Tokens];
             UNROLL for (int t = 0; t < Tokens; ++t) {

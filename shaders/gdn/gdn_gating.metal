@@ -1,6 +1,6 @@
 #include "common/common.h"
 #include "common/gates.h"
-#include "common/strand.h"
+#include "common/strided_floats.h"
 #include "params.h"
 
 KERNEL void gdn_gating(constant GatingParams &p, const device uchar *a, const device uchar *b,
@@ -12,10 +12,10 @@ KERNEL void gdn_gating(constant GatingParams &p, const device uchar *a, const de
     const long head = index - row * p.heads;
     if (row >= p.rows)
         return;
-    const uint a_bits = bits_at(strand(a, p.a, row * p.a.stride[0], 1), head);
-    const uint b_bits = bits_at(strand(b, p.b, row * p.b.stride[0], 1), head);
-    const uint decay_bits = bits_at(strand(decay, p.decay, 0, 0), head);
-    const uint bias_bits = bits_at(strand(dt_bias, p.dt_bias, 0, 0), head);
+    const uint a_bits = bits_at(strided_floats(a, p.a, row * p.a.stride[0], 1), head);
+    const uint b_bits = bits_at(strided_floats(b, p.b, row * p.b.stride[0], 1), head);
+    const uint decay_bits = bits_at(strided_floats(decay, p.decay, 0, 0), head);
+    const uint bias_bits = bits_at(strided_floats(dt_bias, p.dt_bias, 0, 0), head);
 
     const float given = from_bits(decay_bits, p.decay.dtype);
     const float x = from_bits(a_bits, p.a.dtype) + from_bits(bias_bits, p.dt_bias.dtype);

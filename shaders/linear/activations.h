@@ -19,7 +19,7 @@ inline long along(constant Operand &array, int axis, int index) {
 template <long Known = 0>
 inline Row row_of(const device uchar *base, constant Operand &array, int row) {
     const int dtype = Known ? int(FLOAT32) : array.dtype;
-    return {base + along(array, 0, row) * (dtype == FLOAT32 ? 4 : 2), dtype};
+    return {base + along(array, 0, row) * float_size(dtype), dtype};
 }
 
 struct Eight {

@@ -6,7 +6,7 @@ from metalrt._plan.layout import Layout, ceil_div, given
 from metalrt.ops._gdn import kernels
 from metalrt.ops._gdn.kernels import ConvParams, DeltaRuleParams, LayerParams
 
-ANY_FLOAT = "ANY_FLOAT"  # as a kernel's `Type`; see shaders/common/strand.h
+ANY_FLOAT = "ANY_FLOAT"  # as a kernel's `Type`; see shaders/common/strided_floats.h
 THREADS = kernels.THREADS
 COLUMNS = 2  # of the state, that a team of threads usually holds
 

@@ -10,26 +10,27 @@
 // that they have that type and the tuned layout, which the planner has checked.
 #define ANY_FLOAT (-1)
 
-struct Strand {
+struct StridedFloats {
     const device uchar *base;
     long start, step; // in bytes
-    long gap;         // from this strand to its neighbour
+    long gap;         // from this run to its neighbour
     int dtype;
 };
 
 // The elements of an operand along `axis` from element `first`, with neighbours along `across`.
 template <int Type>
-inline Strand strand(const device uchar *base, constant Operand &operand, long first, int axis,
-                     int across) {
+inline StridedFloats strided_floats(const device uchar *base, constant Operand &operand, long first,
+                                    int axis, int across) {
     const int dtype = Type == ANY_FLOAT ? operand.dtype : Type;
     const int size = float_size(dtype);
-    const Strand result = {base, first * size, operand.stride[axis] * size,
-                           operand.stride[across] * size, dtype};
+    const StridedFloats result = {base, first * size, operand.stride[axis] * size,
+                                  operand.stride[across] * size, dtype};
     return result;
 }
 
-inline Strand strand(const device uchar *base, constant Operand &operand, long first, int axis) {
-    return strand<ANY_FLOAT>(base, operand, first, axis, axis);
+inline StridedFloats strided_floats(const device uchar *base, constant Operand &operand, long first,
+                                    int axis) {
+    return strided_floats<ANY_FLOAT>(base, operand, first, axis, axis);
 }
 
 inline void store_bits(device uchar *at, int dtype, uint bits) {
@@ -39,16 +40,16 @@ inline void store_bits(device uchar *at, int dtype, uint bits) {
         *(device ushort *)at = ushort(bits);
 }
 
-inline uint bits_at(Strand run, long index) {
+inline uint bits_at(StridedFloats run, long index) {
     return load_bits(run.base + (run.start + index * run.step), run.dtype);
 }
 
-inline float value_at(Strand run, long index) {
+inline float value_at(StridedFloats run, long index) {
     return from_bits(bits_at(run, index), run.dtype);
 }
 
 // One element of each of `count` neighbours, 1 to 4. The last is repeated to fill the vector.
-inline uint4 gather_bits(Strand run, long index, int count) {
+inline uint4 gather_bits(StridedFloats run, long index, int count) {
     const device uchar *at = run.base + (run.start + index * run.step);
     uint4 bits;
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -65,7 +66,7 @@ inline float4 from_bits(uint4 bits, int dtype) {
 
 // As gather_bits, but by one load in the tuned layout. Only from_quad can read the result.
 template <int Type>
-inline uint4 quad_bits(Strand run, long index, int count) {
+inline uint4 quad_bits(StridedFloats run, long index, int count) {
     const device uchar *at = run.base + (run.start + index * run.step);
     if (Type == ANY_FLOAT)
         return gather_bits(run, index, count);
