@@ -28,17 +28,12 @@ def ptx(source):
     return nvrtc.compile_program(cuda_source(source), "sm_90").ptx
 
 
-def compile_for_hopper(kernel):
-    return nvrtc.compile_cubin(metal_source(kernel), "sm_90")
+def compile_all(kernels, architecture):
+    def compile_one(kernel):
+        """Unoptimised, which is several times quicker and refuses the same instructions."""
+        source = cuda_source(metal_source(kernel))
+        return nvrtc.compile_program(source, architecture, "--Ofast-compile=max").cubin
 
-
-def compile_for_turing(kernel):
-    """Unoptimised, which is several times quicker and refuses the same instructions."""
-    source = cuda_source(metal_source(kernel))
-    return nvrtc.compile_program(source, "sm_75", "--Ofast-compile=max").cubin
-
-
-def compile_all(kernels, compile_one):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for kernel, cubin in zip(kernels, pool.map(compile_one, kernels), strict=True):
             assert cubin.startswith(b"\x7fELF") and f"\0{kernel.entry_name}\0".encode() in cubin
@@ -49,11 +44,9 @@ def test_every_instantiation_compiles(name):
     kernels = [kernel for kernel in instantiations(HOPPER) if kernel.name == name]
     older = [kernel for kernel in instantiations(TURING) if kernel.name == name]
     assert kernels or older, "no case of the doctor reaches this kernel"
-    compile_all(kernels, compile_for_hopper)
+    compile_all(kernels, "sm_90")
     # The oldest card has kernels of its own, and other branches of the prelude.
-    compile_all(
-        [kernel for kernel in older if kernel not in kernels] or older[:1], compile_for_turing
-    )
+    compile_all([kernel for kernel in older if kernel not in kernels] or older[:1], "sm_75")
 
 
 def test_the_documented_subset_compiles_to_single_precision():
