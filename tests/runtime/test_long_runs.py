@@ -11,6 +11,7 @@ from metalrt._cases import map_arrays
 from metalrt.ops._gdn.inputs import Heads, layer_inputs
 from tests.metal import standin
 from tests.support.arrays import UNDER_ASAN, assert_close
+from tests.support.processes import environment, run_code
 from tests.support.runtime import gating_inputs
 
 STEPS = 100_000
@@ -36,9 +37,9 @@ def _decode_step(dev, rng):
     return lambda: ops.topk(ops.gdn_layer(*inputs, batch=batch), 1)
 
 
-@pytest.mark.parametrize("mode", ["eager", "replayed"])
-def test_a_long_run_leaves_memory_flat(dev, rng, mode):
-    step = _decode_step(dev, rng)
+def long_run(mode):
+    dev = metalrt.device()
+    step = _decode_step(dev, np.random.default_rng(0))
     if mode == "replayed":
         with dev.capture() as graph:
             step()
@@ -51,6 +52,12 @@ def test_a_long_run_leaves_memory_flat(dev, rng, mode):
     growth = _usage(dev) - before
     # Less than one object in 200 steps, and 10 bytes a step.
     assert (growth <= [0, 0, STEPS // 200, STEPS * 10]).all(), growth
+
+
+@pytest.mark.parametrize("mode", ["eager", "replayed"])
+def test_a_long_run_leaves_memory_flat(dev, mode):
+    """In a new process: the heap that other tests have freed turns resident as malloc reuses it."""
+    run_code(f"from {__name__} import long_run; long_run({mode!r})", environment(dev))
 
 
 def test_graphs_and_refused_calls_leak_nothing(dev, rng):
