@@ -40,9 +40,8 @@ def check_signature(path):
 def check_contents(folder):
     files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
     package = toolchain.metalrt_folder()
-    sources = (
-        p for p in package.rglob("*") if p.suffix in (".py", ".pyi", ".metal", ".h", ".typed")
-    )
+    paths = (*package.rglob("*"), *package.glob("shaders/**/*"))  # rglob does not enter the link
+    sources = (p for p in paths if p.suffix in (".py", ".pyi", ".metal", ".h", ".typed"))
     expected = {str(path.relative_to(package.parent)) for path in sources} | {LIBRARY, *MODULES}
     assert {name for name in files if ".dist-info/" not in name} == expected
     assert "metalrt/shaders/runtime/copy.metal" in files and "metalrt/include/metalrt.h" in files

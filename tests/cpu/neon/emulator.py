@@ -100,14 +100,14 @@ class Emulator:
         slots = [*arrays, *op.outs(out)]
         views = [host_view(*pair) for pair in zip(slots, op.list_dtypes, strict=True)]
         outs = views[len(arrays) :]
-        plan = op.plan(TARGET, views[: len(arrays)], options, outs if outs[1:] else outs[0])
+        plan = op.plan(TARGET, views[: len(arrays)], options, outs[0] if len(outs) == 1 else outs)
         for result in plan.results:
             if result and views[result.slot] is None:
                 made = poisoned(result)
                 slots[result.slot] = made if isinstance(arrays[0], np.ndarray) else cpu.wrap(made)
                 views[result.slot] = made
         self._launch(plan, [*views, *map(poisoned, plan.scratch)])
-        return tuple(slots[len(arrays) :]) if outs[1:] else slots[-1]
+        return slots[-1] if len(outs) == 1 else tuple(slots[len(arrays) :])
 
     def _launch(self, plan, arrays):
         images = [Image(np.empty(0) if array is None else array) for array in arrays]
