@@ -1,5 +1,7 @@
 """The models that the benchmarks time: SmolLM2's real files, and Qwen3.5's shapes."""
 
+import re
+
 from metalrt._cli.shapes import QWEN3_5_0_8B
 from metalrt.models._checkpoints.config import read_config
 from metalrt.models._checkpoints.gguf import _GGUF
@@ -74,6 +76,9 @@ def _write_random(path, config, kind):
             writer.add_tensor(names._name(name), *tensor.read(), raw_dtype=raw)
         else:
             values = tensor.floats()
+            if layer := re.search(r"layers\.(\d+)\..*norm", name):
+                # Layers of equal weight would magnify any engine's 8-bit rounding to 15%.
+                values = values / (int(layer[1]) + 1) ** 0.25
             writer.add_tensor(names._name(name), -np.exp(values) if "A_log" in name else values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

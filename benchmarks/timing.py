@@ -6,6 +6,8 @@ import time
 _ROUND_SECONDS = 2e-3  # long enough to hide the clock, and a GPU's one wait
 _GRAPH_SECONDS = 2e-3
 _TURN_SECONDS = 0.05
+# The first calls of a turn wake threads up, so slow ones get longer to give this many times.
+_TURN_TIMES, _LONG_TURN_SECONDS = 15, 0.8
 
 
 class Clock:
@@ -67,8 +69,10 @@ def settle(dev):
 def _turn_seconds(timed, dev):
     call, finish = eager(timed), finisher(timed.framework, dev)
     settle(dev)
-    times, count, end = [], 1, time.perf_counter() + _TURN_SECONDS
-    while not times or time.perf_counter() < end:
+    times, count, first = [], 1, time.perf_counter()
+    while not times or time.perf_counter() - first < (
+        _LONG_TURN_SECONDS if len(times) < _TURN_TIMES else _TURN_SECONDS
+    ):
         start = time.perf_counter()
         for _ in range(count):
             call()
