@@ -113,6 +113,36 @@ class Selector(_Growth):
         assert_close(draft.tokens[-1:], expected.tokens, 0)
 
 
+class Capture(Case):
+    """Each step adds a link to one chain, and a copy that could join any earlier stage."""
+
+    def _timed(self, graphs):
+        steps = 30_000 // graphs
+        chain, apart = (self.put(np.zeros((steps + 1, 4), np.float32)) for _ in range(2))
+        ones = self.put(np.ones(4, np.float32))
+        chain[0].copy_from(ones)
+
+        def call():
+            for _ in range(graphs):
+                with self.dev.capture() as graph:
+                    for step in range(steps):
+                        chain[step + 1].copy_from(chain[step])
+                        apart[step].copy_from(ones)
+            return graph
+
+        def verify():
+            call().replay()
+            assert np.array(chain).all() and np.array(apart[:steps]).all()
+
+        return Timed(call, verify, capturable=False)
+
+    def metalrt(self):
+        return self._timed(1)
+
+    def ten_usual_calls(self):
+        return self._timed(_TIMES)
+
+
 def _row(name):
     return Row(name, **{kind: {"ten_usual_calls": None} for kind in ("cpu", "cuda", "metal")})
 
@@ -121,3 +151,4 @@ test_layer = compare(Layer, _row("Layer, T = 20,480"))
 test_topk = compare(Topk, _row("Top-512 of 64 x 327,680"))
 test_indexer = compare(Indexer, _row("Indexer, 1 query x 327,680 keys"))
 test_selector = compare(Selector, _row("Selector, 10 lanes"))
+test_capture = compare(Capture, Row("Capture of 30,000 steps", cpu={"ten_usual_calls": None}))
