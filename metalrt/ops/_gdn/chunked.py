@@ -9,7 +9,7 @@ from metalrt._dtypes import SIZES
 from metalrt._plan.layout import Layout, ceil_div, given
 from metalrt._plan.plan import Target
 from metalrt._plan.planner import Planner
-from metalrt.ops._gdn import kernels, tuned
+from metalrt.ops._gdn import kernels, variants
 from metalrt.ops._gdn.kernels import DeltaRuleParams
 from metalrt.ops._gdn.passes import Scratch
 from metalrt.ops._shared.sequences import INT32_MAX
@@ -84,7 +84,7 @@ def add_chunks(p: Planner, rule: DeltaRuleParams, dtype: str, scratch: Scratch) 
 
     Everything else that the op writes is left to the caller.
     """
-    target, factor, width = p.target, _factor_type(dtype), tuned.padded_keys(rule)
+    target, factor, width = p.target, _factor_type(dtype), variants.padded_keys(rule)
     records, spare, spacing = _lay_out_records(rule)
     q_copy, k_copy = _key_copies(scratch, given(rule.q), given(rule.k), factor)
     params = kernels.DeltaChunkParams(

@@ -3,9 +3,9 @@
 from metalrt._dtypes import CODES
 from metalrt._plan.layout import Layout, ceil_div, given
 from metalrt._plan.planner import Planner
-from metalrt.ops._gdn import kernels, tuned
+from metalrt.ops._gdn import kernels, variants
 from metalrt.ops._gdn.kernels import ConvParams, DeltaRuleParams, LayerParams, TokenSteps
-from metalrt.ops._gdn.tuned import ANY_FLOAT, THREADS, Fusion
+from metalrt.ops._gdn.variants import ANY_FLOAT, THREADS, Fusion
 from metalrt.ops._shared.kernels import BatchParams
 
 _MOST_HEADS = 2**15  # for which `head_inverse` is exact
@@ -47,7 +47,7 @@ def _dtype(array: Layout | None) -> int:
 
 
 def _line(rule: DeltaRuleParams) -> int:
-    return given(rule.state).strides[3 if tuned.along_k(rule) else 2]
+    return given(rule.state).strides[3 if variants.along_k(rule) else 2]
 
 
 def takes_step(rule: DeltaRuleParams, fusion: Fusion | None) -> bool:
@@ -66,7 +66,7 @@ def _fused(params: kernels.DeltaDecodeParams, fusion: Fusion) -> kernels.DeltaDe
     conv, a_log, dt_bias = fusion
     state, weight = given(conv.state), given(conv.weight)
     return params._replace(
-        state_form=tuned.state_form(state),
+        state_form=variants.state_form(state),
         conv_slot_step=state.strides[0],
         conv_channel_step=state.strides[1],
         conv_past_step=state.strides[2],
@@ -84,8 +84,8 @@ def _fused(params: kernels.DeltaDecodeParams, fusion: Fusion) -> kernels.DeltaDe
 
 
 def add_step(p: Planner, rule: DeltaRuleParams, fusion: Fusion | None) -> None:
-    state, line, along_k = given(rule.state), _line(rule), tuned.along_k(rule)
-    kind = tuned.step_type(rule, fusion)
+    state, line, along_k = given(rule.state), _line(rule), variants.along_k(rule)
+    kind = variants.step_type(rule, fusion)
     conv, a_log, dt_bias = fusion or (ConvParams(), None, None)
     q, k, v = (conv.x or array for array in (rule.q, rule.k, rule.v))
     # While the GPU has room for them, more threads with less to do shorten the step.
@@ -124,7 +124,7 @@ def add_step(p: Planner, rule: DeltaRuleParams, fusion: Fusion | None) -> None:
         _grid(rule.batch, rule.value_heads << params.slice_shift),
         THREADS,
         Type=kind,
-        Keys=tuned.padded_keys(rule),
+        Keys=variants.padded_keys(rule),
         Line=0 if kind == ANY_FLOAT else line,
         Columns=columns,
         AlongK=along_k,
@@ -147,15 +147,15 @@ def add_step(p: Planner, rule: DeltaRuleParams, fusion: Fusion | None) -> None:
 
 def takes_finish(layer: LayerParams, conv: ConvParams) -> bool:
     norm = given(layer.norm)
-    tuned_norm = norm.dtype == given(layer.z).dtype and tuned.holds_vectors(norm, 0, 4)
+    tuned_norm = norm.dtype == given(layer.z).dtype and variants.holds_vectors(norm, 0, 4)
     fits = conv.history <= kernels.TAPS and _fits(conv, conv.x, layer.z, layer.y)
-    return fits and tuned_norm and tuned.finish_type(layer, conv) != ANY_FLOAT
+    return fits and tuned_norm and variants.finish_type(layer, conv) != ANY_FLOAT
 
 
 def add_finish(p: Planner, layer: LayerParams, conv: ConvParams, o: Layout | None) -> None:
     slot_step, channel_step, past_step = given(conv.state).strides
     params = kernels.FinishDecodeParams(
-        norm_groups=tuned.norm_groups(layer),
+        norm_groups=variants.norm_groups(layer),
         value_heads=layer.value_heads,
         value_dim=layer.value_dim,
         eps=layer.eps,
@@ -166,7 +166,7 @@ def add_finish(p: Planner, layer: LayerParams, conv: ConvParams, o: Layout | Non
         channel_step=channel_step,
         past_step=past_step,
         history=conv.history,
-        state_form=tuned.state_form(conv.state_out),
+        state_form=variants.state_form(conv.state_out),
         in_place=conv.in_place,
         channels=conv.channels,
         x_step=_steps(conv.x).token,
@@ -177,7 +177,7 @@ def add_finish(p: Planner, layer: LayerParams, conv: ConvParams, o: Layout | Non
         params,
         _grid(conv.batch, params.norm_groups + ceil_div(conv.channels, THREADS)),
         THREADS,
-        Type=tuned.finish_type(layer, conv),
+        Type=variants.finish_type(layer, conv),
         Whole=_is_whole(conv),
         o=o,
         z=layer.z,

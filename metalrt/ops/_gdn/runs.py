@@ -4,9 +4,9 @@ import math
 
 from metalrt._plan.layout import Layout, ceil_div, given
 from metalrt._plan.planner import Planner
-from metalrt.ops._gdn import kernels, tuned
+from metalrt.ops._gdn import kernels, variants
 from metalrt.ops._gdn.kernels import ConvParams, LayerParams
-from metalrt.ops._gdn.tuned import ANY_FLOAT, THREADS
+from metalrt.ops._gdn.variants import ANY_FLOAT, THREADS
 from metalrt.ops._shared.kernels import BatchParams
 
 _NORM_RUN = 8
@@ -35,7 +35,7 @@ def add_conv(p: Planner, conv: ConvParams, only_from: int = 0) -> None:
     """ConvRunParams explains `only_from`."""
     x = given(conv.x)
     y = conv.y or x
-    kind = tuned.conv_type(conv) if tuned.holds_vectors(y, 2, 4) else ANY_FLOAT
+    kind = variants.conv_type(conv) if variants.holds_vectors(y, 2, 4) else ANY_FLOAT
     kernel = kernels.conv_rows
     long = conv.outputs and conv.batch.max_tokens > kernels.SIDE // 2
     if kind == ANY_FLOAT and long and conv.width <= kernels.TAPS:
@@ -45,7 +45,7 @@ def add_conv(p: Planner, conv: ConvParams, only_from: int = 0) -> None:
     # Long runs load the taps less often, but there must be enough to fill the GPU.
     share = x.shape[0] * x.shape[1] * blocks // (resident * p.target.cores)
     runs, count = _cut(conv.batch, max(min(share, longest), shortest, conv.width - 1), conv.outputs)
-    forms = tuned.state_form(conv.state), tuned.state_form(conv.state_out)
+    forms = variants.state_form(conv.state), variants.state_form(conv.state_out)
     kernel(
         p,
         kernels.ConvRunParams(runs, only_from, *forms, conv),
@@ -61,7 +61,11 @@ def add_conv(p: Planner, conv: ConvParams, only_from: int = 0) -> None:
 def add_finish(
     p: Planner, layer: LayerParams, conv: ConvParams, stepped: Layout | None, chunked: Layout | None
 ) -> None:
-    batch, kind, norm_groups = layer.batch, tuned.finish_type(layer, conv), tuned.norm_groups(layer)
+    batch, kind, norm_groups = (
+        layer.batch,
+        variants.finish_type(layer, conv),
+        variants.norm_groups(layer),
+    )
     busy = math.prod(given(layer.z).shape[:2]) * norm_groups > _NORM_RUN * p.target.cores
     tokens = _NORM_RUN if busy and batch.max_tokens > 1 and kind != ANY_FLOAT else 1
     runs, count = _cut(batch, tokens, layer.outputs)
@@ -72,7 +76,7 @@ def add_finish(
         value_heads=layer.value_heads,
         value_dim=layer.value_dim,
         chunked_from=layer.chunked_from,
-        state_form=tuned.state_form(conv.state_out),
+        state_form=variants.state_form(conv.state_out),
         eps=layer.eps,
         inverse_dim=1 / layer.value_dim,
         conv=conv,

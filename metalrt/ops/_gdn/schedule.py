@@ -12,7 +12,7 @@ from metalrt.ops._gdn import chunked, decode, runs, steps
 from metalrt.ops._gdn.gating import add_gating
 from metalrt.ops._gdn.kernels import ConvParams, DeltaRuleParams, LayerParams
 from metalrt.ops._gdn.passes import Scratch, passes
-from metalrt.ops._gdn.tuned import Fusion
+from metalrt.ops._gdn.variants import Fusion
 from metalrt.ops._shared.sequences import INT32_MAX, is_uniform
 
 Method = Literal["auto", "recurrent", "chunked"]

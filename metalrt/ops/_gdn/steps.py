@@ -2,9 +2,9 @@
 
 from metalrt._plan.layout import ceil_div
 from metalrt._plan.planner import Planner
-from metalrt.ops._gdn import kernels, tuned
+from metalrt.ops._gdn import kernels, variants
 from metalrt.ops._gdn.kernels import ConvParams, DeltaRuleParams
-from metalrt.ops._gdn.tuned import ANY_FLOAT, COLUMNS, THREADS, Fusion
+from metalrt.ops._gdn.variants import ANY_FLOAT, COLUMNS, THREADS, Fusion
 
 _WINDOW = 8
 _WIDE = 4
@@ -12,23 +12,23 @@ _WIDE = 4
 
 def add_steps(p: Planner, rule: DeltaRuleParams, fusion: Fusion | None) -> None:
     """Unless it is fused, the kernel also zeroes the outputs outside every sequence."""
-    batch, kind, keys = rule.batch, tuned.step_type(rule, fusion), tuned.padded_keys(rule)
-    along_k, teams = tuned.along_k(rule), kernels.TEAMS
+    batch, kind, keys = rule.batch, variants.step_type(rule, fusion), variants.padded_keys(rule)
+    along_k, teams = variants.along_k(rule), kernels.TEAMS
     # With threadgroups to spare, wider slices share the work on q and k, and read longer rows.
     groups = batch.sequences * rule.value_heads * rule.value_dim // (teams * COLUMNS)
     can_widen = kind != ANY_FLOAT and keys <= 128 and rule.value_dim % (teams * _WIDE) == 0
-    widens = can_widen and groups > 8 * p.target.cores and all(tuned.moves_vectors(rule, _WIDE))
+    widens = can_widen and groups > 8 * p.target.cores and all(variants.moves_vectors(rule, _WIDE))
     columns, tokens = _WIDE if widens else COLUMNS, _WINDOW // 2 if kind == ANY_FLOAT else _WINDOW
     if p.target.registers <= 128:  # the state and a window's inputs must fit together
         columns, tokens = (COLUMNS, tokens) if keys <= 128 else (1, _WINDOW // 2)
-    loads, stores = tuned.moves_vectors(rule, COLUMNS)
+    loads, stores = variants.moves_vectors(rule, COLUMNS)
     conv, a_log, dt_bias = fusion or (ConvParams(batch), None, None)
     params = kernels.DeltaStepParams(
         group_size=rule.value_heads // rule.key_heads,
         slice_shift=(ceil_div(rule.value_dim, teams * columns) - 1).bit_length(),
         loads_vectors=loads,
         stores_vectors=stores,
-        state_form=tuned.state_form(conv.state),
+        state_form=variants.state_form(conv.state),
         rule=rule,
         conv=conv,
         a_log=a_log,

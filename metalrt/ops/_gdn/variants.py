@@ -1,4 +1,4 @@
-"""Tells whether arrays have the layouts for which the Gated DeltaNet shaders are tuned."""
+"""Chooses the variant of a Gated DeltaNet shader that suits the arrays' dtypes and layouts."""
 
 from typing import NamedTuple
 
