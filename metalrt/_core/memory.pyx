@@ -75,7 +75,7 @@ cdef class Pool:
 
     cdef Memory allocate(self, size_t size, bint private):
         """A new block has its own size, to a page, since weights would waste the rest for ever."""
-        cdef size_t rounded = size, own_size = (max(size, 1) + _PAGE - 1) // _PAGE * _PAGE
+        cdef size_t rounded = size, own_size = ((size or 1) + _PAGE - 1) // _PAGE * _PAGE
         cdef int index = _size_class(&rounded)
         cdef Block *block = self.spare[private][index]
         if not block:
@@ -113,7 +113,7 @@ cdef class Pool:
         cdef int index = _size_class(&size)
         block.next = self.spare[private][index]
         self.spare[private][index] = block
-        self.spare_bytes += size
+        self.spare_bytes += block.size
 
     cdef void trim(self) noexcept:
         cdef Block *block

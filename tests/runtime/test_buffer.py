@@ -142,6 +142,14 @@ def test_the_pool_reuses_a_block_once_nothing_holds_it(dev):
     assert dev.empty(99_999).numpy().ctypes.data == address
 
 
+def test_reusing_one_block_does_not_push_the_others_out_of_the_pool():
+    dev = metalrt.Device("cpu")
+    dev.empty(48 << 20, "uint8").numpy()[0] = 7  # so large that a new one would be zero pages
+    for _ in range(200):
+        dev.empty(33 << 20, "uint8")  # less than its size class holds
+    assert dev.empty(48 << 20, "uint8")[0] == 7
+
+
 def test_wrapping_a_view_of_a_buffer_shares_its_memory(dev):
     x = dev.zeros((4, 4))
     dev.wrap(x.numpy()[1:3, ::-1]).copy_from([1, 2, 3, 4])
