@@ -1,3 +1,4 @@
+# cython: embedsignature=True, embedsignature.format=clinic
 """A strided array in device memory."""
 
 cimport cython

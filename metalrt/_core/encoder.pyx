@@ -1,3 +1,4 @@
+# cython: embedsignature=True, embedsignature.format=clinic
 """Dispatches of a user's own shaders."""
 
 cimport cython
