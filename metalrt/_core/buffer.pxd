@@ -18,7 +18,6 @@ cdef class Buffer:
 
 
 cdef Buffer allocated(Queue queue, const View *layout, bint private)
-cdef Buffer filling(Queue queue, Memory memory, const View *layout)
 cdef Buffer borrowed(
     Queue queue, const View *layout, mrt_origin origin, void *memory, int64_t offset, producer
 )

@@ -6,11 +6,13 @@ from cpython.object cimport PyObject_RichCompare
 from cpython.ref cimport Py_INCREF
 
 from metalrt._core cimport bridge
+from metalrt._core.hazards cimport meet
 from metalrt._core.view cimport (
     as_ndarray,
     describe,
     describe_ndarray,
     itemsize,
+    range_of,
     shape_of,
     strides_of,
 )
@@ -52,14 +54,10 @@ cdef Buffer viewing(Queue queue, Memory memory, const View *layout, int64_t offs
     return buffer
 
 
-cdef Buffer filling(Queue queue, Memory memory, const View *layout):
-    cdef Buffer buffer = viewing(queue, memory, layout, 0)
+cdef Buffer allocated(Queue queue, const View *layout, bint private):
+    cdef Buffer buffer = viewing(queue, queue.allocate(layout.high, private), layout, 0)
     buffer.view.writable = True
     return buffer
-
-
-cdef Buffer allocated(Queue queue, const View *layout, bint private):
-    return filling(queue, queue.allocate(layout.high, private), layout)
 
 
 cdef Buffer borrowed(
@@ -77,20 +75,14 @@ cdef Buffer borrowed(
 
 def empty(Queue queue not None, tuple shape not None, str dtype not None, bint private):
     cdef View layout
-    try:
-        describe(&layout, shape, None, 0, _dtypes.CODES[dtype])
-    except ValueError as error:
-        raise ValueError(f"a buffer {error}") from None
+    describe(&layout, "a buffer", shape, None, 0, _dtypes.CODES[dtype])
     return allocated(queue, &layout, private)
 
 
 def wrap_ndarray(Queue queue not None, cnp.ndarray array not None):
     cdef View layout
     cdef Memory memory
-    try:
-        describe_ndarray(&layout, array)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"wrap: the array {error}") from None
+    describe_ndarray(&layout, "wrap: the array", array)
     base = array
     while isinstance(base, np.ndarray):
         base = base.base
@@ -207,10 +199,7 @@ cdef class Buffer:
 
     cdef Buffer _like(self, cnp.ndarray phantom):
         cdef View layout
-        try:
-            describe_ndarray(&layout, phantom)
-        except ValueError as error:
-            raise ValueError(f"a view {error}") from None
+        describe_ndarray(&layout, "a view", phantom)
         layout.dtype = self.view.dtype
         offset = self.view.offset + layout.address - _NOWHERE
         return viewing(self.queue, self.memory, &layout, <int64_t>offset)
@@ -240,15 +229,12 @@ cdef class Buffer:
     def _strided(self, shape, strides, int64_t offset, dtype):
         """Any view of the same memory, `offset` bytes on from this one."""
         cdef View layout
-        describe(&layout, shape, strides, 1, _dtypes.CODES[_dtypes.name_of(dtype)])
+        describe(&layout, "a view", shape, strides, 1, _dtypes.CODES[_dtypes.name_of(dtype)])
         layout.writable = self.view.writable
         return viewing(self.queue, self.memory, &layout, self.view.offset + offset)
 
     def _may_overlap(self, Buffer other not None):
-        return (
-            self.view.address + self.view.low < other.view.address + other.view.high
-            and other.view.address + other.view.low < self.view.address + self.view.high
-        )
+        return meet(range_of(&self.view, False), range_of(&other.view, False))
 
     def _host_view(self):
         """Like `numpy`, for memory that no queued work touches."""

@@ -60,7 +60,7 @@ cdef enum:
     _IS_COPIED = 2
 
 cdef dict _DEVICE_TYPES = {"cpu": _CPU, "cuda": _CUDA, "metal": _METAL}
-cdef dict _DEVICE_NAMES = {_CPU: "cpu", _CUDA: "cuda", _CUDA_HOST: "cpu", _METAL: "metal"}
+cdef dict _DEVICE_NAMES = {_CUDA: "cuda", _METAL: "metal"}
 
 
 cdef void _release(Export *export) noexcept nogil:
@@ -222,10 +222,7 @@ def wrap(Queue queue not None, producer):
         )
     shape = [tensor.shape[axis] for axis in range(tensor.ndim)]
     strides = [tensor.strides[axis] for axis in range(tensor.ndim)] if tensor.strides else None
-    try:
-        describe(&layout, shape, strides, itemsize(dtype), dtype)
-    except ValueError as error:
-        raise ValueError(f"wrap: the array {error}") from None
+    describe(&layout, "wrap: the array", shape, strides, itemsize(dtype), dtype)
     layout.writable = owner.writable
     origin = _origin(queue, tensor.device_type, tensor.device_id)
     cdef Buffer buffer = borrowed(queue, &layout, origin, tensor.data, tensor.byte_offset, owner)

@@ -10,7 +10,7 @@ from metalrt._core.hazards cimport Range
 from metalrt._core.pipeline cimport Pipeline
 from metalrt._core.queue cimport Queue
 from metalrt._core.sink cimport Sink, Work
-from metalrt._core.view cimport View
+from metalrt._core.view cimport View, range_of
 
 import math
 import operator
@@ -102,9 +102,9 @@ cdef class Encoder:
         buffers = [value for value in values if type(value) is Buffer]
         written = buffers if writes is None else list(writes)
         for buffer in written:
-            if type(buffer) is not Buffer or not any([b._may_overlap(buffer) for b in buffers]):
-                if type(buffer) is not Buffer or buffer.size:
-                    raise ValueError("dispatch: writes must list Buffers among the arguments")
+            known = type(buffer) is Buffer
+            if not known or (buffer.size and not any([b._may_overlap(buffer) for b in buffers])):
+                raise ValueError("dispatch: writes must list Buffers among the arguments")
             if not (<Buffer>buffer).view.writable:
                 raise ValueError("dispatch: writes must list only writable Buffers")
 
@@ -120,7 +120,7 @@ cdef class Encoder:
                 view = &(<Buffer>value).view
                 bound[i] = mrt_argument(view.handle, view.offset, NULL, 0)
                 is_written = any([value._may_overlap(buffer) for buffer in written])
-                ranges[i] = Range(view.address + view.low, view.address + view.high, is_written)
+                ranges[i] = range_of(view, is_written)
                 sink.admit((<Buffer>value).memory, is_written)
         dispatch.pipeline = pipeline.handle
         dispatch.arguments = bound

@@ -25,13 +25,10 @@ cdef unsigned _SIGNAL_CHECK_MS = 20
 
 
 cdef bint _uses(owners, Memory memory) except -1:
-    cdef Memory other
     for owner in owners:
-        if type(owner) is Memory:
-            other = <Memory>owner
-            if other.address < memory.address + memory.size:
-                if memory.address < other.address + other.size:
-                    return True
+        if type(owner) is Memory and (<Memory>owner).address < memory.address + memory.size:
+            if memory.address < (<Memory>owner).address + (<Memory>owner).size:
+                return True
     return False
 
 

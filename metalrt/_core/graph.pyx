@@ -3,7 +3,6 @@
 
 cimport cython
 from libc.stdint cimport uint64_t
-from libc.stdlib cimport free, malloc
 
 from metalrt._core cimport bridge
 from metalrt._core.bridge cimport mrt_dispatch, mrt_graph
@@ -29,25 +28,20 @@ cdef class _Executable:
 
     def __cinit__(self, Context context not None, list stages not None):
         cdef size_t count = 0, piece = 0
-        cdef size_t total = sum([len(stage) for stage in stages])
-        cdef mrt_dispatch *dispatches = <mrt_dispatch *>malloc((total + 1) * sizeof(mrt_dispatch))
+        cdef bytearray space = bytearray(sum(map(len, stages)) * sizeof(mrt_dispatch))
+        cdef mrt_dispatch *dispatches = <mrt_dispatch *><char *>space
         cdef Node node
-        if not dispatches:
-            raise MemoryError
         self.context, self.stages = context, stages
-        try:
-            for stage in stages:
-                for node in stage:
-                    dispatches[count] = node.dispatch
-                    dispatches[count].pipeline = (<Pipeline?>node.kernel).handle
-                    dispatches[count].barrier = node is stage[0]
-                    if piece >= PIECE_BYTES:
-                        dispatches[count].barrier, piece = _END_OF_PIECE, 0
-                    piece += node.result_bytes
-                    count += 1
-            check(bridge.mrt_graph_create(context.handle, dispatches, count, &self.handle))
-        finally:
-            free(dispatches)
+        for stage in stages:
+            for node in stage:
+                dispatches[count] = node.dispatch
+                dispatches[count].pipeline = (<Pipeline?>node.kernel).handle
+                dispatches[count].barrier = node is stage[0]
+                if piece >= PIECE_BYTES:
+                    dispatches[count].barrier, piece = _END_OF_PIECE, 0
+                piece += node.result_bytes
+                count += 1
+        check(bridge.mrt_graph_create(context.handle, dispatches, count, &self.handle))
 
     def __dealloc__(self):
         bridge.mrt_graph_release(self.handle)

@@ -7,6 +7,10 @@ cdef struct Range:
     bint written
 
 
+cdef inline bint meet(Range first, Range second) noexcept:
+    return first.low < second.high and second.low < first.high
+
+
 cdef struct RangeSet:
     Range *items  # sorted and disjoint
     size_t count

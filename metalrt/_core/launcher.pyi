@@ -14,6 +14,11 @@ class Delegate:
 
 @disjoint_base
 class Launcher:
+    name: str
+    names: tuple[str, ...]
+    list_dtypes: tuple[str | None, ...]
+    results: tuple[str, ...]
+    frameworks: bool
     def __init__(
         self,
         name: str,
@@ -22,16 +27,6 @@ class Launcher:
         results: tuple[str, ...],
         frameworks: bool,
     ) -> None: ...
-    @property
-    def name(self) -> str: ...
-    @property
-    def names(self) -> tuple[str, ...]: ...
-    @property
-    def list_dtypes(self) -> tuple[str | None, ...]: ...
-    @property
-    def results(self) -> tuple[str, ...]: ...
-    @property
-    def frameworks(self) -> bool: ...
     def run(
         self, arrays: tuple[object, ...], options: tuple[object, ...], out: object
     ) -> object: ...

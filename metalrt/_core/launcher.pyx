@@ -7,8 +7,8 @@ from libc.string cimport memcpy
 
 from metalrt._core.cache cimport PlanCache
 from metalrt._core.operands cimport HOST, Operands
-from metalrt._core.program cimport MAX_SLOTS, Limit, Program
-from metalrt._core.values cimport Values
+from metalrt._core.program cimport MAX_SLOTS, Program
+from metalrt._core.values cimport check_bounds
 from metalrt._core.view cimport MAX_AXES, View, shape_of
 
 import numpy as np
@@ -191,7 +191,7 @@ cdef class Launcher:
 
         cdef Program program = self._program(operands, options)
         if operands.has_values:
-            self._check_values(program, arrays)
+            check_bounds(self.name, program.bounds, arrays)
         program.check_overlap(self.name, operands.views)
         operands.launch(program, self.name)
         cdef uint64_t given = program.written & ~program.missing
@@ -225,36 +225,18 @@ cdef class Launcher:
     cdef Program _plan(self, Operands operands, tuple options, Key *key):
         cdef int slot
         runner = operands.host if operands.route == HOST else operands.queue.device._registry
-        target = runner.target
         layouts = tuple([
             _layout(self.names[slot], slot, operands.views[slot])
             for slot in range(len(self.names))
         ])
-        plan = self.plan_layouts(target, layouts, options)
+        plan = self.plan_layouts(runner.target, layouts, options)
         if not key.complete:
             named = [option for option in options if isinstance(option, (str, tuple))]
-            for value in (target, *named):
+            for value in (runner.target, *named):
                 _numbers.setdefault(value, len(_numbers) + 1)
             self._fill_key(key, operands, options)
 
         try:
             return Program((<char *>key.words)[:key.count * sizeof(uint64_t)], plan, layouts)
         except ValueError as error:
-            raise ValueError(f"{self.name}: a result or its {error}") from None
-
-    cdef int _check_values(self, Program program, list arrays) except -1:
-        cdef Values values
-        cdef Limit limit
-        cdef size_t i
-        for i in range(program.limit_count):
-            limit = program.limits[i]
-            if type(arrays[limit.slot]) is not Values:
-                continue
-            values = <Values>arrays[limit.slot]
-            if not (values.low >= limit.low and values.high <= limit.high):
-                got = values.high if values.low >= limit.low else values.low
-                raise ValueError(
-                    f"{self.name}: {self.names[limit.slot]} must "
-                    f"{program.plan.bounds[i].expectation}, got {got:.10g}"
-                )
-        return 0
+            raise ValueError(f"{self.name}: a result or its {str(error).lstrip()}") from None

@@ -8,10 +8,9 @@ cimport numpy as cnp
 from cpython.list cimport PyList_GET_ITEM, PyList_SET_ITEM
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport uint64_t
-from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from metalrt._core.buffer cimport Buffer, allocated, filling
+from metalrt._core.buffer cimport Buffer, allocated, viewing
 from metalrt._core.gpu_queue cimport GpuQueue
 from metalrt._core.memory cimport Memory, guarded
 from metalrt._core.queue cimport CpuQueue
@@ -66,10 +65,9 @@ cdef int _describe_hosted(View *view, host, array) except -1:
         return 0
     address, shape, strides, dtype = host.describe(array)
     cdef int code = _CODES[dtype]
-    describe(view, shape, strides, itemsize(code), code)
+    describe(view, "", shape, strides, itemsize(code), code)
     view.handle = NULL
     view.offset = view.address = address
-    view.writable = True
     return 0
 
 
@@ -151,13 +149,13 @@ cdef class Operands:
         if cnp.PyArray_Check(array):
             if self.route != CPU:
                 _refuse_device(self, "a NumPy array")
-            return describe_ndarray(&self.space[slot], <cnp.ndarray>array)
+            return describe_ndarray(&self.space[slot], "", <cnp.ndarray>array)
         if list_dtype is not None:
             if isinstance(array, _LITERALS):
                 array = self.arrays[slot] = Values("", array, list_dtype)
             if type(array) is Values:
                 self.has_values = True
-                return describe_ndarray(&self.space[slot], (<Values>array).array)
+                return describe_ndarray(&self.space[slot], "", (<Values>array).array)
         if self.host is not None and type(array) is type(self.arrays[0]):
             return self._read_hosted(slot, self.host)
         host = host_of(array)
@@ -214,7 +212,7 @@ cdef class Operands:
             layout = &program.results[slot - program.first_result]
             if type(model) is Buffer:
                 memory = sink.result(layout.high, (<Buffer>model).memory.private)
-                self.arrays[slot] = filling(self.queue, memory, layout)
+                self.arrays[slot] = viewing(self.queue, memory, layout, 0)
             elif self.host is None:
                 self.arrays[slot] = _new_ndarray(self.queue, layout)
             else:
@@ -266,25 +264,19 @@ cdef class Operands:
 
         cdef uint64_t[1024] nearby
         cdef size_t size = program.work_bytes()
-        cdef void *space = <void *>nearby if size <= sizeof(nearby) else malloc(size)
-        cdef Work work
-        if not space:
-            raise MemoryError
-        try:
-            work = program.fill(space, self.views, &scratch)
-            if self.route == STREAM:
-                return (<GpuQueue>self.queue).run_on_stream(work, <void *>stream)
-            if type(sink) is not CpuQueue:
-                for slot in range(self.count):
-                    array = self.arrays[slot]
-                    if type(array) is Buffer:
-                        sink.hold((<Buffer>array).memory)
-                    elif array is not None:  # host memory, which only a recording keeps
-                        sink.hold(array)
-                        (<Recording>sink).follow(watch_of(array), program.written >> slot & 1)
-                if block is not None:
-                    sink.hold(block)
-            return sink.enqueue(work, program.kernels)
-        finally:
-            if space != <void *>nearby:
-                free(space)
+        cdef bytearray large = bytearray(size) if size > sizeof(nearby) else None
+        cdef char *space = <char *>nearby if large is None else <char *>large
+        cdef Work work = program.fill(space, self.views, &scratch)
+        if self.route == STREAM:
+            return (<GpuQueue>self.queue).run_on_stream(work, <void *>stream)
+        if type(sink) is not CpuQueue:
+            for slot in range(self.count):
+                array = self.arrays[slot]
+                if type(array) is Buffer:
+                    sink.hold((<Buffer>array).memory)
+                elif array is not None:  # host memory, which only a recording keeps
+                    sink.hold(array)
+                    (<Recording>sink).follow(watch_of(array), program.written >> slot & 1)
+            if block is not None:
+                sink.hold(block)
+        return sink.enqueue(work, program.kernels)

@@ -19,31 +19,25 @@ cdef struct Recipe:
     size_t size
 
 
-cdef struct Limit:
-    int slot
-    double low, high
-
-
 cdef class Program:
     cdef bytes key
-    cdef readonly object plan
-    cdef tuple layouts
+    cdef object plan
+    cdef tuple layouts, bounds
     cdef tuple kernels  # Pipelines once they are built
     cdef bint built
     cdef dict disjoint
     cdef uint64_t written  # a bit for each slot
     cdef uint64_t missing  # a bit for the slot of each result that the call must allocate
     cdef int first_result
+    cdef list arrays  # the bytearrays that the pointers below lead into
     cdef View *results
-    cdef Limit *limits
-    cdef size_t limit_count
     cdef mrt_dispatch *dispatches
-    cdef size_t dispatch_count
     cdef Recipe *recipes
-    cdef size_t recipe_count
+    cdef size_t dispatch_count, recipe_count
     cdef size_t scratch_bytes, result_bytes
     cdef bint releases_gil
 
+    cdef void *_array(self, size_t count, size_t size) except NULL
     cdef int _lay_out(self) except -1
     cdef int build(self, registry) except -1
     cdef int check_overlap(self, str name, const View **views) except -1

@@ -1,9 +1,8 @@
 """A plan as flat C arrays, so that running it again takes no Python."""
 
-from libc.stdlib cimport calloc, free
-
+from metalrt._core.hazards cimport meet
 from metalrt._core.pipeline cimport Pipeline
-from metalrt._core.view cimport describe
+from metalrt._core.view cimport describe, range_of
 
 from metalrt._dtypes import CODES
 from metalrt._plan.overlap import overlap
@@ -14,46 +13,32 @@ cdef Py_ssize_t _BRIEF_ELEMENTS = 4096  # the CPU keeps the GIL for arrays up to
 cdef Py_ssize_t _MOST_DISJOINT = 256
 
 
-cdef void *_array(size_t count, size_t size) except NULL:
-    cdef void *memory = calloc(count + 1, size)
-    if not memory:
-        raise MemoryError
-    return memory
-
-
 cdef class Program:
     def __cinit__(self, bytes key not None, plan, tuple layouts not None):
         cdef Py_ssize_t i, first_result = len(layouts) - len(plan.results)
-        self.key = key
-        self.plan = plan
+        self.key, self.plan, self.bounds, self.arrays = key, plan, plan.bounds, []
         self.layouts, self.first_result = layouts, first_result
         for i in plan.written:
             self.written |= <uint64_t>1 << i
 
-        self.results = <View *>_array(len(plan.results), sizeof(View))
+        self.results = <View *>self._array(len(plan.results), sizeof(View))
         for i, result in enumerate(plan.results):
             if result is None:
                 continue
-            describe(&self.results[i], result.shape, None, 0, CODES[result.dtype])
+            describe(&self.results[i], "", result.shape, None, 0, CODES[result.dtype])
             self.result_bytes += self.results[i].high
             if layouts[first_result + i] is None:
                 self.missing |= <uint64_t>1 << (first_result + i)
-
-        self.limit_count = len(plan.bounds)
-        self.limits = <Limit *>_array(self.limit_count, sizeof(Limit))
-        for i, bound in enumerate(plan.bounds):
-            self.limits[i] = Limit(bound.slot, bound.low, bound.high)
 
         for array in (*layouts[:first_result], *plan.results):
             if array is not None and array.size > _BRIEF_ELEMENTS:
                 self.releases_gil = True
         self._lay_out()
 
-    def __dealloc__(self):
-        free(self.results)
-        free(self.limits)
-        free(self.dispatches)
-        free(self.recipes)
+    cdef void *_array(self, size_t count, size_t size) except NULL:
+        cdef bytearray zeros = bytearray(count * size)
+        self.arrays.append(zeros)
+        return <char *>zeros
 
     cdef int _lay_out(self) except -1:
         """Lays the dispatches out for the bridge, and the scratch arrays in one block."""
@@ -73,8 +58,8 @@ cdef class Program:
 
         self.dispatch_count = len(plan.dispatches)
         self.recipe_count = sum([1 + len(dispatch.bindings) for dispatch in plan.dispatches])
-        self.dispatches = <mrt_dispatch *>_array(self.dispatch_count, sizeof(mrt_dispatch))
-        self.recipes = <Recipe *>_array(self.recipe_count, sizeof(Recipe))
+        self.dispatches = <mrt_dispatch *>self._array(self.dispatch_count, sizeof(mrt_dispatch))
+        self.recipes = <Recipe *>self._array(self.recipe_count, sizeof(Recipe))
         cdef Recipe *recipe = self.recipes
         for i, dispatch in enumerate(plan.dispatches):
             self.dispatches[i].argument_count = 1 + len(dispatch.bindings)
@@ -111,14 +96,11 @@ cdef class Program:
         cdef Range[MAX_SLOTS] ranges
         cdef int i, j, slots = len(self.layouts)
         for i in range(slots):
-            ranges[i].low = ranges[i].high = 0
-            if views[i] and views[i].low != views[i].high:
-                ranges[i].low = views[i].address + views[i].low
-                ranges[i].high = views[i].address + views[i].high
+            ranges[i] = range_of(views[i], self.written >> i & 1)
         for i in range(slots):
-            if self.written >> i & 1:
+            if ranges[i].written:
                 for j in range(slots):
-                    if ranges[i].low < ranges[j].high and ranges[j].low < ranges[i].high and i != j:
+                    if meet(ranges[i], ranges[j]) and i != j:
                         self._check_exactly(name, i, j, views[j].address - views[i].address)
         return 0
 

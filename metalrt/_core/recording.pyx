@@ -5,6 +5,7 @@ from libc.string cimport memcpy
 
 from metalrt._core.hazards cimport Range
 from metalrt._core.sink cimport Work
+from metalrt._core.view cimport range_of
 
 import heapq
 
@@ -57,11 +58,8 @@ cdef class Recording(Sink):
         cdef int i
         self.ready = self.fence
         for i in range(count):
-            if arrays[i]:
-                touched.low = arrays[i].address + arrays[i].low
-                touched.high = arrays[i].address + arrays[i].high
-                touched.written = written >> i & 1
-                self.ready = max(self.ready, self.timeline.first_stage(&touched, 1))
+            touched = range_of(arrays[i], written >> i & 1)
+            self.ready = max(self.ready, self.timeline.first_stage(&touched, 1))
 
     cdef int admit(self, Memory memory, bint written) except -1:
         if memory.when_idle is not self.dying:

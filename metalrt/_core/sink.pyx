@@ -1,33 +1,21 @@
 """Where dispatches go: a device's queue, or the graph that this thread is capturing."""
 
-from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
+import threading
 
-
-cdef extern from "pythread.h":
-    ctypedef struct Py_tss_t
-    Py_tss_t *PyThread_tss_alloc()
-    int PyThread_tss_create(Py_tss_t *)
-    void *PyThread_tss_get(Py_tss_t *)
-    int PyThread_tss_set(Py_tss_t *, void *)
-
-cdef Py_tss_t *_capturing = PyThread_tss_alloc()
-if not _capturing or PyThread_tss_create(_capturing):
-    raise MemoryError
+cdef object _thread = threading.local()
+cdef int _captures = 0  # on all threads, so that most calls need not look at their own
 
 
 cdef Sink capture():
     """This thread's recording, or None."""
-    cdef void *sink = PyThread_tss_get(_capturing)
-    return <Sink>sink if sink else None
+    return getattr(_thread, "recording", None) if _captures else None
 
 
 cdef int set_capture(Sink sink) except -1:
-    cdef void *previous = PyThread_tss_get(_capturing)
-    if PyThread_tss_set(_capturing, NULL if sink is None else <void *>sink):
-        raise MemoryError
-    if sink is not None:
-        Py_INCREF(sink)
-    Py_XDECREF(<PyObject *>previous)
+    global _captures
+    cdef Sink previous = capture()
+    _thread.recording = sink
+    _captures += (sink is not None) - (previous is not None)
     return 0
 
 

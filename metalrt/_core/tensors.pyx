@@ -65,5 +65,5 @@ cdef class TensorReader:
         view.handle = NULL
         view.offset = view.address = <uint64_t>found.data + found.byte_offset
         view.writable = True
-        measure(view)
+        measure(view, "")
         return True

@@ -40,3 +40,16 @@ cdef class Values:
         else:
             self.array = exact.astype(dtype)
         cnp.PyArray_CLEARFLAGS(self.array, cnp.NPY_ARRAY_WRITEABLE)
+
+
+cpdef int check_bounds(str op, tuple bounds, list arrays) except -1:
+    """Holds the Values among a call's arrays to its plan's bounds."""
+    cdef Values values
+    for bound in bounds:
+        array = arrays[<Py_ssize_t>(<tuple>bound)[0]]  # by position, which is sooner than by name
+        if type(array) is Values:
+            values, low, high = <Values>array, <double>(<tuple>bound)[1], <double>(<tuple>bound)[2]
+            if not (values.low >= low and values.high <= high):
+                got = values.high if values.low >= low else values.low
+                raise ValueError(f"{op}: {bound.rule}, got {got:.10g}")
+    return 0

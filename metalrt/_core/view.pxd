@@ -2,6 +2,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 
 from metalrt._core.bridge cimport mrt_buffer
+from metalrt._core.hazards cimport Range
 
 
 cdef enum:
@@ -28,10 +29,17 @@ cdef inline int itemsize(int dtype) noexcept:
     return SIZES[dtype]
 
 
+cdef inline Range range_of(const View *view, bint written) noexcept:
+    """The addresses that it spans. Those of an absent or empty array meet no others."""
+    if not view or view.low == view.high:
+        return Range(0, 0, written)
+    return Range(view.address + view.low, view.address + view.high, written)
+
+
 cdef int from_dlpack(int code, int bits) noexcept
-cdef int measure(View *view) except -1
-cdef int describe(View *view, shape, strides, int64_t unit, int dtype) except -1
-cdef int describe_ndarray(View *view, cnp.ndarray array) except -1
+cdef int measure(View *view, str subject) except -1
+cdef int describe(View *view, str subject, shape, strides, int64_t unit, int dtype) except -1
+cdef int describe_ndarray(View *view, str subject, cnp.ndarray array) except -1
 cdef cnp.ndarray as_ndarray(const View *view, void *data, dtype)
 cdef tuple shape_of(const View *view)
 cdef tuple strides_of(const View *view)

@@ -1,4 +1,4 @@
-"""Shapes and strides, to and from Python and NumPy. Messages follow the name of an argument."""
+"""Shapes and strides, to and from Python and NumPy. A `subject` starts each message."""
 
 from cpython.ref cimport Py_INCREF
 
@@ -36,14 +36,14 @@ cdef int from_dlpack(int code, int bits) noexcept:
     return -1
 
 
-cdef int _set_axes(View *view, Py_ssize_t ndim) except -1:
+cdef int _set_axes(View *view, str subject, Py_ssize_t ndim) except -1:
     if ndim > MAX_AXES:
-        raise ValueError(f"must have at most {MAX_AXES} axes, got {ndim}")
+        raise ValueError(f"{subject} must have at most {MAX_AXES} axes, got {ndim}")
     view.ndim = ndim
     return 0
 
 
-cdef int measure(View *view) except -1:
+cdef int measure(View *view, str subject) except -1:
     cdef int64_t reach
     cdef int axis
     view.low, view.high = 0, itemsize(view.dtype)
@@ -54,7 +54,7 @@ cdef int measure(View *view) except -1:
         if multiply_overflows(view.shape[axis] - 1, view.strides[axis], &reach):
             reach = _LIMIT
         if not -_LIMIT < reach < _LIMIT:
-            raise ValueError(f"must fit in memory, got shape {list(shape_of(view))}")
+            raise ValueError(f"{subject} must fit in memory, got shape {list(shape_of(view))}")
         if reach < 0:
             view.low += reach
         else:
@@ -62,13 +62,13 @@ cdef int measure(View *view) except -1:
     return 0
 
 
-cdef int describe(View *view, shape, strides, int64_t unit, int dtype) except -1:
-    """Sets a layout. `strides` are in units of `unit` bytes, or None for row-major order."""
+cdef int describe(View *view, str subject, shape, strides, int64_t unit, int dtype) except -1:
+    """Sets a writable layout. `strides` are in units of `unit` bytes, or None for row-major."""
     cdef int64_t step = itemsize(dtype)
     cdef int axis
     cdef bint too_large = False
-    _set_axes(view, len(shape))
-    view.dtype = dtype
+    _set_axes(view, subject, len(shape))
+    view.dtype, view.writable = dtype, True
     for axis in range(view.ndim - 1, -1, -1):
         try:
             view.shape[axis] = shape[axis]
@@ -76,25 +76,25 @@ cdef int describe(View *view, shape, strides, int64_t unit, int dtype) except -1
             too_large = True
             break
         if view.shape[axis] < 0:
-            raise ValueError(f"must have no negative length, got shape {list(shape)}")
+            raise ValueError(f"{subject} must have no negative length, got shape {list(shape)}")
         if strides is None:
             view.strides[axis] = step
         else:
             too_large |= multiply_overflows(strides[axis], unit, &view.strides[axis])
         too_large |= multiply_overflows(step, max(view.shape[axis], 1), &step)
     if too_large:
-        raise ValueError(f"must fit in memory, got shape {list(shape)}")
-    return measure(view)
+        raise ValueError(f"{subject} must fit in memory, got shape {list(shape)}")
+    return measure(view, subject)
 
 
-cdef int _dtype_code(cnp.ndarray array) except -1:
+cdef int _dtype_code(str subject, cnp.ndarray array) except -1:
     cdef size_t number = cnp.PyArray_TYPE(array)
     if cnp.PyArray_ISNOTSWAPPED(array) and number < sizeof(_SEEN):
         if not _SEEN[number]:
             _SEEN[number] = CODES.get(array.dtype.name, -1) + 1
         if _SEEN[number]:
             return _SEEN[number] - 1
-    raise TypeError(f"must have a dtype among {', '.join(NAMES)}, got {array.dtype}")
+    raise TypeError(f"{subject} must have a dtype among {', '.join(NAMES)}, got {array.dtype}")
 
 
 def is_masked(array):
@@ -102,19 +102,19 @@ def is_masked(array):
     return module is not None and isinstance(array, module.MaskedArray) and module.is_masked(array)
 
 
-cdef int describe_ndarray(View *view, cnp.ndarray array) except -1:
+cdef int describe_ndarray(View *view, str subject, cnp.ndarray array) except -1:
     cdef int axis
     if not cnp.PyArray_CheckExact(array) and is_masked(array):
-        raise ValueError("must have no masked elements; use its filled()")
-    _set_axes(view, cnp.PyArray_NDIM(array))
-    view.dtype = _dtype_code(array)
+        raise ValueError(f"{subject} must have no masked elements; use its filled()")
+    _set_axes(view, subject, cnp.PyArray_NDIM(array))
+    view.dtype = _dtype_code(subject, array)
     view.handle = NULL
     view.offset = view.address = <size_t>cnp.PyArray_DATA(array)
     view.writable = cnp.PyArray_ISWRITEABLE(array)
     for axis in range(view.ndim):
         view.shape[axis] = cnp.PyArray_DIM(array, axis)
         view.strides[axis] = cnp.PyArray_STRIDE(array, axis)
-    return measure(view)
+    return measure(view, subject)
 
 
 cdef cnp.ndarray as_ndarray(const View *view, void *data, dtype):

@@ -51,7 +51,7 @@ class Bound(NamedTuple):
     slot: int
     low: float
     high: float
-    expectation: str
+    rule: str  # as in "slots must be in 0..7"
 
 
 class Plan(NamedTuple):

@@ -43,7 +43,8 @@ class Planner(Dispatches):
         """Limits an argument's values, on every call that gives it as a number or a list."""
         if array is not None:
             slot = next(a.slot for a in self._arrays if a is not None and a.name == array.name)
-            self._bounds.append(Bound(slot, low, high, expectation or f"be in {low}..{high}"))
+            rule = f"{array.name} must {expectation or f'be in {low}..{high}'}"
+            self._bounds.append(Bound(slot, low, high, rule))
 
     def results(
         self,

@@ -1,9 +1,11 @@
+import inspect
 import os
 import shutil
 
 import pytest
 
 import metalrt
+from metalrt._core.graph import Ticket
 from tests.support import devices
 from tests.support.instruction_sets import SETS
 from tests.support.processes import run_code, run_python
@@ -59,3 +61,9 @@ def test_the_unbuilt_source_says_what_to_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     last_line = run_python("-S", "-c", "import metalrt", status=1).splitlines()[-1]
     assert last_line.startswith("ImportError: ") and "`pip install -e .`" in last_line
+
+
+@pytest.mark.parametrize("kind", [metalrt.Buffer, metalrt.Encoder, metalrt.Graph, Ticket])
+def test_the_reference_can_read_the_signatures_of_cython_methods(kind):
+    methods = [x for name, x in vars(kind).items() if callable(x) and not name.startswith("_")]
+    assert methods and all("self" in inspect.signature(x).parameters for x in methods)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from metalrt._core.values import Values
+from metalrt._core.values import Values, check_bounds
 from metalrt._op import Op
 from metalrt._plan.layout import Layout, packed_strides
 from metalrt._plan.plan import Bound, Target
@@ -70,15 +70,14 @@ def _as_list(op: _Op, slot: int, given: object) -> Values:
 def run(op: _Op, arrays: list[object], options: tuple[object, ...]) -> dict[int, mx.array]:
     """The new states and the results, by slot."""
     values: dict[int, mx.array] = {}
-    lists: dict[int, Values] = {}
     forms: list[_Form | None] = [None] * len(arrays)
     for slot, given in enumerate(arrays):
         if given is None:
             continue
         array, swapped, new = given if isinstance(given, State) else (given, False, False)
         if not isinstance(array, mx.array):
-            lists[slot] = _as_list(op, slot, array)
-            array = mx.array(lists[slot].array)
+            arrays[slot] = frozen = _as_list(op, slot, array)
+            array = mx.array(frozen.array)
         forms[slot] = array.shape, array.dtype, swapped, new
         if not new:
             values[slot] = array
@@ -86,10 +85,7 @@ def run(op: _Op, arrays: list[object], options: tuple[object, ...]) -> dict[int,
     # The planner has the message for an option that is no key.
     keyed = all(isinstance(option, Hashable) for option in options)
     recipe = (_recipe if keyed else _recipe.__wrapped__)(op, tuple(forms), *options)
-    for slot, low, high, expectation in recipe.bounds:
-        if slot in lists and not (lists[slot].low >= low and lists[slot].high <= high):
-            got = lists[slot].high if lists[slot].low >= low else lists[slot].low
-            raise ValueError(f"{op.name}: {op.names[slot]} must {expectation}, got {got:.10g}")
+    check_bounds(op.name, recipe.bounds, arrays)
     add_steps(recipe.steps, values)
     # No dispatch writes an array without elements.
     return {
