@@ -5,7 +5,7 @@ import ctypes
 import operator
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -208,20 +208,12 @@ def devices() -> list[Device]:
     return [found for kind in _KINDS if (found := _if_present(kind))]
 
 
-def _gpu_queues() -> list[GpuQueue]:
-    return [found._queue for found in list(_alive) if isinstance(found._queue, GpuQueue)]
+def _on_each_gpu(method: Callable[[GpuQueue], None]) -> None:
+    for found in list(_alive):
+        if isinstance(found._queue, GpuQueue):
+            method(found._queue)
 
 
-def _disown_gpus() -> None:
-    for queue in _gpu_queues():
-        queue.disown()
-
-
-def _finish_work() -> None:
-    # Shutdown frees memory in no particular order, so no GPU may still be using any.
-    for queue in _gpu_queues():
-        queue.drain()
-
-
-os.register_at_fork(after_in_child=_disown_gpus)
-atexit.register(_finish_work)
+os.register_at_fork(after_in_child=lambda: _on_each_gpu(GpuQueue.disown))
+# Shutdown frees memory in no particular order, so no GPU may still be using any.
+atexit.register(_on_each_gpu, GpuQueue.drain)

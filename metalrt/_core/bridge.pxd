@@ -16,7 +16,6 @@ cdef extern from "metalrt.h" nogil:
         MRT_ERROR_NO_DEVICE
         MRT_ERROR_ALLOCATION
         MRT_ERROR_COMPILE
-        MRT_ERROR_EXECUTION
 
     ctypedef enum mrt_kind:
         MRT_CPU

@@ -9,6 +9,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from metalrt._core cimport bridge
 from metalrt._core.context cimport check
 from metalrt._core.hazards cimport Range
+from metalrt._core.pipeline cimport Pipeline
 from metalrt._core.sink cimport PIECE_BYTES
 
 import threading
@@ -87,6 +88,23 @@ cdef class GpuQueue(Queue):
         """For a forked child."""
         self.inherited, self.alone = True, None
 
+    def launch_group(
+        self, size_t stream, pipeline, unsigned threads, bytes params not None, uint64_t address
+    ):
+        """On a framework's stream, runs one threadgroup of a kernel that takes one pointer.
+
+        It needs no plan, and so serves parameters that never repeat.
+        """
+        cdef bridge.mrt_argument[2] arguments
+        arguments[0] = bridge.mrt_argument(NULL, 0, <const char *>params, len(params))
+        arguments[1] = bridge.mrt_argument(NULL, address, NULL, 0)
+        cdef bridge.mrt_dispatch dispatch
+        dispatch.pipeline, dispatch.barrier = (<Pipeline?>pipeline).handle, True
+        dispatch.arguments, dispatch.argument_count = arguments, 2
+        dispatch.groups[:] = [1, 1, 1]
+        dispatch.threads[:] = [threads, 1, 1]
+        self.run_on_stream(Work(&dispatch, NULL, 1, 0, False), <void *>stream)
+
     cdef int prepare(self) except -1:
         if self.inherited:
             raise NoDeviceError("a GPU cannot be used after fork(); start the process with spawn")
@@ -161,9 +179,8 @@ cdef class GpuQueue(Queue):
         self.open_dispatches += work.count
         self.open_result_bytes += work.result_bytes
         cdef uint64_t fresh = self.pool.issued_bytes - self.issued[self.submitted % RING]
-        if max(fresh, self.open_result_bytes) >= PIECE_BYTES:
-            self._submit()
-        elif self.open_dispatches >= _PIECE_DISPATCHES:
+        cdef bint heavy = max(fresh, self.open_result_bytes) >= PIECE_BYTES
+        if heavy or self.open_dispatches >= _PIECE_DISPATCHES:
             self._submit()
         return 0
 
@@ -208,9 +225,8 @@ cdef class GpuQueue(Queue):
     cdef uint64_t _last_use(self, Memory memory) except? 0:
         cdef uint64_t ticket = self.submitted + 1
         while ticket > max(self.retired, memory.ticket):
-            if _uses(self.held[ticket % RING], memory):
-                return ticket
-            if _uses(self.replayed[ticket % RING], memory):
+            place = ticket % RING
+            if _uses(self.held[place], memory) or _uses(self.replayed[place], memory):
                 return ticket
             ticket -= 1
         return memory.ticket

@@ -1,10 +1,7 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Self, final
 
 from typing_extensions import disjoint_base
-
-from metalrt._plan.layout import Layout
-from metalrt._plan.plan import Plan, Target
 
 @final
 class Delegate:
@@ -31,6 +28,3 @@ class Launcher:
         self, arrays: tuple[object, ...], options: tuple[object, ...], out: object
     ) -> object: ...
     def outs(self, out: object) -> tuple[object, ...]: ...
-    def plan_layouts(
-        self, target: Target, layouts: Sequence[Layout | None], options: Sequence[object]
-    ) -> Plan: ...

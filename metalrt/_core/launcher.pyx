@@ -106,7 +106,7 @@ cdef class Delegate:
 @cython.boundscheck(False)
 @cython.wraparound(False)
 cdef class Launcher:
-    """The part of an Op that every call goes through."""
+    """The part of an Op that every call goes through. Op adds `arguments` and `plan_layouts`."""
 
     cdef readonly str name
     cdef readonly tuple names  # of the slots
@@ -127,9 +127,6 @@ cdef class Launcher:
             raise ValueError(f"{name} has too many arguments")
         _launchers += 1
         self.number = _launchers
-
-    def plan_layouts(self, target, layouts, options):
-        raise NotImplementedError
 
     def run(self, tuple arrays not None, tuple options not None, out):
         """Runs the op. It returns one result bare and several as a tuple, as it takes `out`."""

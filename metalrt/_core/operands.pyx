@@ -22,10 +22,10 @@ from metalrt._core.view cimport describe, describe_ndarray, itemsize, shape_of
 
 import numpy as np
 
+from metalrt._core.host import host_of
 from metalrt._core.watch import watch_of
 from metalrt._dtypes import CODES, NAMES, to_numpy
 from metalrt._errors import CaptureError
-from metalrt._plan.host import host_of
 
 cnp.import_array()
 
@@ -161,11 +161,9 @@ cdef class Operands:
         host = host_of(array)
         if host is None:
             _refuse_kind(array, list_dtype is not None)
-        if self.host is not None:
-            return self._read_hosted(slot, self.host)
-        if self.route != CPU or host.target.kind != "cpu" or host.device is None:
+        if self.host is None and not (self.route == CPU and host.target.is_cpu):
             _refuse_device(self, f"a {type(array).__name__} on {host.target.kind}")
-        return self._read_hosted(slot, host)
+        return self._read_hosted(slot, self.host or host)
 
     cdef int launch(self, Program program, str name) except -1:
         """Makes the missing results, and runs or records the call: all of it, or none."""

@@ -26,7 +26,7 @@ cdef struct Exchange:
 
 @cython.final
 cdef class TensorReader:
-    """Takes ordinary tensors of one device. `Host.describe` takes or refuses all the others."""
+    """Takes ordinary tensors of one device. Their host's `describe` takes or refuses the rest."""
 
     def __cinit__(self, capsule, tuple types not None, grad_enabled, device_type, device_id):
         cdef const Exchange *exchange

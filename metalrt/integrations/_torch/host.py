@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from metalrt._dtypes import NAMES
-from metalrt._plan.host import Host
+from metalrt._plan.plan import Target
 
 DTYPES = {name: getattr(torch, name) for name in NAMES}
 
@@ -29,14 +29,25 @@ def _check_subclass(array: torch.Tensor) -> None:
         )
 
 
-class TorchHost(Host[torch.Tensor]):
-    """The tensors of one torch device."""
+class TorchHost:
+    """The tensors of one torch device, as the core uses them. A GPU's host also has `upload`.
+
+    With a `device`, plans run through the bridge on raw addresses, and on a GPU on `stream()`.
+    Otherwise they go to `launch`, and addresses only need to show alignment and overlap.
+    """
+
+    target: Target
+    device: object = None
+    reader: object = None  # a TensorReader, which spares most tensors a call of `describe`
 
     def __init__(self, place: torch.device) -> None:
         self.place = place
 
     def describe(self, array: torch.Tensor) -> tuple[int, Sequence[int], Sequence[int], str]:
-        """Its address is `data_ptr()`."""
+        """The address of the first element, the shape, the strides in elements, and the dtype.
+
+        An error is worded to follow the argument's name.
+        """
         if type(array) not in PLAIN:
             _check_subclass(array)
         if array.device != self.place:
@@ -61,7 +72,7 @@ class TorchHost(Host[torch.Tensor]):
         return torch.empty(shape, dtype=DTYPES[dtype], device=self.place)
 
     def wrote(self, arrays: list[object]) -> None:
-        """Lets autograd notice that a tensor which it saved has changed."""
+        """Hears of the states and `out`, so that autograd notices if it had saved one."""
         try:
             _increment_version(arrays)
         except RuntimeError:  # on the CPU, some may be NumPy arrays or Buffers

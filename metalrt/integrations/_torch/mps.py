@@ -65,6 +65,7 @@ class MpsHost(TorchHost):
         return tensor
 
     def launch(self, plan: Plan, arrays: list[torch.Tensor | None]) -> None:
+        """Runs a plan on its arguments and results, which are None where absent."""
         for dispatch in plan.dispatches:
             self._function(dispatch.kernel)  # so that a refused shader leaves nothing queued
         arrays = [*arrays, *[self.empty(scratch.shape, scratch.dtype) for scratch in plan.scratch]]

@@ -1,11 +1,13 @@
 """Runs the ops on PyTorch's tensors: on the CPU, and on the current stream of CUDA or MPS."""
 
+from typing import cast
+
 import numpy as np
 import torch
 from torch._C import _is_tracing
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from metalrt._core.stream import launch_group
+from metalrt._core.gpu_queue import GpuQueue
 from metalrt._core.tensors import TensorReader
 from metalrt._device import Device, open_device
 from metalrt.integrations._torch import upload
@@ -40,12 +42,10 @@ class _CudaHost(_NativeHost):
 
     def upload(self, values: np.ndarray) -> torch.Tensor:
         tensor = self.empty(values.shape, "int32" if values.dtype == np.int32 else "float32")
-        queue, threads = self.device._queue, upload.KERNEL.threads
+        queue, threads = cast(GpuQueue, self.device._queue), upload.KERNEL.threads
         pipeline = self.device._registry.pipeline(upload.KERNEL)
         for offset, params in upload.pieces(values):
-            launch_group(
-                queue, self.stream(), pipeline, threads, params, tensor.data_ptr() + offset
-            )
+            queue.launch_group(self.stream(), pipeline, threads, params, tensor.data_ptr() + offset)
         return tensor
 
 

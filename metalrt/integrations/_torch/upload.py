@@ -1,7 +1,8 @@
 """Puts a call's Python numbers and lists on a GPU inside a kernel's parameters.
 
-metalrt's own queue copies them to shared memory instead, since it knows when that may be reused.
-On a framework's stream only this way needs no wait, and lets a captured graph keep the values.
+metalrt's own queue copies them to shared memory instead, and neither way can serve both. Only that
+queue knows when such memory may be reused: on a framework's stream a copy needs a wait, and a
+captured graph would lose the values. And this way costs a dispatch and a barrier for each list.
 """
 
 from collections.abc import Iterator

@@ -7,8 +7,8 @@ import pytest
 
 from metalrt import Batch, Device, ops, reference
 from metalrt._cases import framework_cases, measure
+from metalrt._core.host import host_of
 from metalrt._op import OPS
-from metalrt._plan.host import host_of
 from tests.support.arrays import assert_close
 from tests.support.tensors import to_array, to_tensor
 
