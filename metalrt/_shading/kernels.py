@@ -51,6 +51,11 @@ class Kernel(NamedTuple):
         return f"{self.name}<{', '.join(self.template)}>" if self.template else self.name
 
     @property
+    def thread_limit(self) -> int:
+        """For its entry point. A limit of 32 has been miscompiled (KhronosGroup/MoltenVK#2711)."""
+        return max(self.threads, 64)
+
+    @property
     def entry_name(self) -> str:
         return re.sub(r"\W", "_", "_".join((self.name, *self.template, f"t{self.threads}")))
 
@@ -89,24 +94,15 @@ def instantiated(kernel: Kernel) -> Signature:
     )
 
 
-def entry_body(kernel: Kernel, parameters: str, pointers: Sequence[str]) -> str:
-    """The statements of an entry point, given expressions for the kernel's arguments.
-
-    Every launcher uses them. The variables named in PLACE must be in scope.
-    """
-    signature = instantiated(kernel)
-    size = params.size_of(signature.params)
-    place = ", ".join(name for _, name, _ in PLACE)
-    lines = [
-        f'static_assert(sizeof({signature.params}) == {size}, "the host packs another layout");',
-        f"const Place at_place = {{{place}, {kernel.threads}u}};",
-    ]
-    arguments = [parameters, *pointers]
-    if signature.shared:
-        lines.append(f"threadgroup {signature.shared} group_memory;")
-        arguments.append("group_memory")
-    lines.append(f"{kernel}({', '.join(arguments)}, at_place);")
-    return "".join(f"    {line}\n" for line in lines)
+def entry_body(kernel: Kernel, arguments: Sequence[str]) -> str:
+    """The statements that run a kernel on all its arguments but the Place, made from PLACE."""
+    struct = signatures()[kernel.name].params
+    size, place = params.size_of(struct), ", ".join(name for _, name, _ in PLACE)
+    return (
+        f'    static_assert(sizeof({struct}) == {size}, "the host packs another layout");\n'
+        f"    const Place at_place = {{{place}, {kernel.threads}u}};\n"
+        f"    {kernel}({', '.join(arguments)}, at_place);\n"
+    )
 
 
 def metal_source(kernel: Kernel) -> str:
@@ -120,12 +116,13 @@ def metal_source(kernel: Kernel) -> str:
     for slot, (pointer, name) in enumerate(zip(signature.pointers, names, strict=True), start=1):
         arguments.append(f"{pointer.declared_type()}{name} [[buffer({slot})]]")
     arguments += [f"{kind} {name} [[{attribute}]]" for kind, name, attribute in PLACE]
-    most_threads = max(kernel.threads, 64)  # 32 has been miscompiled (KhronosGroup/MoltenVK#2711)
+    shared = f"    threadgroup {signature.shared} group_memory;\n" if signature.shared else ""
+    body = entry_body(kernel, ["parameters", *names, *["group_memory"] * bool(shared)])
     return (
         files.expanded(signature.file)
         + '#line 1 "entry point"\n'
-        + f"[[kernel, max_total_threads_per_threadgroup({most_threads})]] "
+        + f"[[kernel, max_total_threads_per_threadgroup({kernel.thread_limit})]] "
         + f"void {kernel.entry_name}(\n    "
         + ",\n    ".join(arguments)
-        + f") {{\n{entry_body(kernel, 'parameters', names)}}}\n"
+        + f") {{\n{shared}{body}}}\n"
     )

@@ -80,9 +80,9 @@ def _outputs(plan: Plan, forms: _Forms) -> Iterator[tuple[_Output, ...]]:
 
 
 def _step(
-    dispatches: Sequence[Dispatch], outputs: tuple[_Output, ...], hoped: Set[int], forms: _Forms
+    dispatches: Sequence[Dispatch], outputs: tuple[_Output, ...], tested: Set[int], forms: _Forms
 ) -> Step:
-    """`dispatches` do the same work: the first only if the inputs in `hoped` are aligned."""
+    """`dispatches` do the same work: the first only if the inputs in `tested` are aligned."""
     reads = tuple(dict.fromkeys(slot for d in dispatches for slot in _extents(d, written=False)))
     names = {(slot, False): f"in{number}" for number, slot in enumerate(reads)}
     names |= {(output.slot, True): f"out{number}" for number, output in enumerate(outputs)}
@@ -106,7 +106,7 @@ def _step(
         tuple(variants[:1] if one_kernel else variants),
         tuple(names[slot, False] for slot in reads),
         tuple(names[output.slot, True] for output in outputs),
-        tuple(names[slot, False] for slot in reads if slot in hoped),
+        tuple(names[slot, False] for slot in reads if slot in tested),
     )
     options = {
         "output_shapes": [
@@ -120,21 +120,21 @@ def _step(
     return Step(wiring, kernels.launch_data(records), reads, outputs, options)
 
 
-def steps_of(cautious: Plan, hopeful: Plan, hoped: Set[int], forms: _Forms) -> tuple[Step, ...]:
-    """From the plans for inputs at any address, and for those in `hoped` on 16-byte boundaries.
+def steps_of(general: Plan, aligned: Plan, tested: Set[int], forms: _Forms) -> tuple[Step, ...]:
+    """From the plans for inputs at any address, and for those in `tested` on 16-byte boundaries.
 
     Where their dispatches correspond, a step holds both, and chooses by the pointers that it gets.
     """
-    if (len(hopeful.dispatches), hopeful.scratch) != (len(cautious.dispatches), cautious.scratch):
-        hopeful = cautious
+    if (len(aligned.dispatches), aligned.scratch) != (len(general.dispatches), general.scratch):
+        aligned = general
     steps = []
-    pairs = zip(hopeful.dispatches, cautious.dispatches, _outputs(cautious, forms), strict=True)
-    for tuned, general, outputs in pairs:
-        alike = _extents(tuned, written=True) == _extents(general, written=True)
-        if not (alike and tuned.kernel.threads == general.kernel.threads):
-            tuned = general
+    pairs = zip(aligned.dispatches, general.dispatches, _outputs(general, forms), strict=True)
+    for first, second, outputs in pairs:
+        alike = _extents(first, written=True) == _extents(second, written=True)
+        if not (alike and first.kernel.threads == second.kernel.threads):
+            first = second
         if outputs:
-            steps.append(_step((tuned, general), outputs, hoped, forms))
+            steps.append(_step((first, second), outputs, tested, forms))
     return tuple(steps)
 
 

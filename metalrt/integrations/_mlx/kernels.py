@@ -32,7 +32,7 @@ class Variant(NamedTuple):
 
 
 class Wiring(NamedTuple):
-    """How kernels meet MLX's arrays. Of two variants, the first needs the `hoped` inputs aligned.
+    """How kernels meet MLX's arrays. Of two variants, the first runs if `tested` are aligned.
 
     The grid is the first's, with as many more layers as the second needs.
     """
@@ -40,7 +40,7 @@ class Wiring(NamedTuple):
     variants: tuple[Variant, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    hoped: tuple[str, ...]
+    tested: tuple[str, ...]
 
 
 def launch_data(records: Iterable[tuple[Sequence[int], Sequence[int], bytes]]) -> mx.array:
@@ -66,17 +66,13 @@ def _namespace(name: str, variant: Variant) -> str:
         arguments.append(address if array else "nullptr")
     if signature.shared:
         arguments.append(f"*(threadgroup {signature.shared} *)memory")
-    size, place = params.size_of(signature.params), ", ".join(at for _, at, _ in kernels.PLACE)
     undefined = "".join(f"#undef {macro}\n" for macro in dict.fromkeys(_MACRO.findall(shader)))
     return f"""namespace {name} {{
 {"".join(f"using metal::precise::{function}; " for function in _PRECISE)}
 {_CONSTANT_REFERENCE.sub("const device", shader)}#line 1 "{name}"
-static_assert(sizeof({signature.params}) == {size}, "the host packs another layout");
 enum {{ memory_units = (sizeof({signature.shared or "uint"}) + 15) / 16 }};
 inline void run({", ".join(declared)}) {{
-    const Place at_place = {{{place}, {kernel.threads}u}};
-    {kernel}({", ".join(arguments)}, at_place);
-}}
+{kernels.entry_body(kernel, arguments)}}}
 }}
 {undefined}"""
 
@@ -91,10 +87,10 @@ def _run(name: str, variant: Variant) -> str:
     return f"metalrt::{name}::run({', '.join(arguments)});"
 
 
-def _body(variants: dict[str, Variant], hoped: tuple[str, ...]) -> str:
+def _body(variants: dict[str, Variant], tested: tuple[str, ...]) -> str:
     signatures = [kernels.signatures()[variant.kernel.name] for variant in variants.values()]
     record = 3 + len(signatures[0].pointers) + (params.size_of(signatures[0].params) + 7) // 8
-    addresses = " | ".join(f"reinterpret_cast<ulong>({name})" for name in hoped) or "0"
+    addresses = " | ".join(f"reinterpret_cast<ulong>({name})" for name in tested) or "0"
     first, *second = (_run(*item) for item in variants.items())
     units = ", ".join(f"metalrt::{name}::memory_units" for name in variants)
     lines = [
@@ -123,13 +119,13 @@ def _body(variants: dict[str, Variant], hoped: tuple[str, ...]) -> str:
 @functools.cache
 def custom_kernel(wiring: Wiring, ensure_row_contiguous: bool) -> Callable[..., list[mx.array]]:
     """Its inputs are `launch_data`, then those of the wiring."""
-    variants = dict(zip(("tuned", "general"), wiring.variants, strict=False))
-    kernel, body = wiring.variants[0].kernel, _body(variants, wiring.hoped)
+    variants = dict(zip(("aligned", "general"), wiring.variants, strict=False))
+    kernel, body = wiring.variants[0].kernel, _body(variants, wiring.tested)
     namespaces = "".join(_namespace(*item) for item in variants.items())
-    # MLX's `[[kernel]] void ...` comes next. A limit of 32 has been miscompiled (MoltenVK#2711).
+    # MLX's `[[kernel]] void ...` comes next.
     header = (
         f'{_STANDARD_LIBRARY}namespace metalrt {{\n{namespaces}#line 1 "entry point"\n{_MEMORY}}}\n'
-        f"[[max_total_threads_per_threadgroup({max(kernel.threads, 64)})]] "
+        f"[[max_total_threads_per_threadgroup({kernel.thread_limit})]] "
     )
     # MLX keeps one library for each name.
     digest = hashlib.sha256((header + body).encode()).hexdigest()[:12]

@@ -24,18 +24,20 @@ _FEW_BYTES = 256
 _Form = tuple[tuple[int, ...], mx.Dtype, bool, bool]
 
 
-class _Recipe(NamedTuple):
+class _Lowered(NamedTuple):
+    """A plan in MLX's terms."""
+
     steps: tuple[Step, ...]
     bounds: tuple[Bound, ...]
     written: dict[int, tuple[tuple[int, ...], mx.Dtype]]  # by slot, the shape and dtype
 
 
-def _layout(form: _Form, hopeful: bool) -> Layout:
+def _layout(form: _Form, if_aligned: bool) -> Layout:
     shape, dtype, swapped, new = form
     size = math.prod(shape) * dtype.size
-    # A few odd bytes, such as a rank's share of the heads' biases, often start anywhere. Hoping
-    # that they are aligned would gain nothing, and lose the tuned kernels whenever they are not.
-    aligned = new or (hopeful and (size % 16 == 0 or size > _FEW_BYTES))
+    # A few odd bytes, such as a rank's share of the heads' biases, often start anywhere. Testing
+    # their alignment would gain nothing, and lose the aligned kernels whenever the test failed.
+    aligned = new or (if_aligned and (size % 16 == 0 or size > _FEW_BYTES))
     strides = packed_strides(shape, dtype.size)
     if swapped:
         shape, strides = shape[:-2] + shape[:-3:-1], strides[:-2] + strides[:-3:-1]
@@ -44,18 +46,18 @@ def _layout(form: _Form, hopeful: bool) -> Layout:
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def _recipe(op: _Op, forms: tuple[_Form | None, ...], *options: object) -> _Recipe:
+def _lower(op: _Op, forms: tuple[_Form | None, ...], *options: object) -> _Lowered:
     """A lazy array has no address yet, so the call is planned for any, and for aligned ones."""
-    cautious = op.plan(_TARGET, [form and _layout(form, False) for form in forms], options)
+    general = op.plan(_TARGET, [form and _layout(form, False) for form in forms], options)
     layouts = [form and _layout(form, True) for form in forms]
-    hopeful = op.plan(_TARGET, layouts, options)
+    aligned = op.plan(_TARGET, layouts, options)
     made = {
-        x.slot: (x.shape, getattr(mx, x.dtype)) for x in (*hopeful.results, *cautious.scratch) if x
+        x.slot: (x.shape, getattr(mx, x.dtype)) for x in (*aligned.results, *general.scratch) if x
     }
     made |= {slot: form[:2] for slot, form in enumerate(forms) if form and form[3]}
-    hoped = {slot for slot, x in enumerate(layouts) if x and not x.misalignment} - made.keys()
-    written = {slot: made[slot] for slot in cautious.written}
-    return _Recipe(steps_of(cautious, hopeful, hoped, made), cautious.bounds, written)
+    tested = {slot for slot, x in enumerate(layouts) if x and not x.misalignment} - made.keys()
+    written = {slot: made[slot] for slot in general.written}
+    return _Lowered(steps_of(general, aligned, tested, made), general.bounds, written)
 
 
 def _as_list(op: _Op, slot: int, given: object) -> Values:
@@ -84,11 +86,11 @@ def run(op: _Op, arrays: list[object], options: tuple[object, ...]) -> dict[int,
 
     # The planner has the message for an option that is no key.
     keyed = all(isinstance(option, Hashable) for option in options)
-    recipe = (_recipe if keyed else _recipe.__wrapped__)(op, tuple(forms), *options)
-    check_bounds(op.name, recipe.bounds, arrays)
-    add_steps(recipe.steps, values)
+    lowered = (_lower if keyed else _lower.__wrapped__)(op, tuple(forms), *options)
+    check_bounds(op.name, lowered.bounds, arrays)
+    add_steps(lowered.steps, values)
     # No dispatch writes an array without elements.
     return {
         slot: values[slot] if slot in values else mx.zeros(*form)
-        for slot, form in recipe.written.items()
+        for slot, form in lowered.written.items()
     }

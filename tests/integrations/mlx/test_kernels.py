@@ -20,7 +20,7 @@ pytestmark = pytest.mark.linux
     [("qwen3_5", 16, 16), ("qwen3_5", 16, 48), ("qwen3_5", 4, 12), ("qwen3_next", 16, 32)],
     ids=["Qwen3.5-0.8B", "Qwen3.5-27B", "a quarter of Qwen3.5-27B", "Qwen3-Next"],
 )
-def test_real_models_get_the_tuned_kernels(recorded, mx, mlx_ops, family, key_heads, value_heads):
+def test_real_models_get_the_aligned_kernels(recorded, mx, mlx_ops, family, key_heads, value_heads):
     heads = {"linear_num_key_heads": key_heads, "linear_num_value_heads": value_heads}
     model = make_model(mx, family, **heads, linear_key_head_dim=128, linear_value_head_dim=128)
     model.set_dtype(mx.bfloat16)
@@ -45,19 +45,19 @@ def test_the_addresses_choose_the_kernel(simulated, mlx_ops, rng, monkeypatch, t
 
     launch_data, args = kernels.launch_data, layer_inputs(rng, (1, tokens), HEADS, "bfloat16")
 
-    def tuned_alone(records):
-        tuned, (_, offsets, params) = records
-        return launch_data([tuned, ((1, 1, 0), offsets, bytes(len(params)))])
+    def aligned_alone(records):
+        aligned, (_, offsets, params) = records
+        return launch_data([aligned, ((1, 1, 0), offsets, bytes(len(params)))])
 
     def error(arrays):
         return worst_error("gdn_layer", mlx_ops.gdn_layer(*arrays, method=method), args, {})
 
     with monkeypatch.context() as patches:
-        patches.setattr(kernels, "launch_data", tuned_alone)
-        patches.setattr(metal, "_recipe", metal._recipe.__wrapped__)
+        patches.setattr(kernels, "launch_data", aligned_alone)
+        patches.setattr(metal, "_lower", metal._lower.__wrapped__)
         assert error(to_mlx(args)) <= 1e-2
 
-    # One misaligned array at a time, so that tuned kernels also meet general ones.
+    # One misaligned array at a time, so that aligned kernels also meet general ones.
     for odd in arrays_in(args):
         arrays = map_arrays(lambda x, odd=odd: shifted(to_mlx(x)) if x is odd else to_mlx(x), args)
         assert error(arrays) <= 1e-2
