@@ -16,11 +16,16 @@ import numpy as np
 from metalrt._dtypes import NAMES
 from metalrt._plan.layout import Layout
 
+
+cdef extern from "Python.h":
+    int PyUnicode_CHECK_INTERNED(object)
+
 cdef enum:
     _MAX_OPTIONS = 16
     _KEY_WORDS = 2 + MAX_SLOTS * (1 + 2 * MAX_AXES) + 2 * _MAX_OPTIONS
 
-# Strings and named tuples stand in keys as small numbers. Only those of accepted calls are entered.
+# Named tuples, and strings that are not interned, stand in keys as small numbers. Only those of
+# accepted calls are entered.
 cdef dict _numbers = {}
 cdef PlanCache _hosted_plans = PlanCache()
 cdef uint64_t _launchers = 0
@@ -74,10 +79,13 @@ cdef int _push_option(Key *key, value) except -1:
         memcpy(&bits, &number, sizeof(bits))
         _push(key, 4)
         _push(key, bits)
-    elif type(value) is str or (isinstance(value, tuple) and type(value) is not tuple):
+    elif type(value) is str and PyUnicode_CHECK_INTERNED(value):  # as a literal is
+        _push(key, 6)
+        _push(key, <size_t><void *>value)
+    elif isinstance(value, tuple) and type(value) is not tuple or type(value) in (str, np.str_):
         _push(key, 5)
         _push_named(key, value)
-    elif isinstance(value, np.generic) and type(value.item()) in (bool, int, float, str):
+    elif isinstance(value, np.generic) and type(value.item()) in (bool, int, float):
         _push_option(key, value.item())
     else:
         key.complete = False
@@ -233,7 +241,8 @@ cdef class Launcher:
                 _numbers.setdefault(value, len(_numbers) + 1)
             self._fill_key(key, operands, options)
 
+        words = (<char *>key.words)[:key.count * sizeof(uint64_t)]
         try:
-            return Program((<char *>key.words)[:key.count * sizeof(uint64_t)], plan, layouts)
+            return Program(words, options, plan, layouts)
         except ValueError as error:
             raise ValueError(f"{self.name}: a result or its {str(error).lstrip()}") from None

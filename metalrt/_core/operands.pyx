@@ -7,6 +7,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.list cimport PyList_GET_ITEM, PyList_SET_ITEM
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
+from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
@@ -71,12 +72,13 @@ cdef int _describe_hosted(View *view, host, array) except -1:
     return 0
 
 
-cdef inline void _put(list items, int index, item) noexcept:
+cdef inline void _put(list items, int index, PyObject *item) noexcept:
     """`items[index] = item`, which as Cython writes it is a tenth of a small call."""
     cdef PyObject *old = PyList_GET_ITEM(items, index)
-    Py_INCREF(item)
-    PyList_SET_ITEM(items, index, item)
-    Py_XDECREF(old)
+    if old != item:
+        Py_INCREF(<object>item)
+        PyList_SET_ITEM(items, index, <object>item)
+        Py_XDECREF(old)
 
 
 cdef object _new_ndarray(Queue queue, const View *layout):
@@ -97,16 +99,20 @@ cdef class Operands:
         self.arrays = [None] * MAX_SLOTS
 
     cdef int take(self, tuple arguments, tuple outs) except -1:
+        cdef list arrays = self.arrays
         cdef int slot, first = len(arguments)
         self.count = first + len(outs)
-        for slot in range(self.count):
-            _put(self.arrays, slot, arguments[slot] if slot < first else outs[slot - first])
+        for slot in range(first):
+            _put(arrays, slot, PyTuple_GET_ITEM(arguments, slot))
+        for slot in range(first, self.count):
+            _put(arrays, slot, PyTuple_GET_ITEM(outs, slot - first))
         return 0
 
     cdef int clear(self) except -1:
+        cdef list arrays = self.arrays
         cdef int slot
         for slot in range(self.count):
-            _put(self.arrays, slot, None)
+            _put(arrays, slot, <PyObject *>None)
         self.queue = self.host = None
         self.has_values = self.has_guarded = False
         return 0
@@ -151,7 +157,7 @@ cdef class Operands:
                 _refuse_device(self, "a NumPy array")
             return describe_ndarray(&self.space[slot], "", <cnp.ndarray>array)
         if list_dtype is not None:
-            if isinstance(array, _LITERALS):
+            if type(array) is not Values and isinstance(array, _LITERALS):
                 array = self.arrays[slot] = Values("", array, list_dtype)
             if type(array) is Values:
                 self.has_values = True

@@ -21,6 +21,7 @@ cdef struct Recipe:
 
 cdef class Program:
     cdef bytes key
+    cdef tuple options  # kept alive, since the key may hold their addresses
     cdef object plan
     cdef tuple layouts, bounds
     cdef tuple kernels  # Pipelines once they are built
@@ -41,6 +42,6 @@ cdef class Program:
     cdef int _lay_out(self) except -1
     cdef int build(self, registry) except -1
     cdef int check_overlap(self, str name, const View **views) except -1
-    cdef int _check_exactly(self, str name, int first, int second, int64_t distance) except -1
+    cdef int _check_exactly(self, str name, const View **views, int first, int second) except -1
     cdef size_t work_bytes(self) noexcept
     cdef Work fill(self, void *space, const View **views, const View *scratch) noexcept

@@ -14,9 +14,10 @@ cdef Py_ssize_t _MOST_DISJOINT = 256
 
 
 cdef class Program:
-    def __cinit__(self, bytes key not None, plan, tuple layouts not None):
+    def __cinit__(self, bytes key not None, tuple options, plan, tuple layouts not None):
         cdef Py_ssize_t i, first_result = len(layouts) - len(plan.results)
-        self.key, self.plan, self.bounds, self.arrays = key, plan, plan.bounds, []
+        self.key, self.options, self.plan = key, options, plan
+        self.bounds, self.arrays = plan.bounds, []
         self.layouts, self.first_result = layouts, first_result
         for i in plan.written:
             self.written |= <uint64_t>1 << i
@@ -94,17 +95,21 @@ cdef class Program:
     cdef int check_overlap(self, str name, const View **views) except -1:
         """Refuses a call in which a written array shares a byte with any other."""
         cdef Range[MAX_SLOTS] ranges
-        cdef int i, j, slots = len(self.layouts)
-        for i in range(slots):
-            ranges[i] = range_of(views[i], self.written >> i & 1)
-        for i in range(slots):
+        cdef int[MAX_SLOTS] slots
+        cdef int i, j, count = 0
+        for i in range(len(self.layouts)):
+            if views[i]:
+                ranges[count], slots[count] = range_of(views[i], self.written >> i & 1), i
+                count += 1
+        for i in range(count):
             if ranges[i].written:
-                for j in range(slots):
+                for j in range(count):
                     if meet(ranges[i], ranges[j]) and i != j:
-                        self._check_exactly(name, i, j, views[j].address - views[i].address)
+                        self._check_exactly(name, views, slots[i], slots[j])
         return 0
 
-    cdef int _check_exactly(self, str name, int first, int second, int64_t distance) except -1:
+    cdef int _check_exactly(self, str name, const View **views, int first, int second) except -1:
+        cdef int64_t distance = views[second].address - views[first].address
         if self.disjoint is None or len(self.disjoint) >= _MOST_DISJOINT:
             self.disjoint = {(*slots, 0): None for slots in self.plan.in_place}
         if (first, second, distance) not in self.disjoint:

@@ -1,5 +1,6 @@
 """A Python number or list, frozen as an array for kernels to read."""
 
+cimport cython
 from libc.math cimport INFINITY, NAN
 
 import numpy as np
@@ -42,13 +43,16 @@ cdef class Values:
         cnp.PyArray_CLEARFLAGS(self.array, cnp.NPY_ARRAY_WRITEABLE)
 
 
+@cython.boundscheck(False)
+@cython.wraparound(False)
 cpdef int check_bounds(str op, tuple bounds, list arrays) except -1:
     """Holds the Values among a call's arrays to its plan's bounds."""
     cdef Values values
+    cdef double low, high
     for bound in bounds:
         array = arrays[<Py_ssize_t>(<tuple>bound)[0]]  # by position, which is sooner than by name
         if type(array) is Values:
-            values, low, high = <Values>array, <double>(<tuple>bound)[1], <double>(<tuple>bound)[2]
+            values, low, high = <Values>array, (<tuple>bound)[1], (<tuple>bound)[2]
             if not (values.low >= low and values.high <= high):
                 got = values.high if values.low >= low else values.low
                 raise ValueError(f"{op}: {bound.rule}, got {got:.10g}")

@@ -44,7 +44,7 @@ class Planner(Dispatches):
         if array is not None:
             slot = next(a.slot for a in self._arrays if a is not None and a.name == array.name)
             rule = f"{array.name} must {expectation or f'be in {low}..{high}'}"
-            self._bounds.append(Bound(slot, low, high, rule))
+            self._bounds.append(Bound(slot, float(low), float(high), rule))
 
     def results(
         self,

@@ -1,6 +1,7 @@
 """The plan cache, and the checks that it must never skip."""
 
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -20,6 +21,17 @@ def test_a_repeated_call_plans_nothing(dev, rng, monkeypatch):
     monkeypatch.setattr(Op, "plan_layouts", None)
     _, indices = ops.topk(dev.zeros((2, 9)), np.int64(3), lengths=[2, 9])
     assert indices.numpy().tolist() == [[0, 1, -1], [0, 1, 2]]
+
+
+@pytest.mark.parametrize("make", [sys.intern, np.str_, lambda text: "".join(list(text))])
+def test_a_string_option_finds_its_own_plan_whatever_its_object(make, monkeypatch):
+    x, weight = np.full((1, 1, 2), -1, np.float32), np.ones((2, 1), np.float32)
+    silu = ops.causal_conv1d(x, weight, activation=make("silu"))
+    with pytest.raises(ValueError, match="activation must be one of"):
+        ops.causal_conv1d(x, weight, activation=make("relu"))
+    monkeypatch.setattr(Op, "plan_layouts", None)
+    assert np.array_equal(ops.causal_conv1d(x, weight, activation=make("silu")), silu)
+    np.testing.assert_allclose(silu, -1 / (1 + np.e), rtol=1e-5)
 
 
 def test_the_cache_is_bounded_and_uses_its_room():
