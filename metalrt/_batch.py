@@ -83,9 +83,9 @@ class Batch:
 
     Attributes:
         offsets: [n + 1]. B is 1, and sequence i is tokens offsets[i]..offsets[i + 1]. By default
-            each row of B is a sequence.
+            there are B sequences of T tokens.
         lengths: [n]. Only the first lengths[i] tokens count.
-        slots: [n]. The row in the state pools, by default i. -1 is padding: its output is zero and
+        slots: [n]. The index in the states, by default i. -1 is padding: its output is zero and
             no state is touched. Sequences that keep no tokens may share a slot.
         fresh: [n]. Non-zero starts from a zero state, whatever the slot holds.
         keep: [n]. Outputs cover all the tokens, but the states advance by the first keep[i] only.
