@@ -13,7 +13,7 @@ from metalrt.ops._norm.op import rms_norm
 from metalrt.ops._sampling import sample, uniforms
 from metalrt.ops._speculation.accept import accept
 from metalrt.ops._speculation.dflash2_select import dflash2_select
-from metalrt.ops._speculation.round import Draft, Verdict
+from metalrt.ops._speculation.drafts import Draft, Verdict
 from metalrt.ops._speculation.verify_rows import verify_rows
 from metalrt.ops._topk.op import topk
 

@@ -17,6 +17,7 @@ from metalrt.ops._shared.sequences import (
     MAX_AXIS,
     WHOLE_ROWS,
     BatchArrays,
+    as_batch,
     check_batch,
     refuse_type,
 )
@@ -168,10 +169,7 @@ def attention(
         batch: How sequences share the call. Its `keep` and `fresh` are ignored.
         outputs: False only stores, and returns None.
     """
-    if batch is None:
-        batch = WHOLE_ROWS
-    elif not isinstance(batch, Batch):
-        refuse_type("attention", "batch", "a metalrt.Batch", batch)
+    batch = WHOLE_ROWS if batch is None else as_batch("attention", batch)
     if batch._shares_slots:
         raise ValueError(f"attention: slots must not repeat, as all store keys, got {batch.slots}")
     if rope is None:

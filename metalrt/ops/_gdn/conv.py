@@ -14,9 +14,9 @@ from metalrt.ops._shared.sequences import (
     MAX_AXIS,
     WHOLE_ROWS,
     BatchArrays,
+    as_batch,
     check_batch,
     check_state_out,
-    refuse_type,
 )
 
 Activation = Literal[None, "silu"]
@@ -100,15 +100,10 @@ def causal_conv1d(
             first. It is updated in place. None means zero history.
         bias: [C], added before the activation.
         activation: "silu" or None.
-        batch: How sequences share the call. By default row i of B is a sequence, in slot i.
+        batch: How sequences share the call. By default there are B, and sequence i is in slot i.
         outputs: False only advances the state, and returns None.
         state_out: Receives the live slots' new state, and `state` stays as it was.
     """
-    if batch is None:
-        batch = WHOLE_ROWS
-    elif not isinstance(batch, Batch):
-        refuse_type("causal_conv1d", "batch", "a metalrt.Batch", batch)
-    if state_out is state:
-        state_out = None
-    arguments = (x, weight, bias, state, state_out, *batch._arrays)
-    return _causal_conv1d.run(arguments, (activation, outputs, batch._bound), out)
+    batch = WHOLE_ROWS if batch is None else as_batch("causal_conv1d", batch)
+    arrays = (x, weight, bias, state, None if state_out is state else state_out)
+    return _causal_conv1d.run(arrays + batch._arrays, (activation, outputs, batch._bound), out)

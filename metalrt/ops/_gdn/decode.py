@@ -147,9 +147,9 @@ def add_step(p: Planner, rule: DeltaRuleParams, fusion: Fusion | None) -> None:
 
 def takes_finish(layer: LayerParams, conv: ConvParams) -> bool:
     norm = given(layer.norm)
-    tuned_norm = norm.dtype == given(layer.z).dtype and variants.holds_vectors(norm, 0, 4)
+    aligned_norm = norm.dtype == given(layer.z).dtype and variants.holds_vectors(norm, 0, 4)
     fits = conv.history <= kernels.TAPS and _fits(conv, conv.x, layer.z, layer.y)
-    return fits and tuned_norm and variants.finish_type(layer, conv) != ANY_FLOAT
+    return fits and aligned_norm and variants.finish_type(layer, conv) != ANY_FLOAT
 
 
 def add_finish(p: Planner, layer: LayerParams, conv: ConvParams, o: Layout | None) -> None:

@@ -13,9 +13,9 @@ from metalrt.ops._gdn import kernels, schedule
 from metalrt.ops._shared.sequences import (
     WHOLE_ROWS,
     BatchArrays,
+    as_batch,
     check_batch,
     check_state_out,
-    refuse_type,
 )
 
 HeadMap = Literal["grouped", "tiled"]
@@ -122,17 +122,11 @@ def gated_delta_rule(
         head_map: Value head h reads key head h // (Hv / Hk) if "grouped", h % Hk if "tiled".
         method: "recurrent" (token by token), "chunked" (by matrix products) or "auto". With "auto",
             a sequence of up to 16 tokens gives the same bits as single steps.
-        batch: How sequences share the call. By default row i of B is a sequence, in slot i.
+        batch: How sequences share the call. By default there are B, and sequence i is in slot i.
         outputs: False only advances the state, and returns None.
         state_out: Receives the live slots' new state, and `state` stays as it was.
     """
-    if batch is None:
-        batch = WHOLE_ROWS
-    elif not isinstance(batch, Batch):
-        refuse_type("gated_delta_rule", "batch", "a metalrt.Batch", batch)
-    if state_out is state:
-        state_out = None
-    arguments = (q, k, v, g, beta, state, state_out, *batch._arrays)
-    return _gated_delta_rule.run(
-        arguments, (scale, qk_l2norm, head_map, method, outputs, batch._bound), out
-    )
+    batch = WHOLE_ROWS if batch is None else as_batch("gated_delta_rule", batch)
+    arrays = (q, k, v, g, beta, state, None if state_out is state else state_out)
+    options = (scale, qk_l2norm, head_map, method, outputs, batch._bound)
+    return _gated_delta_rule.run(arrays + batch._arrays, options, out)

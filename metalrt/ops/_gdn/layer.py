@@ -11,7 +11,13 @@ from metalrt._types import A, Array
 from metalrt.ops._gdn import kernels, schedule
 from metalrt.ops._gdn.conv import check_conv
 from metalrt.ops._gdn.delta_rule import HeadMap, RuleState, check_state
-from metalrt.ops._shared.sequences import WHOLE_ROWS, BatchArrays, check_batch, refuse_type
+from metalrt.ops._shared.sequences import (
+    WHOLE_ROWS,
+    BatchArrays,
+    as_batch,
+    check_batch,
+    refuse_type,
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -143,29 +149,16 @@ def gdn_layer(
         head_map: "grouped" or "tiled", as in `gated_delta_rule`.
         method: As in `gated_delta_rule`. With "chunked" or "recurrent", a sequence gives the same
             bits however it is split into calls at multiples of 64 tokens.
-        batch: How sequences share the call. By default row i of B is a sequence, in slot i.
+        batch: How sequences share the call. By default there are B, and sequence i is in slot i.
         outputs: False only advances the states, and returns None.
         state_out, conv_state_out: Receive the live slots' new state, and the input stays as it was.
     """
-    if batch is None:
-        batch = WHOLE_ROWS
-    elif not isinstance(batch, Batch):
-        refuse_type("gdn_layer", "batch", "a metalrt.Batch", batch)
+    batch = WHOLE_ROWS if batch is None else as_batch("gdn_layer", batch)
     if not isinstance(weights, GDNWeights):
         refuse_type("gdn_layer", "weights", "a metalrt.ops.GDNWeights", weights)
-    arguments = (
-        qkv,
-        z,
-        a,
-        b,
-        weights.conv,
-        weights.a_log,
-        weights.dt_bias,
-        weights.norm,
-        conv_state,
-        None if conv_state_out is conv_state else conv_state_out,
-        state,
-        None if state_out is state else state_out,
-        *batch._arrays,
-    )
-    return _gdn_layer.run(arguments, (weights.eps, head_map, method, outputs, batch._bound), out)
+    conv_state_out = None if conv_state_out is conv_state else conv_state_out
+    state_out = None if state_out is state else state_out
+    conv, a_log, dt_bias, norm = weights.conv, weights.a_log, weights.dt_bias, weights.norm
+    arrays = qkv, z, a, b, conv, a_log, dt_bias, norm, conv_state, conv_state_out, state, state_out
+    options = (weights.eps, head_map, method, outputs, batch._bound)
+    return _gdn_layer.run(arrays + batch._arrays, options, out)

@@ -16,7 +16,7 @@ INT32_MAX = 2**31 - 1
 
 
 class BatchArrays(NamedTuple):
-    """A Batch as an op's planner gets it, from `*batch._arrays`."""
+    """A Batch as an op's planner gets it, from `batch._arrays`."""
 
     offsets: SmallInts | None
     lengths: SmallInts | None
@@ -27,6 +27,12 @@ class BatchArrays(NamedTuple):
 
 def refuse_type(op: str, name: str, expected: str, got: object) -> NoReturn:
     raise TypeError(f"{op}: {name} must be {expected}, got {type(got).__name__}")
+
+
+def as_batch(op: str, batch: object) -> Batch:
+    if not isinstance(batch, Batch):
+        refuse_type(op, "batch", "a metalrt.Batch", batch)
+    return batch
 
 
 def check_batch(

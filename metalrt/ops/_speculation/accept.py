@@ -18,7 +18,7 @@ from metalrt.ops._sampling.settings import (
     scratch_for,
 )
 from metalrt.ops._speculation import kernels
-from metalrt.ops._speculation.round import Draft, Verdict, check_logits
+from metalrt.ops._speculation.drafts import Draft, Verdict, check_logits
 
 _SCAN_GROUPS_PER_CORE = 32
 # Reading this much takes a few times as long as the two dispatches that another wave adds.

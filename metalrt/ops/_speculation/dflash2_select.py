@@ -8,7 +8,7 @@ from metalrt._plan.planner import Planner
 from metalrt._types import A, Array, Ints, Numbers
 from metalrt.ops._sampling.settings import check_count, check_sampling, require_greedy
 from metalrt.ops._speculation import kernels
-from metalrt.ops._speculation.round import Draft, check_logits
+from metalrt.ops._speculation.drafts import Draft, check_logits
 from metalrt.ops._topk.plan import partial_topk
 
 _WALK_THREADS = 256

@@ -11,7 +11,7 @@ from metalrt.ops._sampling.reference import (
     without_nan,
 )
 from metalrt.ops._shared.reference import deliver, wide
-from metalrt.ops._speculation.round import Draft, Verdict
+from metalrt.ops._speculation.drafts import Draft, Verdict
 
 _Arrays = tuple[np.ndarray, ...]
 

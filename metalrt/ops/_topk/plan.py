@@ -12,8 +12,8 @@ MAX_K = 2048
 MAX_MERGED_K = 32  # what `topk_merge` of shaders/topk/topk_merge.h takes, as k and as parts
 MAX_LENGTH = 2**31 - 2**16  # leaves the kernels room to round a length up
 
-_ROUND = 4 * kernels.TOPK_THREADS  # the scores that a threadgroup reads with one load per thread
-_SWEEP = kernels.BATCH_ROUNDS * _ROUND
+_ONE_LOAD = 4 * kernels.TOPK_THREADS  # the scores that a threadgroup reads with one load per thread
+_SWEEP = kernels.BATCH_ROUNDS * _ONE_LOAD
 
 
 class Limits(NamedTuple):
@@ -49,10 +49,10 @@ def _part_length(p: Planner, scores: Layout, k: int) -> int:
     outer, rows, length = scores.shape
     parts = max(1, p.target.cores // max(1, outer * rows))
     if k <= MAX_MERGED_K:
-        shortest = max(2 * _ROUND, ceil_div(length, MAX_MERGED_K))
+        shortest = max(2 * _ONE_LOAD, ceil_div(length, MAX_MERGED_K))
     else:
         shortest = max(_SWEEP, math.isqrt(length * k))  # both stages then read equally much
-    return ceil_div(max(shortest, ceil_div(length, parts)), _ROUND) * _ROUND
+    return ceil_div(max(shortest, ceil_div(length, parts)), _ONE_LOAD) * _ONE_LOAD
 
 
 def _select(p: Planner, params: kernels.TopkParams, parts: int, origins: Layout | None) -> None:

@@ -1,4 +1,4 @@
-"""What the three ops of a speculative round share: their records and limits."""
+"""A draft, the verdict on it, and the limits on the logits that both come from."""
 
 from dataclasses import dataclass
 from typing import Generic
