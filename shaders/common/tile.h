@@ -57,6 +57,17 @@ inline uint rounded_pair(bf16, float low, float high) {
 }
 #endif
 
+// The nearest value of a type, which the first argument chooses.
+inline float nearest(float, float x) {
+    return x;
+}
+inline float nearest(half, float x) {
+    return float(half(x));
+}
+inline float nearest(bf16, float x) {
+    return as_type<float>(rounded_pair(bf16(0), 0.0f, x));
+}
+
 // max(0, x), but NaN for NaN.
 inline float tile_rectified(float x) {
 #if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 800

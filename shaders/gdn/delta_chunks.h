@@ -1,8 +1,7 @@
 // The block form of the gated delta rule (Yang, Kautz and Hatamizadeh, "Gated Delta Networks").
 //
 // Within a chunk that starts from state S, let decay(i, j) be the product of exp(g) over tokens
-// j + 1..i, and D[i] be token i's delta times the factor that normalises its key. With q and k as
-// they are stored,
+// j + 1..i, and D[i] be token i's delta. With q and k as they are stored, not normalised,
 //
 //   D = solve (V - read_k * (K S))
 //   O = read_q * (Q S) + attend D
@@ -16,15 +15,17 @@
 #include "common/common.h"
 #include "common/sequence.h"
 #include "common/tile.h"
+#include "delta_range.h"
 #include "params.h"
 
 #define CHUNK 32 // tokens; one to a lane while the triangular system is solved
 #define CHUNK_THREADS 128
 
 // For each value head, a record holds CHUNK floats of each of these.
-// CARRY's first is the carry, and its second says whether the chunk's keys are `alike`. Then its
-// deltas nearly cancel, and each bfloat16 factor needs a second part.
-enum ChunkVector { READ_K, READ_Q, TO_END, CARRY, CHUNK_VECTORS };
+enum ChunkVector { READ_K, READ_Q, TO_END, SCALARS, CHUNK_VECTORS };
+// The first of SCALARS. If a chunk's keys are ALIKE, its deltas nearly cancel, and each 16-bit
+// factor needs a second part. delta_range.h explains the units.
+enum ChunkScalar { CARRY, ALIKE, ATTEND_UNIT, TO_END_UNIT, SOLVE_UNIT };
 
 // Sizes, for matrix operands of type Factor and keys of up to Width. A unit is 16 bytes.
 template <typename Factor, int Width>
@@ -37,7 +38,7 @@ struct ChunkShape {
         row_units = panel_width / per_unit,
         rows_at_once = CHUNK_THREADS / row_units,
         // A record's mix is `attend`, then `solve` as a sum of parts. With a repeated key the
-        // entries of a row of `solve` nearly cancel, which one bfloat16 would not preserve.
+        // entries of a row of `solve` nearly cancel, which 16 bits would not preserve.
         solve_parts = sizeof(Factor) == 2 ? 2 : 1,
         mix_rows = (1 + solve_parts) * CHUNK,
         mix_row_units = CHUNK / per_unit,

@@ -41,10 +41,10 @@ inline void overwrite(thread Tile *x, uint marks, float value) {
     }
 }
 
-// What rounding to bfloat16 takes from a tile.
+// What rounding to T takes from a tile.
+template <typename T>
 inline Tile rounded_off(Tile x) {
-    UNROLL for (int i = 0; i < 8; ++i) x.e[i] -=
-        as_type<float>(rounded_pair(bf16(0), 0.0f, x.e[i]));
+    UNROLL for (int i = 0; i < 8; ++i) x.e[i] -= nearest(T(0), x.e[i]);
     return x;
 }
 
@@ -71,11 +71,11 @@ struct HeldState {
     }
 
     // Both of these take the first Step tiles, whose columns of k start at `keys`.
-    void read_span(thread Tile *recalled, thread Tile *output, const threadgroup Factor *keys)
-        thread {
+    void read_span(thread Tile *recalled, thread Tile *output, Tile unit,
+                   const threadgroup Factor *keys) thread {
         const int stride = Shape::panel_stride;
         UNROLL for (int j = 0; j < Step; ++j) {
-            const Left left = tiles.left(held[j]);
+            const Left left = tiles.left(in_units(held[j], unit));
             UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
                 const int of_k = (t * stride + j * Parts) * TILE, of_q = of_k + CHUNK * stride;
                 tiles.multiply_add(recalled[t], left, tiles.right_transposed(keys + of_k, stride));
@@ -83,57 +83,62 @@ struct HeldState {
             }
         }
     }
-    void add_span(float carry, const thread Tile *delta, const threadgroup Factor *keys) thread {
+    void add_span(float carry, const thread Tile *delta, Tile unit, const threadgroup Factor *keys)
+        thread {
         const int stride = Shape::panel_stride;
         Left left[CHUNK_TILES];
         UNROLL for (int t = 0; t < CHUNK_TILES; ++t) left[t] = tiles.left(delta[t]);
         UNROLL for (int j = 0; j < Step; ++j) {
-            UNROLL for (int i = 0; i < 8; ++i) held[j].e[i] *= carry;
+            const Tile before = times(held[j], carry);
+            held[j] = first_term<Factor>(before);
             UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
                 tiles.multiply_add(held[j], left[t],
                                    tiles.right(keys + (t * stride + j * Parts) * TILE, stride));
             }
+            held[j] = total_of<Factor>(before, held[j], unit);
         }
     }
-    void update_span(float carry, const thread Tile *delta, bool alike,
+    void update_span(float carry, const thread Tile *delta, Tile unit, bool alike,
                      const threadgroup Factor *keys) thread {
-        add_span(carry, delta, keys);
+        add_span(carry, delta, unit, keys);
         if (rounds && alike) {
-            const Tile rest[CHUNK_TILES] = {rounded_off(delta[0]), rounded_off(delta[1])};
-            add_span(1.0f, rest, keys);
+            const Tile rest[CHUNK_TILES] = {rounded_off<Factor>(delta[0]),
+                                            rounded_off<Factor>(delta[1])};
+            add_span(1.0f, rest, unit, keys);
         }
     }
 
-    // recalled = (K S)^T and output = (Q S)^T. It takes the panels in order, from the first.
-    void read(constant DeltaChunkParams &p, thread Tile *recalled, thread Tile *output,
+    // recalled = (K S)^T and output = (Q S)^T, in a unit. It takes the panels in order.
+    void read(constant DeltaChunkParams &p, thread Tile *recalled, thread Tile *output, Tile unit,
               threadgroup uint4 *panel, PanelSource<Factor, Width> source) thread {
         const threadgroup Factor *keys = (const threadgroup Factor *)panel + first_key;
         UNROLL for (int t = 0; t < CHUNK_TILES; ++t) recalled[t] = output[t] = zero_tile();
         if (span == Width) {
-            read_span(recalled, output, keys);
+            read_span(recalled, output, unit, keys);
             return;
         }
         ROLLED for (int key = 0; key < Width; key += span) {
             if (key > 0 && key % Shape::panel_width == 0)
                 source.swap_in(p, panel, key);
-            read_span(recalled, output, keys + key % Shape::panel_width);
+            read_span(recalled, output, unit, keys + key % Shape::panel_width);
             rotate<Step>();
         }
     }
 
-    // S = carry * S + K^T delta. It takes the panels in reverse, from the one that `read` left.
-    void update(constant DeltaChunkParams &p, float carry, const thread Tile *delta, bool alike,
-                threadgroup uint4 *panel, PanelSource<Factor, Width> source) thread {
+    // S = carry * S + unit * K^T delta. It takes the panels in reverse, from the one that `read`
+    // left.
+    void update(constant DeltaChunkParams &p, float carry, const thread Tile *delta, Tile unit,
+                bool alike, threadgroup uint4 *panel, PanelSource<Factor, Width> source) thread {
         const threadgroup Factor *keys = (const threadgroup Factor *)panel + first_key;
         if (span == Width) {
-            update_span(carry, delta, alike, keys);
+            update_span(carry, delta, unit, alike, keys);
             return;
         }
         ROLLED for (int end = Width; end > 0; end -= span) {
             if (end < Width && end % Shape::panel_width == 0)
                 source.swap_in(p, panel, end - Shape::panel_width);
             rotate<count - Step>();
-            update_span(carry, delta, alike, keys + (end - span) % Shape::panel_width);
+            update_span(carry, delta, unit, alike, keys + (end - span) % Shape::panel_width);
         }
     }
 
@@ -160,7 +165,7 @@ struct HeldState {
     // The same for what rounding takes from x.
     void multiply_rest(thread Tile *sums, const thread Tile *x,
                        const threadgroup Factor *lower) const thread {
-        const Tile rest[CHUNK_TILES] = {rounded_off(x[0]), rounded_off(x[1])};
+        const Tile rest[CHUNK_TILES] = {rounded_off<Factor>(x[0]), rounded_off<Factor>(x[1])};
         multiply_lower(sums, rest, lower);
     }
 
@@ -214,12 +219,30 @@ struct HeldState {
             multiply_rest(output, delta, mix);
     }
 
+    // output += unit * delta attend^T.
+    void attend(thread Tile *output, const thread Tile *delta, Tile unit, bool alike,
+                const threadgroup Factor *mix) const thread {
+        Tile sums[CHUNK_TILES] = {first_term<Factor>(output[0]), first_term<Factor>(output[1])};
+        multiply_lower(sums, delta, mix);
+        if (alike)
+            refine(sums, delta, mix);
+        UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
+            output[t] = total_of<Factor>(output[t], sums[t], unit);
+        }
+    }
+
     // Advances by the chunk in threadgroup memory. It uses up `values`.
     void advance(constant DeltaChunkParams &p, thread Tile *values, thread Tile *output,
                  threadgroup Memory &memory, PanelSource<Factor, Width> source, Place at) thread {
         const threadgroup Factor *mix = (const threadgroup Factor *)memory.mix;
+        const threadgroup float *scalars = memory.vectors + SCALARS * CHUNK;
         Tile recalled[CHUNK_TILES], delta[CHUNK_TILES];
-        read(p, recalled, output, memory.panel, source);
+        const Tile state_unit = row_units<Factor, count, Matrix>(tiles, held);
+        read(p, recalled, output, state_unit, memory.panel, source);
+        UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
+            recalled[t] = times(recalled[t], state_unit);
+            output[t] = times(output[t], state_unit);
+        }
         add_parts(recalled, memory, at);
         add_parts(output, memory, at);
         float probes[CHUNK_TILES] = {0.0f, 0.0f};
@@ -240,22 +263,24 @@ struct HeldState {
             marks = spoilt_tokens(values);
             overwrite(values, marks, 0.0f);
         }
+        const Tile value_unit = row_units<Factor, CHUNK_TILES, Matrix>(tiles, values);
+        UNROLL for (int t = 0; t < CHUNK_TILES; ++t) values[t] = in_units(values[t], value_unit);
+        const Tile unit = times(value_unit, scalars[SOLVE_UNIT]);
         UNROLL for (int part = Shape::solve_parts; part > 0; --part) {
             multiply_lower(delta, values, mix + part * CHUNK * Shape::mix_stride);
         }
-        const bool alike = sizeof(Factor) == 2 && memory.vectors[CARRY * CHUNK + 1] != 0.0f;
+        const bool alike = sizeof(Factor) == 2 && scalars[ALIKE] != 0.0f;
         if (rounds && alike)
             multiply_rest(delta, values, mix + CHUNK * Shape::mix_stride);
         if (marks != 0u)
             overwrite(delta, marks, 0.0f);
-        multiply_lower(output, delta, mix);
-        if (alike)
-            refine(output, delta, mix);
+        attend(output, delta, times(unit, scalars[ATTEND_UNIT]), alike, mix);
         if (marks != 0u) {
             overwrite(output, marks, NAN);
             overwrite(delta, marks, NAN);
         }
         scale(delta, memory.vectors + TO_END * CHUNK);
-        update(p, memory.vectors[CARRY * CHUNK], delta, alike, memory.panel, source);
+        update(p, scalars[CARRY], delta, times(unit, scalars[TO_END_UNIT]), alike, memory.panel,
+               source);
     }
 };

@@ -28,10 +28,36 @@ inline float4 load_four(const device uchar *base, constant Operand &layout, long
     return x;
 }
 
+// Sixteen bytes of matrix operands, whose type the first argument chooses.
+inline uint4 packed_as(float, const thread float4 *x) {
+    return as_type<uint4>(x[0]);
+}
+template <typename T>
+inline uint4 packed_as(T kind, const thread float4 *x) {
+    return uint4(rounded_pair(kind, x[0].x, x[0].y), rounded_pair(kind, x[0].z, x[0].w),
+                 rounded_pair(kind, x[1].x, x[1].y), rounded_pair(kind, x[1].z, x[1].w));
+}
+
 // The rows of one chunk of one key head.
 struct KeyRows {
     int row, first, tokens, head;
 };
+
+// What brings a row into float16's range: 1, unless it comes from the layer's convolution. Such a
+// row is normalised later, so its length does not matter. The lanes of a row call this together.
+template <int Lanes>
+inline float shrinking(const device uchar *source, constant Operand &from, long start, int count,
+                       int unit) {
+    float size = 0.0f;
+    ROLLED for (int column = 4 * unit; column < count; column += 4 * Lanes) {
+        const float4 four = abs(load_four(source, from, start + column, count - column));
+        size = max(size, max(max(four.x, four.y), max(four.z, four.w)));
+    }
+    UNROLL for (int other = 1; other < Lanes; other *= 2) {
+        size = max(size, simd_shuffle_xor(size, ushort(other)));
+    }
+    return size > 65504.0f ? 16384.0f * inverse_of_unit(unit_of(size)) : 1.0f;
+}
 
 // Converts a panel's rows of k or q, into both threadgroup memory and the copy for delta_scan.
 template <typename Factor, int Width>
@@ -42,16 +68,19 @@ inline void convert_rows(threadgroup uint4 *panel, device Factor *copy, constant
     const int unit = int(index % Shape::row_units);
     const int column = first_column + unit * Shape::per_unit;
     ROLLED for (int i = int(index / Shape::row_units); i < CHUNK; i += Shape::rows_at_once) {
+        const long start = place_of(from, rows.row, rows.first + i, rows.head);
+        const int count = i < rows.tokens ? key_dim : 0;
+        const float shrink = has_units(Factor(0))
+                                 ? shrinking<Shape::row_units>(source, from, start, count, unit)
+                                 : 1.0f;
         uint4 bits = uint4(0u);
-        if (i < rows.tokens && column < key_dim) {
-            const long place = place_of(from, rows.row, rows.first + i, rows.head) + column;
-            const float4 a = load_four(source, from, place, key_dim - column);
-            bits = as_type<uint4>(a);
-            if (sizeof(Factor) == 2) {
-                const float4 b = load_four(source, from, place + 4, key_dim - column - 4);
-                bits = uint4(rounded_pair(bf16(0), a.x, a.y), rounded_pair(bf16(0), a.z, a.w),
-                             rounded_pair(bf16(0), b.x, b.y), rounded_pair(bf16(0), b.z, b.w));
+        if (column < count) {
+            float4 fours[2];
+            UNROLL for (int n = 0; n < Shape::per_unit; n += 4) {
+                fours[n / 4] =
+                    load_four(source, from, start + column + n, count - column - n) * shrink;
             }
+            bits = packed_as(Factor(0), fours);
             *(device uint4 *)(copy + place_of(to, rows.row, rows.first + i, rows.head) + column) =
                 bits;
         }
@@ -68,35 +97,34 @@ struct TokenGates {
     float fade; // exp(g)
     float beta;
     float k_scale, q_scale;
+    float k_length, q_length; // once scaled
 };
 
-inline void store_parts(device float *at, float x) {
-    *at = x;
+// Stores an entry of a mix, and for 16-bit factors what rounding took from it.
+inline void store_parts(device float *first, device float *, float x) {
+    *first = x;
 }
-inline void store_parts(device bf16 *at, float x) {
-    const uint leading = as_type<uint>(x) & 0xffff0000u;
-    at[0] = bf16(leading >> 16);
-    at[CHUNK * CHUNK] = bf16(as_type<uint>(x - as_type<float>(leading)) >> 16);
+template <typename T>
+inline void store_parts(device T *first, device T *second, float x) {
+    const uint both = rounded_pair(T(0), x, x - nearest(T(0), x));
+    *first = as_type<T>(ushort(both));
+    *second = as_type<T>(ushort(both >> 16));
 }
 
-inline void store_attend(device float *mix, int i, int j, float x) {
-    mix[i * CHUNK + j] = x;
-}
-inline void store_attend(device bf16 *mix, int i, int j, float x) {
-    const uint leading = rounded_pair(bf16(0), 0.0f, x);
-    mix[i * CHUNK + j] = bf16(leading >> 16);
-    mix[second_part_at(i / TILE, j / TILE, CHUNK) + i % TILE * CHUNK + j % TILE] =
-        bf16(as_type<uint>(x - as_type<float>(leading)) >> 16);
+template <typename Factor>
+inline void store_solve(device Factor *solve, int i, int j, float x) {
+    if (i >= TILE || j < TILE)
+        store_parts(solve + i * CHUNK + j, solve + (CHUNK + i) * CHUNK + j, x);
 }
 
 // Lane j finds column j of `solve` by forward substitution, which is stable where a power series
 // is not. Decays are running products: differences of a running sum of g would lose everything
 // after one large g, and make NaN of an infinite one.
 template <typename Factor>
-inline void write_solve(device Factor *solve, const threadgroup float4 *gram, TokenGates token,
-                        int lane) {
-    const float strength = token.beta * token.k_scale;
-    float faded[CHUNK]; // the entries so far, each decayed to the current row
+inline void write_solve(device Factor *solve, device float *scalars, const threadgroup float4 *gram,
+                        TokenGates token, int lane) {
+    float column[CHUNK], size = 0.0f;
+    float faded[CHUNK]; // the entries so far, each times its k_scale and decayed to the current row
     UNROLL for (int i = 0; i < CHUNK; ++i) {
         const float fade = from_lane(token.fade, i);
         float recalled[2] = {0.0f, 0.0f};
@@ -112,17 +140,31 @@ inline void write_solve(device Factor *solve, const threadgroup float4 *gram, To
                 }
             }
         }
-        const float rest = -from_lane(token.k_scale, i) * (recalled[0] + recalled[1]);
-        faded[i] = from_lane(strength, i) * (i == lane ? 1.0f : rest);
-        if (i >= TILE || lane < TILE)
-            store_parts(solve + i * CHUNK + lane, faded[i]);
+        const float k_scale = from_lane(token.k_scale, i);
+        const float rest = -k_scale * (recalled[0] + recalled[1]);
+        column[i] = from_lane(token.beta, i) * (i == lane ? 1.0f : rest);
+        faded[i] = k_scale * column[i];
+        size = max(size, finite_size(column[i]));
+        if (!has_units(Factor(0)))
+            store_solve(solve, i, lane, column[i]);
     }
+    const float unit = has_units(Factor(0)) ? unit_of(simd_max(size)) : 1.0f;
+    UNROLL for (int i = 0; i < CHUNK && has_units(Factor(0)); ++i) {
+        store_solve(solve, i, lane, column[i] * inverse_of_unit(unit));
+    }
+    if (lane >= SOLVE_UNIT)
+        scalars[lane] = unit;
 }
 
 template <typename Factor>
 inline void write_attend(device Factor *attend, device float *vectors,
                          const threadgroup float *gram, TokenGates token, int lane) {
     const threadgroup float *products = gram + CHUNK * GRAM_STRIDE;
+    const float unit =
+        has_units(Factor(0))
+            ? unit_of(largest_of_lanes(token.q_length) * largest_of_lanes(token.k_length))
+            : 1.0f;
+    const float k_scale = token.k_scale * inverse_of_unit(unit);
     float from_start = 1.0f, decay = 1.0f, overlap = 0.0f;
     ROLLED for (int first = 0; first < CHUNK; first += 8) {
         UNROLL for (int step = 0; step < 8; ++step) {
@@ -132,9 +174,11 @@ inline void write_attend(device Factor *attend, device float *vectors,
             from_start *= i <= lane ? fade : 1.0f;
             decay *= i > lane ? fade : 1.0f;
             const float weight =
-                i >= lane ? products[i * GRAM_STRIDE + lane] * q_scale * decay : 0.0f;
+                i >= lane ? products[i * GRAM_STRIDE + lane] * q_scale * k_scale * decay : 0.0f;
+            const int second =
+                second_part_at(i / TILE, lane / TILE, CHUNK) + i % TILE * CHUNK + lane % TILE;
             if (i >= TILE || lane < TILE)
-                store_attend(attend, i, lane, weight);
+                store_parts(attend + i * CHUNK + lane, attend + second, weight);
             const float recall = gram[i * GRAM_STRIDE + lane] * from_lane(token.k_scale, i) * decay;
             overlap = sizeof(Factor) == 2 && i > lane ? fma(recall, recall, overlap) : overlap;
         }
@@ -146,8 +190,17 @@ inline void write_attend(device Factor *attend, device float *vectors,
     // delta_scan finds a beta that is not finite through this.
     vectors[READ_K * CHUNK + lane] = fma(0.0f, token.beta, from_start * token.k_scale);
     vectors[READ_Q * CHUNK + lane] = from_start * token.q_scale;
-    vectors[TO_END * CHUNK + lane] = decay;
-    vectors[CARRY * CHUNK + lane] = lane == 0 ? from_start * decay : float(alike);
+    // A key of zeros has by far the largest k_scale, and adds nothing.
+    const bool scaled = has_units(Factor(0));
+    const float to_end = scaled && token.k_length == 0.0f ? 0.0f : decay * token.k_scale;
+    const float end_unit = scaled ? unit_of(largest_of_lanes(to_end)) : 1.0f;
+    vectors[TO_END * CHUNK + lane] = to_end * inverse_of_unit(end_unit);
+    if (lane < SOLVE_UNIT) {
+        vectors[SCALARS * CHUNK + lane] = lane == CARRY         ? from_start * decay
+                                          : lane == ALIKE       ? float(alike)
+                                          : lane == ATTEND_UNIT ? unit
+                                                                : end_unit;
+    }
 }
 
 // A SIMD group's two tiles of dot products. Three groups each take a lower tile of K K^T and of
@@ -238,11 +291,11 @@ KERNEL void delta_prepare(constant DeltaChunkParams &p, const device uchar *q,
     }
 
     const threadgroup float *gram = (const threadgroup float *)memory.gram;
-    TokenGates token = {1.0f, 0.0f, 1.0f, rule.scale};
-    if (rule.qk_l2norm) {
-        token.k_scale = rsqrt(gram[lane * GRAM_STRIDE + lane] + 1e-6f);
-        token.q_scale *= rsqrt(memory.q_squares[lane] + 1e-6f);
-    }
+    const float k_square = gram[lane * GRAM_STRIDE + lane], q_square = memory.q_squares[lane];
+    const float k_scale = rule.qk_l2norm ? rsqrt(k_square + 1e-6f) : 1.0f;
+    const float q_scale = rule.scale * (rule.qk_l2norm ? rsqrt(q_square + 1e-6f) : 1.0f);
+    TokenGates token = {
+        1.0f, 0.0f, k_scale, q_scale, k_scale * sqrt(k_square), q_scale * sqrt(q_square)};
     // Each value head makes two jobs for a SIMD group. The long ones come first.
     const int heads = rule.value_heads / rule.key_heads;
     ROLLED for (int job = int(at.simd); job < 2 * heads; job += CHUNK_THREADS / 32) {
@@ -259,9 +312,10 @@ KERNEL void delta_prepare(constant DeltaChunkParams &p, const device uchar *q,
         }
         const long entry = long(record) * rule.value_heads + head;
         device Factor *mix = mixes + entry * (Shape::mix_rows * CHUNK);
+        device float *own = vectors + entry * (CHUNK_VECTORS * CHUNK);
         if (job < heads)
-            write_solve(mix + CHUNK * CHUNK, memory.gram, token, lane);
+            write_solve(mix + CHUNK * CHUNK, own + SCALARS * CHUNK, memory.gram, token, lane);
         else
-            write_attend(mix, vectors + entry * (CHUNK_VECTORS * CHUNK), gram, token, lane);
+            write_attend(mix, own, gram, token, lane);
     }
 }

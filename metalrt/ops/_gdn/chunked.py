@@ -1,6 +1,6 @@
 """Launches the block form of the gated delta rule, which shaders/gdn/delta_chunks.h describes.
 
-`dtype` is that of q, k and v, to which matrix operands may be rounded.
+`factor` is the dtype of q, k and v, to which matrix operands may be rounded.
 """
 
 import math
@@ -19,23 +19,18 @@ _PANEL_BYTES = 256  # of each key, in threadgroup memory at once
 _HELD_KEYS = 64  # the rows of the state that a SIMD group can hold in 128 registers a thread
 
 
-def _factor_type(dtype: str) -> str:
-    """The state and the deltas can leave float16's range, and bfloat16 lacks its precision."""
-    return "bfloat16" if dtype == "bfloat16" else "float32"
-
-
 def _scan_groups(rule: DeltaRuleParams, parts: int = 1) -> tuple[int, int, int]:
     slices = ceil_div(rule.value_dim, kernels.TILE * _THREADS // 32 // parts)
     return rule.batch.sequences, rule.value_heads, slices
 
 
-def pays_from(target: Target, rule: DeltaRuleParams, dtype: str) -> int:
+def pays_from(target: Target, rule: DeltaRuleParams, factor: str) -> int:
     """The length from which the block form is faster than stepping through a sequence."""
     if not target.tensor_cores:
         # Not measured. On Apple's GPUs a stepping kernel laid out like ours gained as much as a
         # chunked one or more (mlx#4020, mlx#4409, mlx-lm#1559).
         return INT32_MAX
-    if _factor_type(dtype) != "float32":
+    if factor != "float32":
         return 20
     # Each float32 product is six on the tensor cores, which pays only when most of them are busy.
     return 2 * _CHUNK if 3 * math.prod(_scan_groups(rule)) >= 2 * target.cores else INT32_MAX
@@ -79,12 +74,12 @@ def _key_copies(scratch: Scratch, q: Layout, k: Layout, factor: str) -> tuple[La
     return scratch("q", shape, factor), scratch("k", shape, factor)
 
 
-def add_chunks(p: Planner, rule: DeltaRuleParams, dtype: str, scratch: Scratch) -> None:
+def add_chunks(p: Planner, rule: DeltaRuleParams, factor: str, scratch: Scratch) -> None:
     """Writes the outputs and states of the sequences of at least `chunked_from` tokens.
 
     Everything else that the op writes is left to the caller.
     """
-    target, factor, width = p.target, _factor_type(dtype), variants.padded_keys(rule)
+    target, width = p.target, variants.padded_keys(rule)
     records, spare, spacing = _lay_out_records(rule)
     q_copy, k_copy = _key_copies(scratch, given(rule.q), given(rule.k), factor)
     params = kernels.DeltaChunkParams(
@@ -110,7 +105,8 @@ def add_chunks(p: Planner, rule: DeltaRuleParams, dtype: str, scratch: Scratch) 
     panel = min(width, _PANEL_BYTES // SIZES[factor])
     # Products that take many instructions would overflow the instruction cache if all unrolled.
     brief = target.has_matrix and not (target.tensor_cores and factor == "float32")
-    parts = 1 if target.registers > 128 else width // _HELD_KEYS
+    # The units of float16 take the last registers that a whole column of the state would leave.
+    parts = 1 if target.registers > 128 and factor != "float16" else width // _HELD_KEYS
     kernels.delta_scan(
         p,
         params,

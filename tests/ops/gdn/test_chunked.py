@@ -9,7 +9,7 @@ from metalrt._plan.plan import Target
 from metalrt.ops._gdn.inputs import Heads, rule_inputs
 from tests.metal import standin
 from tests.ops.gdn.support import Problem
-from tests.support.arrays import Guarded, assert_close, assert_same_bits, cast
+from tests.support.arrays import Guarded, assert_close, assert_same_bits, cast, get
 from tests.support.plans import plan_of, scratch_bytes
 
 NARROW = Heads(1, 2, 40, 18)
@@ -68,17 +68,19 @@ def test_more_value_heads_to_a_key_head_than_simd_groups(put, rng, head_map):
     problem.check(put, method="chunked", head_map=head_map)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("beta", [0.99, 0.998, 1.0])
-def test_a_repeated_key_with_a_constant_value(put, rng, beta):
+def test_a_repeated_key_with_a_constant_value(put, rng, beta, dtype):
     """The deltas are tiny differences of large terms, and any bias adds up along the chunk."""
-    q, k, v, g, betas, state = rule_inputs(rng, (1, 96), NARROW, "bfloat16")
+    q, k, v, g, betas, state = rule_inputs(rng, (1, 96), NARROW, dtype)
     k[...], v[...], g[...], betas[...] = k[:, :1], v[:, :1], 0, beta
     rule(q, k, v, g, betas, state).check(put, method="chunked", qk_l2norm=True)
 
 
-def test_long_keys_under_strong_decay(put, rng):
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_long_keys_under_strong_decay(put, rng, dtype):
     """Without the decay, the inverse of this block would overflow float32."""
-    q, k, v, g, beta, state = rule_inputs(rng, (1, 64), NARROW)
+    q, k, v, g, beta, state = rule_inputs(rng, (1, 64), NARROW, dtype)
     g[...] = -20
     rule(q, k * 100, v, g, beta, state).check(put, method="chunked")
 
@@ -90,12 +92,54 @@ def test_float16_inputs_keep_their_precision(put, rng):
     assert_close(o, reference.gated_delta_rule(*inputs), 5e-4)
 
 
-@pytest.mark.parametrize(("state_size", "key_size"), [(1e6, 1), (1, 2e4), (1e-7, 1)])
-def test_float16_inputs_with_intermediates_out_of_its_range(put, rng, state_size, key_size):
-    q, k, v, g, beta, state = rule_inputs(rng, (1, 40), NARROW)
-    inputs = (cast(x, "float16") for x in (q, k * key_size, v * min(state_size, 1)))
-    problem = rule(*inputs, g, beta, state * np.float32(state_size))
-    problem.check(put, method="chunked", qk_l2norm=True, scale=1 / state_size)
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ({"state": 1e6}, {"scale": 1e-6}),
+        ({"state": 1e25}, {"scale": 1e-25}),
+        ({"state": 1e-7, "v": 1e-7}, {"scale": 1e7}),
+        ({"state": 1e-12, "beta": 1e-12}, {"scale": 1e12}),
+        ({"v": 1e4}, {"scale": 1e-3}),
+        ({"k": 2e4}, {}),
+        ({"k": 1e-4}, {}),
+        ({"q": 1e4}, {}),
+        ({"q": 1e4, "k": 1e4, "beta": 1e-8, "state": 1e-4}, {"qk_l2norm": False}),
+        ({"q": 1e-3, "k": 1e-3, "beta": 1e6, "state": 1e3}, {"qk_l2norm": False}),
+    ],
+    ids=str,
+)
+def test_float16_inputs_with_intermediates_out_of_its_range(put, rng, sizes, options):
+    names = "q", "k", "v", "g", "beta", "state"
+    arrays = zip(names, rule_inputs(rng, (1, 70), NARROW), strict=True)
+    q, k, v, *rest = (x * np.float32(sizes.get(name, 1)) for name, x in arrays)
+    problem = rule(*(cast(x, "float16") for x in (q, k, v)), *rest)
+    problem.check(put, 1e-3, method="chunked", **{"qk_l2norm": True} | options)
+
+
+def test_float16_columns_of_the_state_each_keep_their_precision(put, rng):
+    q, k, v, g, beta, state = rule_inputs(rng, (1, 70), NARROW, "float16")
+    state *= np.geomspace(1e-15, 1e15, NARROW.value_dim, dtype=np.float32)
+    problem = rule(q, k, 0 * v, g / 10, beta, state)
+    options = {"method": "chunked", "outputs": False}
+    (got,), (want,) = problem.run(put, **options)[1], problem.expected(**options)[1]
+    for column in range(NARROW.value_dim):
+        assert_close(get(got)[..., column], want[..., column], 1e-3)
+
+
+@pytest.mark.parametrize("masked", [slice(5, 6), slice(32, 64)])
+def test_float16_tokens_of_zeros_among_long_keys(put, rng, masked):
+    q, k, v, g, beta, state = rule_inputs(rng, (1, 70), NARROW, "float16")
+    k *= 5e4
+    q[:, masked] = k[:, masked] = 0
+    rule(q, k, v, g, beta, state).check(put, 1e-3, method="chunked", qk_l2norm=True)
+
+
+@pytest.mark.parametrize("heads", [NARROW, Heads(1, 1, 144, 17)])
+def test_a_float16_layer_whose_convolution_leaves_its_range(put, rng, heads):
+    problem = Problem.random("gdn_layer", rng, (1, 40), "float16", heads)
+    problem.tokens[0][:, 10:20] *= 1000
+    problem.weights[0].conv[...] *= 100
+    problem.check(put, 2e-3, method="chunked")
 
 
 @pytest.mark.parametrize("kind", ["metal", "cuda"])
