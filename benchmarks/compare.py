@@ -4,7 +4,7 @@
 
 Each side runs its own benchmarks in a process of its own, and the two take short turns on a row, so
 that a machine whose speed drifts slows both alike. A process can also be unlucky for its whole
-life, so a row that looks slower is tried again in new ones, and fails only if it stays so.
+life, so a row that may be slower is tried again in new ones, until three attempts agree.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import contextlib
 import io
 import multiprocessing
 import os
-import statistics
 import subprocess
 import sys
 import tarfile
@@ -25,7 +24,7 @@ from benchmarks.report import in_units
 from scripts.fetch import once
 
 ROOT = Path(__file__).resolve().parents[1]
-_ATTEMPTS = 3
+_AGREEING = 3  # attempts
 _LEAST_TURNS = 7
 
 
@@ -99,14 +98,17 @@ class Side:
         return self.receive()
 
 
+def _median(timings):
+    return sorted(timings, key=lambda timing: timing.ratio)[(len(timings) - 1) // 2]
+
+
 def _time_row(sides, seconds):
     """The turn with the median ratio. The sides go first by turns."""
     turns, end = [], time.monotonic() + seconds
     while len(turns) < _LEAST_TURNS or time.monotonic() < end:
         step = (-1) ** len(turns)
         turns.append(Timing(*[side.turn() for side in sides[::step]][::step]))
-    middle = statistics.median_low(turn.ratio for turn in turns)
-    return next(turn for turn in turns if turn.ratio == middle)
+    return _median(turns)
 
 
 def time_rows(folders, wanted, seconds):
@@ -126,14 +128,22 @@ def time_rows(folders, wanted, seconds):
         return timings
 
 
+def _in_doubt(attempts, limit):
+    """Noise can also hide a slowdown, so one attempt clears a row only by a wide margin."""
+    if len(attempts) == 1:
+        return attempts[0].ratio > (1 + limit) / 2
+    slower = sum(timing.ratio > limit for timing in attempts)
+    return max(slower, len(attempts) - slower) < _AGREEING
+
+
 def confirmed(measure, wanted, limit):
-    """Each row's best attempt. `measure` takes a test of which rows to time."""
-    timings = measure(wanted)
-    for _ in range(_ATTEMPTS - 1):
-        if slower := [row for row, timing in timings.items() if timing and timing.ratio > limit]:
-            for row, timing in measure(slower.__contains__).items():
-                timings[row] = min(timings[row], timing, key=lambda each: each.ratio)
-    return timings
+    """Each row's median attempt. `measure` takes a test of which rows to time."""
+    first = measure(wanted)
+    attempts = {row: [timing] for row, timing in first.items() if timing}
+    while doubtful := [row for row in attempts if _in_doubt(attempts[row], limit)]:
+        for row, timing in measure(doubtful.__contains__).items():
+            attempts[row].append(timing)
+    return first | {row: _median(timings) for row, timings in attempts.items()}
 
 
 def verdict(timings, limit):

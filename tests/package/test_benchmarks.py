@@ -29,11 +29,13 @@ def test_two_trees_take_turns_on_the_rows_named(monkeypatch):
     ("ratios", "failure"),
     [
         ((1.2, 1.3, 1.2), "1 of 2 rows are over 10% slower"),
-        ((1.4, 1.2, 1.0), None),
-        ((1.05,), None),
+        ((1.08, 1.2, 1.0, 1.2, 1.3), "1 of 2 rows are over 10% slower"),
+        ((1.4, 1.2, 1.0, 1.09, 0.9), None),
+        ((1.4, 1.0, 1.0, 1.0), None),
+        ((1.04,), None),
     ],
 )
-def test_a_slowdown_fails_only_if_every_attempt_shows_it(capsys, ratios, failure):
+def test_a_doubtful_row_is_tried_until_three_attempts_agree(capsys, ratios, failure):
     attempts = iter(ratios)
 
     def measure(wanted):
