@@ -7,21 +7,9 @@ import pytest
 
 from benchmarks.harness import Case, Row, Timed, compare, to_numpy
 from metalrt._cases import relative_error
+from metalrt._cli.shapes import QWEN3_5_0_8B
 
-_SHAPE = {
-    "vocab_size": 248320,
-    "hidden_size": 1024,
-    "intermediate_size": 3584,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 16,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "tie_word_embeddings": True,
-}
+_SHAPE = dict(QWEN3_5_0_8B)
 _PROMPT = {"cpu": 128, "cuda": 2048, "mps": 2048}
 _CONTEXT = 4  # tokens before the first decode step
 _STEPS = 4  # decode steps in one timed call
@@ -47,7 +35,7 @@ def _models(dtype, place):
 
     torch.manual_seed(0)
     with torch.device(place):
-        config = AutoConfig.for_model("qwen3_5_text", **_SHAPE)
+        config = AutoConfig.for_model(**copy.deepcopy(_SHAPE))
         stock = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
     shared = {id(parameter): parameter for parameter in stock.parameters()}
     return stock, patch(copy.deepcopy(stock, shared))

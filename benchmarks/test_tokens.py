@@ -149,6 +149,12 @@ def _batch(name, count):
     return Row(f"{name} Q4_K, {count} sequences", shape, cpu=peer, metal=peer, cuda={})
 
 
+def _longer(phase, devices, **shape):
+    """Ten times a usual row's prompt or context."""
+    shape |= {"name": "Qwen3.5-0.8B", "kind": "Q4_K"}
+    return Row(f"Qwen3.5-0.8B Q4_K, {phase}", shape, **{kind: {} for kind in devices})
+
+
 def _format(kind):
     shape = {"name": "Qwen3.5-4B", "kind": kind, "from_file": False}
     return Row(f"Qwen3.5-4B {kind}, decode", shape, cpu={}, metal={}, cuda={})
@@ -161,6 +167,9 @@ test_tokens = compare(
     *_rows("Qwen3.5-0.8B", "Q8_0", True, (1.70, 1.78, 2.60, 15.4), (1.8, 1.8, 1.8, 1.5)),
     *_rows("Qwen3.5-0.8B", "Q4_K", True, (1.46, 1.53, 2.62, 16.3), (1.8, 1.8, 1.8, 1.5)),
     *(_batch("Qwen3.5-0.8B", count) for count in (8, 32)),
+    _longer("prefill 5120", ("cpu", "cuda", "metal"), rows=5120, keys=0),
+    _longer("decode at 5120 keys", ("cpu",), keys=5120),
+    _longer("decode at 81,920 keys", ("cuda", "metal"), keys=81_920),
     *_rows("Qwen3.5-4B", "Q4_K", True, (3.37, 3.51, 3.78, 41.2), (1.6, 1.6, 1.2, 1.2)),
     *map(_format, ("Q6_K", "IQ4_XS", "MLX4", "BF16")),
     *_rows("Qwen3.5-35B-A3B", "Q4_K", False, (3.93, 4.04, 6.85, 57.5), (1.6, 1.6, 1.3, 1)),
