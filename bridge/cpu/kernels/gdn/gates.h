@@ -11,6 +11,9 @@ MRT_INLINE F32 scaled_softplus(F32 rate, F32 x) {
 }
 
 MRT_INLINE F32 log_decay_of(F32 a_log, F32 x) {
+    // A model's gates need no care, and a branch keeps its cost out of their chain of operations.
+    if (__builtin_expect(!mask_bits((abs(a_log) > 17.f) | (abs(x) > 17.f)), 1))
+        return -exp(a_log) * softplus(x);
     const F32 moved = max(min(a_log, -17.f - x), F32{});
     return scaled_softplus(-exp(a_log - moved), x + moved);
 }
