@@ -83,10 +83,6 @@ inline void store4(device bf16 *at, float4 x) {
                                 uint(to_bf16(x.z)) | (uint(to_bf16(x.w)) << 16));
 }
 
-inline int float_size(int dtype) {
-    return dtype == FLOAT32 ? 4 : 2;
-}
-
 // Small operands choose their float type at run time, so that they add no instantiations. A thread
 // stalls at the first use of a load, so a kernel that reads many loads all their bits, and only
 // then converts them.
@@ -110,7 +106,10 @@ inline float from_bits(uint bits, int dtype) {
 }
 
 inline float load_any(const device uchar *base, int dtype, long index) {
-    return from_bits(load_bits(base, dtype, index, true), dtype);
+    // A float32 needs no conversion, so on this branch nothing waits for its load.
+    if (dtype == FLOAT32)
+        return ((const device float *)base)[index];
+    return from_bits(((const device ushort *)base)[index], dtype);
 }
 
 inline void store_any(device uchar *base, int dtype, long index, float x) {

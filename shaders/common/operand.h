@@ -5,6 +5,10 @@
 
 enum Dtype { FLOAT32, FLOAT16, BFLOAT16, INT32, UINT32, UINT16, UINT8, INT8, INT64 };
 
+constexpr int float_size(int dtype) {
+    return dtype == FLOAT32 ? 4 : 2;
+}
+
 // The layout of an array of up to four axes. All zero for an argument that was not given.
 struct Operand {
     int64_t stride[4]; // in elements, first axis first; 0 along an axis of length 1

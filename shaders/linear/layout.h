@@ -57,7 +57,7 @@ inline int scale_offset(WeightLayout layout, int block) {
 }
 
 inline int scale_plane_bytes(WeightLayout layout) {
-    return TILE_ROWS * (layout.scale_dtype == FLOAT32 ? 4 : 2);
+    return TILE_ROWS * float_size(layout.scale_dtype);
 }
 
 inline int minimum_offset(WeightLayout layout, int block) {

@@ -195,10 +195,6 @@ MRT_INLINE auto with_dtype(int dtype, const Body &body) {
 }
 
 // These choose their float type at run time, so that small operands add no instantiations.
-MRT_INLINE int size_of(int dtype) {
-    return dtype == FLOAT32 ? 4 : 2;
-}
-
 MRT_INLINE float load_any(const void *base, int dtype, int64_t index) {
     return with_dtype(dtype, [&](auto type) {
         return to_float(static_cast<const decltype(type) *>(base)[index]);

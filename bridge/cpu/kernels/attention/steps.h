@@ -102,7 +102,7 @@ class Steps {
     void point(Heads &heads, int n, Cell cell, int kv_head) const {
         const auto address = [&](const void *base, const Operand &cache) {
             return static_cast<const char *>(base) +
-                   size_of(cache.dtype) * head_at(cache, cell.page, cell.row, kv_head);
+                   float_size(cache.dtype) * head_at(cache, cell.page, cell.row, kv_head);
         };
         heads.keys[n] = address(call.key_cache, p.key_cache);
         heads.values[n] = address(call.value_cache, p.value_cache);

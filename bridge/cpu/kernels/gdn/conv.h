@@ -65,8 +65,8 @@ MRT_NOINLINE void convolve_rows(const Filter &filter, const T *x, int64_t x_pitc
             for (int i = 0; i < N * LANES; i += 16) {
                 __builtin_prefetch(reinterpret_cast<void *>(ahead + (c + i) * sizeof(T)));
                 if (t + 2 < tokens)
-                    __builtin_prefetch(reinterpret_cast<void *>(later + (c + i) * size_of(y.dtype)),
-                                       1);
+                    __builtin_prefetch(
+                        reinterpret_cast<void *>(later + (c + i) * float_size(y.dtype)), 1);
             }
             convolve_vectors<N, WIDTH>(f, x, x_pitch, row, y.dtype, c, LANES);
         }

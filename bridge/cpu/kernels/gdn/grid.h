@@ -15,8 +15,8 @@ struct Grid {
     MRT_INLINE Grid at(int64_t r, int64_t c) const { return moved(r * row + c * column); }
     MRT_INLINE Grid moved(int64_t elements) const {
         // As an integer, since an absent or empty array's pointer is null.
-        return {reinterpret_cast<char *>(uintptr_t(data) + elements * size_of(dtype)), dtype, row,
-                column};
+        return {reinterpret_cast<char *>(uintptr_t(data) + elements * float_size(dtype)), dtype,
+                row, column};
     }
     MRT_INLINE Grid transposed() const { return {data, dtype, column, row}; }
 };
@@ -199,7 +199,7 @@ MRT_NOINLINE inline void zero_rows(Grid to, int64_t rows, int64_t columns) {
     to = across ? to.transposed() : to;
     for (int64_t line = 0; line < lines && length > 0; ++line) {
         if (to.column == 1)
-            __builtin_memset(to.at(line, 0).data, 0, length * size_of(to.dtype));
+            __builtin_memset(to.at(line, 0).data, 0, length * float_size(to.dtype));
         else
             for (int64_t c = 0; c < length; c += LANES)
                 store_any(to.at(line, c).data, to.dtype, 0, F32{}, length - c, to.column);

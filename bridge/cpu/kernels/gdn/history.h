@@ -133,7 +133,7 @@ MRT_NOINLINE inline void shift_history(const ConvInputs &in, const Grid &target,
     } else if (old > 0 && is_packed(in.state, in.history) && is_packed(target, in.history)) {
         // What spills into the channel before lands where the new inputs go.
         __builtin_memmove(target.data, in.state.at(kept, 0).data,
-                          (channels * history - kept) * size_of(target.dtype));
+                          (channels * history - kept) * float_size(target.dtype));
     } else {
         for (int64_t row = 0; row < old; ++row)
             copy_row(in.state.at(row + kept, 0), target.at(row, 0), channels);

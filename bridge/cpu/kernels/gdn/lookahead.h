@@ -11,7 +11,7 @@ class Lookahead {
   public:
     // The grid has a unit stride along its columns.
     MRT_INLINE void add(const Grid &grid, int rows, int64_t columns) {
-        const int size = size_of(grid.dtype);
+        const int size = float_size(grid.dtype);
         if (rows > 0 && count < CAPACITY)
             spans[count++] = {uintptr_t(grid.data), grid.row * size, columns * size, rows};
     }

@@ -128,7 +128,7 @@ struct Indexer {
     // One query's sums over a block. Meanwhile it fetches the keys at `upcoming`, if given.
     MRT_NOINLINE void score_block(const float *packed, const float *const *block,
                                   const int64_t *upcoming, F32 *partial) const {
-        const int64_t size = size_of(p.keys.dtype), dim = p.dim, count = panels();
+        const int64_t size = float_size(p.keys.dtype), dim = p.dim, count = panels();
         const int64_t share = round_up(ceil_div(dim * size, max<int64_t>(count, 1)), 64);
         for (int key = 0; key < BLOCK; ++key)
             partial[key] = F32{};

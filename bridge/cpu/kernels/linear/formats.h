@@ -163,7 +163,7 @@ void read_mlx_codes(const Span &s, int width, int block, Fields &f) {
 void quantize_block(const Span &s, int dtype, bool eight_bits, int block, Fields &f) {
     F32 x[BLOCK], extreme = {};
     for (int k = 0; k < BLOCK; k += 2) {
-        const U32 *const word = s.words + (block * BLOCK + k) * size_of(dtype) / 4;
+        const U32 *const word = s.words + (block * BLOCK + k) * float_size(dtype) / 4;
         if (dtype == FLOAT32)
             x[k] = F32(word[0]), x[k + 1] = F32(word[1]);
         else if (dtype == BFLOAT16)

@@ -101,7 +101,7 @@ mrt_status run(Cpu cpu, const PackParams &p, const uint8_t *data, const uint8_t 
                                4 * j < size ? spans[0].words[j] : U32{});
                 continue;
             }
-            const int each = size_of(layout.scale_dtype), shift = layout.group_shift;
+            const int each = float_size(layout.scale_dtype), shift = layout.group_shift;
             if (scales) {
                 const int from = (block >> shift) * each, count = (blocks >> shift) * each;
                 rows_of(scales, p.scales).read(spans[1], from, count);

@@ -126,7 +126,7 @@ mrt_status run(Cpu cpu, const SelectorParams &p, const void *logits, const void 
     const auto row_at = [&](int64_t row) {
         const int64_t start =
             p.vocabulary ? offset_of(p.logits, row / p.drafts, row % p.drafts) : 0;
-        return ScoreRow{static_cast<const char *>(logits) + start * size_of(p.logits.dtype),
+        return ScoreRow{static_cast<const char *>(logits) + start * float_size(p.logits.dtype),
                         p.vocabulary};
     };
     const auto keep = [&](int64_t row, const float *values, const int32_t *indices) {

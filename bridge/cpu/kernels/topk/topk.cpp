@@ -21,7 +21,7 @@ mrt_status run(Cpu cpu, const TopkParams &p, const char *scores, const int32_t *
     };
     const auto row_at = [&](int64_t row) {
         const int32_t given = lengths ? lengths[start(p.lengths, row)] : p.length;
-        const int64_t skipped = scores ? start(p.scores, row) * size_of(p.scores.dtype) : 0;
+        const int64_t skipped = scores ? start(p.scores, row) * float_size(p.scores.dtype) : 0;
         return ScoreRow{scores + skipped, visible_length(given, 0, 0, p.length)};
     };
     const auto sink = [&](int64_t row, const float *best_values, const int32_t *best_indices) {
