@@ -7,7 +7,7 @@
 #include "common.h"
 
 // As the `Type` of a kernel: its arrays have any float types and any layouts. A Dtype instead says
-// that they have that type and the tuned layout, which the planner has checked.
+// that they have that type and the usual layout, which the planner has checked.
 #define ANY_FLOAT (-1)
 
 struct StridedFloats {
@@ -64,7 +64,7 @@ inline float4 from_bits(uint4 bits, int dtype) {
                   from_bits(bits.w, dtype));
 }
 
-// As gather_bits, but by one load in the tuned layout. Only from_quad can read the result.
+// As gather_bits, but by one load in the usual layout. Only from_quad can read the result.
 template <int Type>
 inline uint4 quad_bits(StridedFloats run, long index, int count) {
     const device uchar *at = run.base + (run.start + index * run.step);
@@ -83,7 +83,7 @@ inline float4 from_quad(uint4 bits, int dtype) {
     return from_bits(bits, dtype);
 }
 
-// Stores four elements of the tuned dtype, given as their bits, to an aligned address.
+// Stores four elements of dtype Type, given as their bits, to an aligned address.
 template <int Type>
 inline void store_quad_bits(device uchar *at, uint4 bits) {
     if (Type == FLOAT32)
@@ -92,7 +92,7 @@ inline void store_quad_bits(device uchar *at, uint4 bits) {
         *(device uint2 *)at = uint2(bits.x | (bits.y << 16), bits.z | (bits.w << 16));
 }
 
-// Stores `count` values, `gap` elements apart. In the tuned layout they are four, and adjacent.
+// Stores `count` values, `gap` elements apart. In the usual layout they are four, and adjacent.
 template <int Type>
 inline void store_quad(device uchar *array, int dtype, long at, long gap, float4 values,
                        int count) {

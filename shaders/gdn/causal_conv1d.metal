@@ -46,7 +46,7 @@ inline void filter_run(constant ConvParams &p, ConvChannel source, uint4 bias_bi
     }
 }
 
-// For the tuned layout, short sequences and wide filters. A thread takes four channels through
+// For the usual layout, short sequences and wide filters. A thread takes four channels through
 // the run.
 template <int Type, int Out, bool Silu>
 KERNEL void conv_rows(constant ConvRunParams &p, const device uchar *x, const device uchar *weight,
@@ -107,13 +107,13 @@ struct ConvCells {
 
 inline ConvCells cells_of(constant Operand &array, int channels, int tokens, Place at) {
     const int lane = int(at.lane);
-    const int slow = int(at.simd) * CELLS_EACH;
+    const int skipped = int(at.simd) * CELLS_EACH; // the cells of earlier SIMD groups
     ConvCells cells;
     cells.by_channel = array.stride[1] == 1;
-    cells.channel = cells.by_channel ? slow : lane;
-    cells.token = cells.by_channel ? lane : slow;
+    cells.channel = cells.by_channel ? skipped : lane;
+    cells.token = cells.by_channel ? lane : skipped;
     const bool inside = lane < (cells.by_channel ? tokens : channels);
-    cells.count = inside ? (cells.by_channel ? channels : tokens) - slow : 0;
+    cells.count = inside ? (cells.by_channel ? channels : tokens) - skipped : 0;
     cells.first = cells.token * array.stride[1] + cells.channel * array.stride[2];
     cells.step = array.stride[cells.by_channel ? 2 : 1];
     return cells;

@@ -1,7 +1,7 @@
 // A channel of one sequence in the causal convolution, with its neighbours. Every kernel sums the
 // taps by fma, oldest first, so that they all give the same bits.
 //
-// In the tuned layout, x is token-major and aligned, the weight is contiguous [C, TAPS] and
+// In the usual layout, x is token-major and aligned, the weight is contiguous [C, TAPS] and
 // aligned, and they and the state have one dtype.
 #pragma once
 
@@ -25,15 +25,15 @@ template <int Type>
 inline ConvChannel conv_channel(constant ConvParams &p, const device uchar *x,
                                 const device uchar *weight, const device uchar *state,
                                 Sequence sequence, int channel, int form) {
-    const bool tuned = Type != ANY_FLOAT;
+    const bool usual = Type != ANY_FLOAT;
     const long first = sequence.row * p.x.stride[0] + sequence.start * p.x.stride[1];
     const long end = sequence.slot * p.state.stride[0] + p.history * p.state.stride[2];
     const ConvChannel result = {
-        strided_floats<Type>(x, p.x, first + channel * (tuned ? 1 : p.x.stride[2]), 1, 2),
+        strided_floats<Type>(x, p.x, first + channel * (usual ? 1 : p.x.stride[2]), 1, 2),
         strided_floats<Type>(state, p.state, end + channel * p.state.stride[1], 2, 1),
-        strided_floats<Type>(weight, p.weight, channel * (tuned ? TAPS : p.weight.stride[0]), 1, 0),
-        tuned ? TAPS : p.width,
-        tuned ? form : int(SCATTERED),
+        strided_floats<Type>(weight, p.weight, channel * (usual ? TAPS : p.weight.stride[0]), 1, 0),
+        usual ? TAPS : p.width,
+        usual ? form : int(SCATTERED),
         sequence.fresh};
     return result;
 }
@@ -68,7 +68,7 @@ inline float4 convolve(ConvChannel channel, int position, int count, float4 sums
 
 // What the filters of four neighbours need before they can start at some position.
 struct FilterBits {
-    uint4 taps[TAPS];   // in the tuned layout by channel, and otherwise by tap
+    uint4 taps[TAPS];   // in the usual layout by channel, and otherwise by tap
     uint4 before[TAPS]; // as `form` says
     int form;
 };
@@ -153,7 +153,7 @@ inline void advance_states(constant ConvParams &p, int form, const device uchar 
                            int channel, int count) {
     if (!writes_state(sequence, p.in_place != 0))
         return;
-    const bool tuned = Type != ANY_FLOAT;
+    const bool usual = Type != ANY_FLOAT;
     const device uchar *source = p.in_place ? (const device uchar *)state_out : state;
     const ConvChannel from = conv_channel<Type>(p, x, x, source, sequence, channel, SCATTERED);
     const StridedFloats to = strided_floats<Type>(
@@ -165,7 +165,7 @@ inline void advance_states(constant ConvParams &p, int form, const device uchar 
         uint4 bits[TAPS];
         UNROLL for (int i = 0; i < TAPS; ++i) bits[i] =
             inputs_bits(from, position + min(i, last), count);
-        if (tuned && form == BY_CHANNEL) {
+        if (usual && form == BY_CHANNEL) {
             UNROLL for (int c = 0; c < Most; ++c)
                 store_quad_bits<Type>(state_out + (to.start + c * to.gap),
                                       uint4(bits[0][c], bits[1][c], bits[2][c], bits[3][c]));
@@ -175,7 +175,7 @@ inline void advance_states(constant ConvParams &p, int form, const device uchar 
             if (i > last)
                 break;
             device uchar *at = state_out + (to.start + (first + i) * to.step);
-            if (tuned && Most == 4 && form == BY_INPUT) {
+            if (usual && Most == 4 && form == BY_INPUT) {
                 store_quad_bits<Type>(at, bits[i]);
                 continue;
             }

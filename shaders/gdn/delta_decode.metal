@@ -40,17 +40,17 @@ inline float gate_value(thread Fetched &fetched, int i, int dtype) {
 template <int Type>
 inline ConvChannel conv_source(constant DeltaDecodeParams &p, const device uchar *weight,
                                const device uchar *conv_state, Sequence sequence, int channel) {
-    const bool tuned = Type != ANY_FLOAT;
-    const int past_dtype = tuned ? Type : p.conv_dtype, tap_dtype = tuned ? Type : p.weight_dtype;
+    const bool usual = Type != ANY_FLOAT;
+    const int past_dtype = usual ? Type : p.conv_dtype, tap_dtype = usual ? Type : p.weight_dtype;
     const int size = float_size(past_dtype), tap_size = float_size(tap_dtype);
     const long end = sequence.slot * p.conv_slot_step + long(channel) * p.conv_channel_step +
                      long(p.history) * p.conv_past_step;
     const StridedFloats past = {conv_state, end * size, long(p.conv_past_step) * size,
                                 long(p.conv_channel_step) * size, past_dtype};
-    const long gap = long(tuned ? TAPS : p.weight_channel_step) * tap_size;
+    const long gap = long(usual ? TAPS : p.weight_channel_step) * tap_size;
     const StridedFloats taps = {weight, channel * gap, long(p.tap_step) * tap_size, gap, tap_dtype};
     const ConvChannel source = {
-        past,          past, taps, tuned ? TAPS : p.width, tuned ? p.state_form : int(SCATTERED),
+        past,          past, taps, usual ? TAPS : p.width, usual ? p.state_form : int(SCATTERED),
         sequence.fresh};
     return source;
 }
@@ -89,9 +89,9 @@ delta_decode(constant DeltaDecodeParams &p, const device float *state, device fl
              const device uchar *dt_bias, const device int *offsets, const device int *lengths,
              const device int *slots, const device int *fresh, const device int *keep,
              threadgroup DecodeMemory<Keys, Columns> &memory, Place at) {
-    const bool tuned = Type != ANY_FLOAT;
+    const bool usual = Type != ANY_FLOAT;
     const int slice_width = TEAMS * Columns;
-    const int out_type = Fused ? FLOAT32 : tuned ? Type : p.dtypes[VALUES];
+    const int out_type = Fused ? FLOAT32 : usual ? Type : p.dtypes[VALUES];
     const int head = int(at.group.x >> p.slice_shift);
     const int slice = int(at.group.x - (uint(head) << p.slice_shift)) * slice_width;
     if (!Whole && slice >= p.value_dim)
@@ -107,23 +107,23 @@ delta_decode(constant DeltaDecodeParams &p, const device float *state, device fl
 
     // A team spreads over SIMD groups, so that adjacent lanes read runs of 64 bytes or more. Along
     // K that only pays in a small step with wide loads; otherwise shuffles are cheaper.
-    const bool spreads = !AlongK || (tuned && Columns == 1);
+    const bool spreads = !AlongK || (usual && Columns == 1);
     const Teammate spread = {AlongK ? lane % 4 + feeder % 2 * 4 : int(at.index / TEAMS),
                              AlongK ? lane / 4 + feeder / 2 * 8 : int(at.index % TEAMS), 0};
     const Teammate me = spreads ? spread : teammate(true, at);
     const int column = slice + me.team * Columns;
-    const int line = tuned ? Line : p.line;
+    const int line = usual ? Line : p.line;
     const int row_step = AlongK ? 1 : line;
     const int column_step = AlongK ? line : 1;
-    const int rows = tuned ? Keys : p.key_dim - 4 * me.member;
-    const int columns = tuned ? Columns : min(Columns, p.value_dim - column);
+    const int rows = usual ? Keys : p.key_dim - 4 * me.member;
+    const int columns = usual ? Columns : min(Columns, p.value_dim - column);
     const long first = sequence.slot * p.slot_step + long(head) * p.head_step +
                        (4 * me.member * row_step + column * column_step);
     const device float *source = p.in_place ? (const device float *)state_out : state;
     const ulong addresses =
         reinterpret_cast<ulong>(source + first) | reinterpret_cast<ulong>(state_out + first);
     const bool vectors = p.whole_vectors && addresses % (AlongK ? 16u : 4u * Columns) == 0u;
-    const SharePlace place = {first, row_step, column_step, rows, columns, tuned || vectors};
+    const SharePlace place = {first, row_step, column_step, rows, columns, usual || vectors};
     StateShare<Keys, Columns> share;
     clear_share(share);
     // The state comes from furthest away, so it is asked for first.
@@ -135,17 +135,17 @@ delta_decode(constant DeltaDecodeParams &p, const device float *state, device fl
         const int quotient = int((ulong(uint(head)) * p.head_inverse) >> 31);
         const int key_head = p.tiled ? head - quotient * p.key_heads : quotient;
         const int own = feeder == VALUES ? head : key_head;
-        const int key_dim = tuned ? Keys : p.key_dim;
+        const int key_dim = usual ? Keys : p.key_dim;
         const int dim = feeder == VALUES ? p.value_dim : key_dim;
         const int wanted = feeder == VALUES ? slice + 4 * lane % slice_width : 4 * lane % Keys;
-        const int element = tuned ? wanted : min(wanted, dim - 1);
-        const int readable = tuned ? 4 : dim - element;
+        const int element = usual ? wanted : min(wanted, dim - 1);
+        const int readable = usual ? 4 : dim - element;
         const int channel = feeder * p.key_heads * key_dim + own * dim + element;
         const long from = Fused ? long(token) * p.inputs[0].token + channel
                                 : place_of(p.inputs[feeder], token, own) + element;
         const device uchar *array = Fused || feeder == QUERIES ? q : feeder == KEYS ? k : v;
-        fetched.dtype = tuned ? Type : p.dtypes[feeder];
-        fetched.count = tuned ? 4 : dim - wanted;
+        fetched.dtype = usual ? Type : p.dtypes[feeder];
+        fetched.count = usual ? 4 : dim - wanted;
         const int size = float_size(fetched.dtype);
         const StridedFloats inputs = {array, from * size, 0, size, fetched.dtype};
         fetched.bits = quad_bits<Type>(inputs, 0, readable);

@@ -2,7 +2,7 @@
 // sequence, and reads and writes its state once. With `Fused` it also does the layer's convolution
 // and gating; it only reads the conv state, whose q and k channels other threadgroups need too.
 //
-// In the tuned layout K is Keys, V is whole slices, and q, k and v are aligned. Both states allow
+// In the usual layout K is Keys, V is whole slices, and q, k and v are aligned. Both states allow
 // wide accesses, and have the stride `Line` along whichever of K and V is not dense.
 #include "common/common.h"
 #include "common/gates.h"
@@ -83,16 +83,16 @@ inline uint gate_bits(const device uchar *array, constant Operand &layout, int r
 template <int Type, int Keys, int Line, bool AlongK>
 inline SharePlace share_place(constant DeltaRuleParams &rule, constant Operand &state, int slot,
                               int head, int row, int column, bool vectors) {
-    const bool tuned = Type != ANY_FLOAT;
-    const long row_step = !tuned ? state.stride[2] : AlongK ? 1 : Line;
-    const long column_step = !tuned ? state.stride[3] : AlongK ? Line : 1;
+    const bool usual = Type != ANY_FLOAT;
+    const long row_step = !usual ? state.stride[2] : AlongK ? 1 : Line;
+    const long column_step = !usual ? state.stride[3] : AlongK ? Line : 1;
     const SharePlace place = {slot * state.stride[0] + head * state.stride[1] + row * row_step +
                                   column * column_step,
                               row_step,
                               column_step,
-                              tuned ? Keys : rule.key_dim - row,
-                              tuned ? 4 : rule.value_dim - column,
-                              tuned || vectors};
+                              usual ? Keys : rule.key_dim - row,
+                              usual ? 4 : rule.value_dim - column,
+                              usual || vectors};
     return place;
 }
 
@@ -106,7 +106,7 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q_from, const devic
             const device int *offsets, const device int *lengths, const device int *slots,
             const device int *fresh, const device int *keep, device uchar *o,
             threadgroup StepWindow<Keys, Columns, Tokens> &window, Place at) {
-    const bool tuned = Type != ANY_FLOAT;
+    const bool usual = Type != ANY_FLOAT;
     const int slice_width = THREADS / TEAM * Columns;
     const int feeds_each = (Keys + 127) / 128;
     constant DeltaRuleParams &rule = p.rule;
@@ -115,8 +115,8 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q_from, const devic
     const int slice = int(at.group.x & ((1u << p.slice_shift) - 1u)) * slice_width;
     if (slice >= rule.value_dim)
         return;
-    const int columns = tuned ? slice_width : min(slice_width, rule.value_dim - slice);
-    const int key_dim = tuned ? Keys : rule.key_dim;
+    const int columns = usual ? slice_width : min(slice_width, rule.value_dim - slice);
+    const int key_dim = usual ? Keys : rule.key_dim;
     const int key_head = int(at.group.z);
     const int head = rule.tiled ? int(at.group.y) * rule.key_heads + key_head
                                 : key_head * p.group_size + int(at.group.y);
@@ -136,8 +136,8 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q_from, const devic
                                                                  head, 4 * me.member, first_column,
                                                                  p.loads_vectors != 0));
 
-    const int own_columns = tuned ? Columns : clamped(rule.value_dim - first_column, 0, Columns);
-    const int out_type = Fused ? FLOAT32 : tuned ? Type : rule.o.dtype;
+    const int own_columns = usual ? Columns : clamped(rule.value_dim - first_column, 0, Columns);
+    const int out_type = Fused ? FLOAT32 : usual ? Type : rule.o.dtype;
     const long out = sequence.row * rule.o.stride[0] + head * rule.o.stride[2] + first_column;
     const int answers = rule.outputs && me.member == 0 ? own_columns : 0;
 
@@ -151,7 +151,7 @@ delta_steps(constant DeltaStepParams &p, const device uchar *q_from, const devic
             UNROLL for (int i = 0; i < feeds_each; ++i) {
                 const int element = 4 * (32 * i + lane);
                 const int inside = (feeder == VALUES ? columns : key_dim) - element;
-                feed[i].count = tuned && inside > 0 ? 4 : clamped(inside, 0, tuned ? 0 : 4);
+                feed[i].count = usual && inside > 0 ? 4 : clamped(inside, 0, usual ? 0 : 4);
                 const int own =
                     feeder == VALUES ? head * rule.value_dim + slice : key_head * key_dim;
                 if (Fused)

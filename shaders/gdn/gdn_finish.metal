@@ -1,7 +1,7 @@
 // The layer's last dispatch. Some threadgroups apply the gated RMS norm, which needs a whole head.
 // The others advance the conv state, now that nothing else reads it.
 //
-// In the tuned layout V is at most 128, z, y and norm are aligned, and all these and the
+// In the usual layout V is at most 128, z, y and norm are aligned, and all these and the
 // convolution's arrays have one dtype, but for norm.
 #include "common/common.h"
 #include "common/gates.h"
@@ -24,7 +24,7 @@ inline float4 head_columns(const device float *o, int column, int count) {
 template <int Type, int Tokens>
 inline void gated_norm(constant LayerFinishParams &p, const device float *o, const device uchar *z,
                        const device uchar *norm, device uchar *y, Run run, int head, int lane) {
-    const bool tuned = Type != ANY_FLOAT;
+    const bool usual = Type != ANY_FLOAT;
     const Sequence sequence = run.sequence;
     const long from =
         sequence.row * p.z.stride[0] + sequence.start * p.z.stride[1] + head * p.z.stride[2];
@@ -32,11 +32,11 @@ inline void gated_norm(constant LayerFinishParams &p, const device float *o, con
         sequence.row * p.y.stride[0] + sequence.start * p.y.stride[1] + head * p.y.stride[2];
     const long token_step = long(p.value_heads) * p.value_dim;
     float factors[Tokens];
-    ROLLED for (int first = 0; first < (tuned ? 1 : p.value_dim); first += SPAN) {
+    ROLLED for (int first = 0; first < (usual ? 1 : p.value_dim); first += SPAN) {
         const int left = p.value_dim - first - 4 * lane;
         // A lane past the end reads the first columns, and writes nothing.
         const int column = left > 0 ? first + 4 * lane : 0;
-        const int count = tuned ? 4 : clamped(left, 1, 4);
+        const int count = usual ? 4 : clamped(left, 1, 4);
         if (run.first < run.last) {
             const StridedFloats gates = strided_floats<Type>(z, p.z, from + column, 1, 3);
             const StridedFloats gains = strided_floats(norm, p.norm, 0, 0);
@@ -52,7 +52,7 @@ inline void gated_norm(constant LayerFinishParams &p, const device float *o, con
                 if (first == 0) {
                     const device float *row = o + min(run.first + t, run.last - 1) * token_step;
                     float squares = dot_onto(0.0f, values[t], values[t]);
-                    for (int more = SPAN + 4 * lane; !tuned && more < p.value_dim; more += SPAN) {
+                    for (int more = SPAN + 4 * lane; !usual && more < p.value_dim; more += SPAN) {
                         const float4 rest = head_columns<Type>(row, more, p.value_dim - more);
                         squares = dot_onto(squares, rest, rest);
                     }

@@ -79,7 +79,7 @@ struct TokenRuns {
     int32_t per_sequence; // or 0, if packed sequences take runs as they need them
 };
 
-// Which wide accesses a conv state of the tuned dtype allows.
+// Which wide accesses a conv state of the kernel's dtype allows.
 enum StateForm {
     SCATTERED,
     BY_CHANNEL, // contiguous [C, 4], and aligned

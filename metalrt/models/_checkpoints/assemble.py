@@ -88,7 +88,7 @@ class Parts:
         return weight
 
     def floats(self, name: str) -> Buffer:
-        """float32, like the activations: the tuned kernels want the two alike."""
+        """float32, like the activations: the fastest kernels want the two alike."""
         return self.upload(self.tensors[name].floats())
 
     def upload(self, values: np.ndarray) -> Buffer:

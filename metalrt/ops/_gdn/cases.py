@@ -11,7 +11,7 @@ from metalrt._dtypes import FLOATS
 from metalrt.ops._gdn import chunked_cases as chunked
 from metalrt.ops._gdn.inputs import Heads, conv_inputs, layer_inputs, rule_inputs, transposed
 
-_TUNED = Heads(1, 2, 128, 128)
+_USUAL = Heads(1, 2, 128, 128)
 _NARROW = Heads(2, 4, 64, 32)
 _ODD = Heads(1, 2, 21, 35)
 _WIDE = Heads(1, 1, 256, 8)
@@ -53,10 +53,10 @@ def _stepping_shapes(dtype: str) -> Iterator[tuple[Heads, int, bool]]:
     Each adds a kernel to compile, so only bfloat16, the models' usual type, has them all.
     """
     if dtype == "bfloat16":
-        yield from itertools.product((_TUNED,), (1, 3), (False, True))
+        yield from itertools.product((_USUAL,), (1, 3), (False, True))
         yield from ((_ODD, 1, False), (_ODD, 1, True), (_ODD, 5, True), (_WIDE, 2, False))
     else:
-        yield from ((_TUNED, 1, dtype == "float16"), (_ODD, 2, False))
+        yield from ((_USUAL, 1, dtype == "float16"), (_ODD, 2, False))
 
 
 def _recurrent_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
@@ -71,7 +71,7 @@ def _recurrent_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
 
 
 def _mixed_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
-    heads = _TUNED if dtype == "bfloat16" else _NARROW
+    heads = _USUAL if dtype == "bfloat16" else _NARROW
     options = {"batch": _mixed_batch(), "head_map": "tiled"}
     for op, inputs in (("gated_delta_rule", rule_inputs), ("gdn_layer", layer_inputs)):
         arguments = inputs(rng, (1, 80), heads, dtype, slots=4)
@@ -85,7 +85,7 @@ def cases() -> Iterator[Case]:
             yield from family(rng, dtype)
     prefill = layer_inputs(rng, (1, 260), Heads(1, 1, 128, 32), "bfloat16")
     yield Case("gdn_layer", "prefill, bfloat16", prefill, {"method": "chunked"}, 1e-2)
-    *inputs, conv_state, state = layer_inputs(rng, (9, 1), _TUNED, "bfloat16", history=3)
+    *inputs, conv_state, state = layer_inputs(rng, (9, 1), _USUAL, "bfloat16", history=3)
     for label, view, batch in (
         ("rows", transposed, None),
         ("slots", np.asarray, Batch(slots=range(8, -1, -1))),

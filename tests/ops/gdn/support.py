@@ -12,7 +12,7 @@ from tests.support.arrays import assert_close, assert_same_bits, tolerance
 OPS = ("causal_conv1d", "gated_delta_rule", "gdn_layer")
 # Nothing is square, which would hide a transposed state or a wrong head map.
 SMALL = Heads(2, 4, 24, 20)
-TUNED = Heads(1, 2, 128, 128)
+USUAL = Heads(1, 2, 128, 128)
 
 # For each op: how many leading arguments have a token axis, how many trailing ones are states, and
 # which argument the result is like.

@@ -15,7 +15,7 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(params=[Heads(2, 6, 64, 96), Heads(2, 6, 37, 45)], ids=["tuned", "odd"])
+@pytest.fixture(params=[Heads(2, 6, 64, 96), Heads(2, 6, 37, 45)], ids=["usual", "odd"])
 def heads(request):
     return request.param
 

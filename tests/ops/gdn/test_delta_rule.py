@@ -3,7 +3,7 @@ import pytest
 
 from metalrt import Batch, ops
 from metalrt.ops._gdn.inputs import Heads, rule_inputs, transposed
-from tests.ops.gdn.support import SMALL, TUNED, Problem
+from tests.ops.gdn.support import SMALL, USUAL, Problem
 from tests.support.arrays import FLOATS, assert_close, assert_same_bits, cast, get
 
 METHODS = ("recurrent", "chunked")
@@ -17,8 +17,8 @@ def rule(*args):
 @LAYOUTS
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("tokens", "method"), [(1, "auto"), (8, "auto"), (70, "chunked")])
-def test_the_tuned_shape(put, rng, layout, dtype, tokens, method):
-    *inputs, state = rule_inputs(rng, (1, tokens), TUNED, dtype)
+def test_the_usual_shape(put, rng, layout, dtype, tokens, method):
+    *inputs, state = rule_inputs(rng, (1, tokens), USUAL, dtype)
     rule(*inputs, layout(state)).check(put, method=method, qk_l2norm=True)
 
 
@@ -70,7 +70,7 @@ def test_each_input_has_its_own_dtype(put, rng, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("decay", ["none", "strong", "infinite", "all infinite", "one huge"])
 def test_extreme_decays(put, rng, method, dtype, decay):
     q, k, v, g, beta, state = rule_inputs(rng, (1, 100), Heads(1, 1, 64, 16), dtype)
@@ -87,7 +87,7 @@ def test_extreme_decays(put, rng, method, dtype, decay):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_one_key_repeated_does_not_blow_up(put, rng, method, dtype):
     q, k, v, g, beta, state = rule_inputs(rng, (1, 130), Heads(1, 1, 64, 16), dtype)
     k[...], g[...], beta[...] = k[:, :1], 0, 0.99
@@ -97,10 +97,11 @@ def test_one_key_repeated_does_not_blow_up(put, rng, method, dtype):
 @pytest.mark.parametrize(
     ("spread", "beta", "limit"), [(0.05, 1, 5e-3), (0.01, 1, 5e-3), (0, 2, 0.1)]
 )
-def test_keys_that_are_nearly_alike(put, rng, spread, beta, limit):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_keys_that_are_nearly_alike(put, rng, spread, beta, limit, dtype):
     """The deltas nearly cancel. At beta = 2 a key's errors are never forgotten."""
-    _, k, v, g, betas, state = rule_inputs(rng, (1, 1024), Heads(1, 1, 128, 16), "bfloat16")
-    k = cast(rng.standard_normal(128) + spread * rng.standard_normal(k.shape), "bfloat16")
+    _, k, v, g, betas, state = rule_inputs(rng, (1, 1024), Heads(1, 1, 128, 16), dtype)
+    k = cast(rng.standard_normal(128) + spread * rng.standard_normal(k.shape), dtype)
     problem = rule(k, k, v, 0 * g, np.full_like(betas, beta), state)
     problem.check(put, limit, method="chunked", qk_l2norm=True)
 
@@ -114,7 +115,9 @@ def test_the_error_grows_with_the_tokens_that_the_state_remembers(put, rng, toke
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize(("dtype", "key_dim"), [("float32", 24), ("bfloat16", 128)])
+@pytest.mark.parametrize(
+    ("dtype", "key_dim"), [("float32", 24), ("bfloat16", 128), ("float16", 64)]
+)
 @pytest.mark.parametrize(
     ("name", "token"), [("v", 63), ("v", 37), ("k", 50), ("g", 41), ("beta", 9)]
 )

@@ -5,7 +5,7 @@ import pytest
 
 from metalrt import Batch, ops
 from metalrt.ops._gdn.inputs import Heads, transposed
-from tests.ops.gdn.support import SMALL, TUNED, Problem
+from tests.ops.gdn.support import SMALL, USUAL, Problem
 from tests.support.arrays import FLOATS, assert_close, assert_same_bits, cast, get
 
 
@@ -19,9 +19,9 @@ def with_transposed_states(problem):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("tokens", [1, 8, 70])
-def test_the_tuned_shape(put, rng, dtype, tokens):
-    layer(rng, (1, tokens), dtype, TUNED).check(put)
-    with_transposed_states(layer(rng, (1, tokens), dtype, TUNED, history=3)).check(put)
+def test_the_usual_shape(put, rng, dtype, tokens):
+    layer(rng, (1, tokens), dtype, USUAL).check(put)
+    with_transposed_states(layer(rng, (1, tokens), dtype, USUAL, history=3)).check(put)
 
 
 @pytest.mark.parametrize("tokens", [3, 67])
@@ -101,7 +101,7 @@ def test_a_rate_that_overflows_does_not_poison_the_state(put, rng, tokens, metho
 
 
 @pytest.mark.parametrize("method", ["chunked", "recurrent"])
-@pytest.mark.parametrize(("heads", "dtype"), [(SMALL, "float32"), (TUNED, "bfloat16")])
+@pytest.mark.parametrize(("heads", "dtype"), [(SMALL, "float32"), (USUAL, "bfloat16")])
 @pytest.mark.parametrize("tokens", [65, 74])
 def test_a_fixed_method_gives_the_same_bits_after_a_cached_prefix(
     put, rng, method, heads, dtype, tokens

@@ -27,7 +27,7 @@ def layer_plan(target, tokens, dtype="float32", **options):
 
 
 @pytest.mark.parametrize("target", [METAL, CUDA], ids=str)
-def test_a_models_decode_step_takes_the_tuned_kernels(target):
+def test_a_models_decode_step_takes_the_usual_kernels(target):
     ints = np.zeros(1, np.int32)
     plan = layer_plan(target, 1, batch=Batch(slots=ints, lengths=ints, fresh=ints))
     kernels = [(step.kernel.name, step.kernel.template[0]) for step in plan.dispatches]

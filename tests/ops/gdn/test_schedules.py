@@ -5,7 +5,7 @@ import pytest
 
 from metalrt import Batch
 from metalrt.ops._gdn.inputs import transposed
-from tests.ops.gdn.support import OPS, SMALL, TUNED, Problem
+from tests.ops.gdn.support import OPS, SMALL, USUAL, Problem
 from tests.support.arrays import assert_close, assert_same_bits, get
 
 pytestmark = pytest.mark.parametrize("op", OPS)
@@ -23,7 +23,7 @@ def single_steps(put, problem, count):
 
 @pytest.mark.parametrize("layout", [np.asarray, transposed], ids=["KV", "VK"])
 @pytest.mark.parametrize(
-    ("heads", "dtype", "window"), [(SMALL, "float32", 16), (TUNED, "bfloat16", 5)]
+    ("heads", "dtype", "window"), [(SMALL, "float32", 16), (USUAL, "bfloat16", 5)]
 )
 def test_verify_and_commit_have_the_bits_of_single_steps(
     put, rng, op, layout, heads, dtype, window
