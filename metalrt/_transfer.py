@@ -46,7 +46,7 @@ def converted(source: Buffer, dtype: str) -> Buffer:
     return _cast.run((source,), (dtype,), None)
 
 
-def _as_ndarray(data: object) -> np.ndarray:
+def as_numpy(data: object) -> np.ndarray:
     """PyTorch and MLX cannot hand bfloat16 to NumPy, so it goes as its bits."""
     torch, mlx = sys.modules.get("torch"), sys.modules.get("mlx.core")
     if torch and isinstance(data, torch.Tensor):
@@ -63,7 +63,7 @@ def host_data(caller: str, data: object, dtype: str | None) -> np.ndarray:
     """Host data as an array of `dtype`, or of its own; Python numbers are float32 or int32."""
     if is_masked(data):
         raise ValueError(f"{caller}: data must have no masked elements; use its filled()")
-    array = _as_ndarray(data)
+    array = as_numpy(data)
     kind = "f" if array.dtype.name == "bfloat16" else array.dtype.kind
     if kind not in "biuf":
         raise TypeError(f"{caller}: data must be real numbers, got {array.dtype}")

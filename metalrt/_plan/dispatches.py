@@ -54,7 +54,7 @@ class Dispatches:
         bindings = tuple(_binding(*pair) for pair in zip(pointers, written, strict=True))
         self.dispatches.append(Dispatch(kernel, pack(params), (x, y, z), bindings))
 
-    def call(self, name: str, params: object, pointers: Pointers, written: Sequence[int]) -> None:
+    def on_cpu(self, name: str, params: object, pointers: Pointers, written: Sequence[int]) -> None:
         """Adds a CPU kernel, which writes the pointers at these positions."""
         bindings = tuple(_binding(array, i in written) for i, array in enumerate(pointers))
         self.dispatches.append(Dispatch(Kernel(name), pack(params), (1, 1, 1), bindings))

@@ -43,9 +43,9 @@ def upload(p: Dispatches, params: UploadParams, groups: Grid, threads: int, *,
 def cpu_cast(p: Dispatches, params: CastParams, *, source: Layout | None,
         target: Layout | None) -> None:
     pointers = [source, target]
-    p.call("cast", params, pointers, [1])
+    p.on_cpu("cast", params, pointers, [1])
 
 def cpu_strided_copy(p: Dispatches, params: CopyParams, *, source: Layout | None,
         target: Layout | None) -> None:
     pointers = [source, target]
-    p.call("strided_copy", params, pointers, [1])
+    p.on_cpu("strided_copy", params, pointers, [1])

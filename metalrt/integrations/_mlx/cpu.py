@@ -6,14 +6,8 @@ import mlx.core as mx
 import numpy as np
 
 from metalrt._core.launcher import Launcher
-from metalrt._dtypes import to_numpy
+from metalrt._transfer import as_numpy
 from metalrt.integrations._mlx.states import State
-
-
-def as_numpy(array: mx.array) -> np.ndarray:
-    if array.dtype == mx.bfloat16:
-        return np.asarray(array.view(mx.uint16)).view(to_numpy("bfloat16"))
-    return np.asarray(array)
 
 
 def from_numpy(values: np.ndarray) -> mx.array:

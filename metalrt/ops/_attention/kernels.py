@@ -93,4 +93,4 @@ def cpu_attention(p: Dispatches, params: AttentionParams) -> None:
     pointers = [params.q, params.k, params.v, params.gate, params.frequencies, params.q_norm,
         params.k_norm, params.start_pos, params.page_table, params.batch.offsets,
         params.batch.lengths, params.batch.slots, params.key_cache, params.value_cache, params.y]
-    p.call("attention", params, pointers, [12, 13, 14])
+    p.on_cpu("attention", params, pointers, [12, 13, 14])

@@ -38,4 +38,4 @@ def advance_lanes(p: Dispatches, params: AdvanceParams, groups: Grid, threads: i
 def cpu_advance_lanes(p: Dispatches, params: AdvanceParams) -> None:
     pointers = [params.lanes, params.tokens, params.stops, params.advice, params.counts,
         params.reports]
-    p.call("advance_lanes", params, pointers, [0, 4, 5])
+    p.on_cpu("advance_lanes", params, pointers, [0, 4, 5])

@@ -282,21 +282,21 @@ def cpu_causal_conv1d(p: Dispatches, params: ConvParams) -> None:
     pointers = [params.x, params.weight, params.bias, params.state, params.state_out,
         params.batch.offsets, params.batch.lengths, params.batch.slots, params.batch.fresh,
         params.batch.keep, params.y]
-    p.call("causal_conv1d", params, pointers, [4, 10])
+    p.on_cpu("causal_conv1d", params, pointers, [4, 10])
 
 def cpu_gated_delta_rule(p: Dispatches, params: DeltaRuleParams) -> None:
     pointers = [params.q, params.k, params.v, params.g, params.beta, params.state, params.state_out,
         params.batch.offsets, params.batch.lengths, params.batch.slots, params.batch.fresh,
         params.batch.keep, params.o]
-    p.call("gated_delta_rule", params, pointers, [6, 12])
+    p.on_cpu("gated_delta_rule", params, pointers, [6, 12])
 
 def cpu_gdn_gating(p: Dispatches, params: GatingParams) -> None:
     pointers = [params.a, params.b, params.decay, params.dt_bias, params.g, params.beta]
-    p.call("gdn_gating", params, pointers, [4, 5])
+    p.on_cpu("gdn_gating", params, pointers, [4, 5])
 
 def cpu_gdn_layer(p: Dispatches, params: LayerParams) -> None:
     pointers = [params.qkv, params.z, params.a, params.b, params.conv, params.a_log, params.dt_bias,
         params.norm, params.conv_state, params.conv_state_out, params.state, params.state_out,
         params.batch.offsets, params.batch.lengths, params.batch.slots, params.batch.fresh,
         params.batch.keep, params.y]
-    p.call("gdn_layer", params, pointers, [9, 11, 17])
+    p.on_cpu("gdn_layer", params, pointers, [9, 11, 17])

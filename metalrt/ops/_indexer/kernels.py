@@ -47,4 +47,4 @@ def indexer_scores_plain(p: Dispatches, params: IndexerParams, groups: Grid, thr
 def cpu_indexer(p: Dispatches, params: IndexerParams) -> None:
     pointers = [params.q, params.keys, params.weights, params.start_pos, params.page_table,
         params.result]
-    p.call("indexer", params, pointers, [5])
+    p.on_cpu("indexer", params, pointers, [5])

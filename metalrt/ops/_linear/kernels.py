@@ -210,20 +210,20 @@ def product_rows(p: Dispatches, params: ProductParams, groups: Grid, threads: in
 
 def cpu_embedding(p: Dispatches, params: RowsParams, *, table: Layout | None) -> None:
     pointers = [params.tokens, table, params.y]
-    p.call("embedding", params, pointers, [2])
+    p.on_cpu("embedding", params, pointers, [2])
 
 def cpu_experts(p: Dispatches, params: ExpertsParams, *, router: Layout | None, gate: Layout | None,
         up: Layout | None, down: Layout | None, shared_gate: Layout | None,
         shared_up: Layout | None, shared_down: Layout | None) -> None:
     pointers = [params.x, params.norm, router, gate, up, down, shared_gate, shared_up, shared_down,
         params.vector, params.residual, params.y]
-    p.call("experts", params, pointers, [11])
+    p.on_cpu("experts", params, pointers, [11])
 
 def cpu_pack_weight(p: Dispatches, params: PackParams, *, packed: Layout | None) -> None:
     pointers = [params.data, params.scales, params.minimums, packed]
-    p.call("pack_weight", params, pointers, [3])
+    p.on_cpu("pack_weight", params, pointers, [3])
 
 def cpu_products(p: Dispatches, params: ProductsParams, *, weight: Layout | None,
         up: Layout | None) -> None:
     pointers = [params.x, params.norm, weight, up, params.bias, params.residual, params.y]
-    p.call("products", params, pointers, [6])
+    p.on_cpu("products", params, pointers, [6])

@@ -22,4 +22,4 @@ def rms_norm(p: Dispatches, params: NormParams, groups: Grid, threads: int, *, T
 
 def cpu_rms_norm(p: Dispatches, params: NormParams) -> None:
     pointers = [params.x, params.weight, params.y]
-    p.call("rms_norm", params, pointers, [2])
+    p.on_cpu("rms_norm", params, pointers, [2])

@@ -53,8 +53,8 @@ def cpu_sample(p: Dispatches, params: SampleParams) -> None:
     pointers = [params.logits, params.temperature, params.uniforms, params.top_k, params.top_p,
         params.min_p, params.counts, params.presence_penalty, params.repetition_penalty,
         params.tokens]
-    p.call("sample", params, pointers, [9])
+    p.on_cpu("sample", params, pointers, [9])
 
 def cpu_uniforms(p: Dispatches, params: UniformsParams) -> None:
     pointers = [params.seeds, params.positions, params.values]
-    p.call("uniforms", params, pointers, [2])
+    p.on_cpu("uniforms", params, pointers, [2])

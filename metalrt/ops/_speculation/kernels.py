@@ -127,18 +127,18 @@ def cpu_accept(p: Dispatches, params: AcceptParams) -> None:
         params.sampling.top_p, params.sampling.min_p, params.sampling.counts,
         params.sampling.presence_penalty, params.sampling.repetition_penalty, params.keep,
         params.sampling.tokens, params.anchors]
-    p.call("accept", params, pointers, [13, 14, 15])
+    p.on_cpu("accept", params, pointers, [13, 14, 15])
 
 def cpu_dflash2_select(p: Dispatches, params: SelectorParams) -> None:
     pointers = [params.logits, params.hidden, params.predecessor, params.successor, params.anchors,
         params.temperature, params.uniforms, params.tokens, params.candidates, params.probabilities,
         params.confidence]
-    p.call("dflash2_select", params, pointers, [7, 8, 9, 10])
+    p.on_cpu("dflash2_select", params, pointers, [7, 8, 9, 10])
 
 def cpu_dynamic_conv(p: Dispatches, params: DynamicConvParams) -> None:
     pointers = [params.x, params.base, params.delta, params.residual, params.y]
-    p.call("dynamic_conv", params, pointers, [4])
+    p.on_cpu("dynamic_conv", params, pointers, [4])
 
 def cpu_verify_rows(p: Dispatches, params: VerifyRowsParams) -> None:
     pointers = [params.confidence, params.cost, params.intercept, params.maximum, params.rows]
-    p.call("verify_rows", params, pointers, [4])
+    p.on_cpu("verify_rows", params, pointers, [4])

@@ -44,4 +44,4 @@ def topk_short(p: Dispatches, params: TopkParams, groups: Grid, threads: int) ->
 
 def cpu_topk(p: Dispatches, params: TopkParams) -> None:
     pointers = [params.scores, params.lengths, params.values, params.indices]
-    p.call("topk", params, pointers, [2, 3])
+    p.on_cpu("topk", params, pointers, [2, 3])
