@@ -84,9 +84,10 @@ def test_members_named_like_swizzles_are_told_from_swizzles():
     assert sorted(stored) == sorted(struct.pack(">f", x).hex().upper() for x in (30, 25))
 
 
-def test_no_kernel_is_declared_for_32_threads():
+def test_only_cuda_is_told_of_a_limit_of_32_threads():
     source = metal_source(Kernel("strided_copy", ("uint",), 32))
     assert "max_total_threads_per_threadgroup(64)" in source and "at_simd, 32u}" in source
+    assert "__launch_bounds__(32)" in cuda_source(source)
 
 
 def test_an_error_points_at_its_line():

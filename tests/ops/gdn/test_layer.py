@@ -101,7 +101,9 @@ def test_a_rate_that_overflows_does_not_poison_the_state(put, rng, tokens, metho
 
 
 @pytest.mark.parametrize("method", ["chunked", "recurrent"])
-@pytest.mark.parametrize(("heads", "dtype"), [(SMALL, "float32"), (USUAL, "bfloat16")])
+@pytest.mark.parametrize(
+    ("heads", "dtype"), [(SMALL, "float32"), (SMALL, "float16"), (USUAL, "bfloat16")]
+)
 @pytest.mark.parametrize("tokens", [65, 74])
 def test_a_fixed_method_gives_the_same_bits_after_a_cached_prefix(
     put, rng, method, heads, dtype, tokens
