@@ -1,5 +1,6 @@
 """Every shipped kernel passes the dialect check, and the checks catch planted mistakes."""
 
+import collections
 import re
 
 import numpy as np
@@ -9,6 +10,7 @@ from metalrt import CompileError
 from metalrt._plan.kernels import CopyParams
 from metalrt._shading import files, kernels, params
 from tests.shaders.simulator import Fault, Library, dialect
+from tests.shaders.simulator.forms import forms, usual_forms
 from tests.shaders.simulator.instantiations import METAL_TARGETS, instantiations
 
 pytestmark = pytest.mark.linux
@@ -34,8 +36,21 @@ def test_a_second_kernel_or_struct_of_one_name_is_refused(monkeypatch, listing):
 
 
 @pytest.mark.parametrize("file", files.names("*/*.metal"))
-def test_every_instantiation_passes_even_without_bfloat(file):
-    dialect.check(dialect.libraries(planned())[file], bfloat=False)
+def test_every_form_passes_even_without_bfloat(file):
+    dialect.check_file(file)
+
+
+def test_the_sweep_varies_every_template_argument():
+    """Unless it has one value on every Mac. A new argument needs a sweep of its values."""
+    values = collections.defaultdict(set)
+    for name, signature in kernels.signatures().items():
+        for kernel in (kernel for kernel in forms(signature.file) if kernel.name == name):
+            for argument, value in zip(signature.template, kernel.template, strict=True):
+                values[f"{name}.{argument}"].add(value)
+    assert {argument for argument, taken in values.items() if len(taken) == 1} == {
+        *("attention_tiles.Steps", "attention_tiles.Ahead", "delta_scan.Ahead"),
+        *("indexer_scores.KeyTiles", "indexer_scores.Threads", "product_bands.Span"),
+    }
 
 
 def test_what_metal_allows_and_cpp_does_not_passes():
@@ -95,6 +110,37 @@ def test_a_missing_address_space_in_a_shipped_shader_is_found():
     source = planted(kernels.metal_source(COPY), "device Unit *target", "Unit *target")
     with pytest.raises(CompileError, match=r"copy\.metal:\d+:\d+: error: .* its address space"):
         dialect.check(source)
+
+
+@pytest.mark.parametrize(
+    ("file", "fault", "message"),
+    [
+        (
+            "speculation/dflash2_select.metal",
+            "char room[sizeof(H) == 4 && sizeof(P) == 2 && sizeof(S) == 4 ? -1 : 1];",
+            "negative size",
+        ),
+        (
+            "gdn/causal_conv1d.metal",
+            "typename Wide<Silu>::type wide = 0;",
+            "does not support long long",
+        ),
+    ],
+    ids=["compiler", "lint"],
+)
+def test_a_fault_in_a_form_that_no_case_plans_is_found(monkeypatch, file, fault, message):
+    wide = """template <bool> struct Wide { typedef int type; };
+        template <> struct Wide<false> { typedef decltype(0ll) type; };\n"""
+    source = re.sub(
+        r"(template <[^>]*>\s*KERNEL void[^{]*\{)",
+        rf"{wide}\1 {fault}",
+        files.expanded(file),
+        count=1,
+    )
+    monkeypatch.setattr(files, "expanded", lambda name: source)
+    dialect.check(dialect.library(usual_forms(file)))
+    with pytest.raises(CompileError, match=message):
+        dialect.check_file(file)
 
 
 def test_an_out_of_bounds_store_in_a_shipped_shader_is_found():

@@ -1,6 +1,6 @@
 """Checks that a shader keeps to what Apple's compiler is known to accept. It is a net with holes.
 
-python -m tests.shaders.simulator.dialect                    every kernel that the cases plan
+python -m tests.shaders.simulator.dialect                    every form of every kernel
 python -m tests.shaders.simulator.dialect topk gdn           those of these families
 python -m tests.shaders.simulator.dialect 'name<half, 4>'    one instantiation
 python -m tests.shaders.simulator.dialect path/to/own.metal  a whole library
@@ -8,6 +8,7 @@ python -m tests.shaders.simulator.dialect path/to/own.metal  a whole library
 
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 from metalrt._errors import CompileError
@@ -15,7 +16,7 @@ from metalrt._shading import files, kernels
 from metalrt._shading.cuda import frontend
 from metalrt._shading.cuda.tokens import Tokens
 from tests.shaders.simulator import toolchain
-from tests.shaders.simulator.instantiations import METAL_TARGETS, instantiations
+from tests.shaders.simulator.forms import forms, samples
 from tests.shaders.simulator.lints import lint
 from tests.shaders.simulator.source import rewrite_vector_constructors
 
@@ -42,13 +43,14 @@ def _as_cpp(source):
     return f'#line 1 "program_source"\n{tokens.text()}'
 
 
-def check(source, *, bfloat=True):
+def check(source, *, bfloat=True, lints=True):
     """Raises CompileError with every mistake found in a Metal library."""
     code = _as_cpp(source)
     flags = toolchain.with_header("dialect.h", _FLAGS, bfloat=bfloat, matrix=True)
     done = toolchain.run_tool(
         *(toolchain.CLANG, *flags, "-fsyntax-only", "-ferror-limit=0", "-fno-caret-diagnostics"),
-        *("-Xclang", "-ast-dump", "-xc++", "-"),
+        *("-Xclang", "-ast-dump") * lints,
+        *("-xc++", "-"),
         text=code,
         check=False,
     )
@@ -60,30 +62,41 @@ def check(source, *, bfloat=True):
         raise CompileError("\n".join(errors))
 
 
-def libraries(instantiated):
-    """By shader file, one source with the entry points of all the given kernels in it."""
-    sources = {}
-    for kernel in sorted(instantiated):
-        file = kernels.signatures()[kernel.name].file
-        shared = files.expanded(file)
-        sources[file] = sources.get(file, shared) + kernels.metal_source(kernel)[len(shared) :]
-    return sources
+def library(instantiated):
+    """One source with the entry points of kernels of one shader file."""
+    first, *others = map(kernels.metal_source, sorted(instantiated))
+    shared = files.expanded(kernels.signatures()[min(instantiated).name].file)
+    return first + "".join(source.removeprefix(shared) for source in others)
 
 
-def _chosen(words):
+def check_file(file):
+    """Every form of a shipped file's kernels, on a GPU without bfloat.
+
+    The lint takes several times as long as the compiler, and reads only samples.
+    """
+    linted = samples(file)
+    check(library(linted), bfloat=False)
+    if rest := forms(file) - linted:
+        check(library(rest), bfloat=False, lints=False)
+
+
+def _checks(words):
     if len(words) == 1 and words[0].endswith(".metal"):
-        return {words[0]: Path(words[0]).read_text()}
+        return {words[0]: partial(check, Path(words[0]).read_text())}
     if len(words) == 1 and (named := re.fullmatch(r"(\w+)<(.*)>", words[0])):
-        return libraries([kernels.Kernel(named[1], tuple(re.findall(r"[^, ]+", named[2])), 32)])
-    return libraries({k for target in METAL_TARGETS for k in instantiations(target, *words)})
+        kernel = kernels.Kernel(named[1], tuple(re.findall(r"[^, ]+", named[2])), 32)
+        return {words[0]: partial(check, library([kernel]))}
+    chosen = [file for family in words or "*" for file in files.names(f"{family}/*.metal")]
+    if not chosen:
+        sys.exit(f"no shaders in {' or '.join(words)}")
+    return {file: partial(check_file, file) for file in chosen}
 
 
 def main(words):
-    sources = _chosen(words)
     failures = 0
-    for name, source in sources.items():
+    for name, run in _checks(words).items():
         try:
-            check(source)
+            run()
             print(f"{name}: ok")
         except CompileError as error:
             failures += 1

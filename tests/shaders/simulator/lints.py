@@ -95,7 +95,7 @@ def _complaint(node):
         return f"Metal does not support {_FORBIDDEN[node.kind]}"
     if node.kind in _VARIABLES and _RESERVED.fullmatch(node.words[-1]):
         return f"'{node.words[-1]}' is a type or a keyword in Metal, and cannot name a variable"
-    if node.kind in _VARIABLES and re.search(r"\blong long\b", node.type):
+    if node.kind in _VARIABLES and re.search(r"\blong long\b", node.canonical):
         return "Metal does not support long long"
     if node.kind in _FUNCTIONS and "virtual" in node.rest.split():
         return "Metal does not support virtual functions"
