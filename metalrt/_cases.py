@@ -86,7 +86,7 @@ def map_arrays(function: _Put, value: _T) -> _T:
     """Applies a function to each array in nested tuples, dicts and dataclasses."""
 
     def visit(leaf: object) -> object:
-        is_array = hasattr(leaf, "ndim") and not isinstance(leaf, np.generic)
+        is_array = hasattr(leaf, "ndim") and not isinstance(leaf, np.generic | np.dtype)
         return function(cast(np.ndarray, leaf)) if is_array else leaf
 
     return _mapped(visit, value)

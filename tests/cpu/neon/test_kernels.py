@@ -3,7 +3,6 @@ import re
 import numpy as np
 import pytest
 
-import metalrt
 from bridge.build import ROOT
 from metalrt import ops
 from metalrt._cases import all_cases, measure
@@ -24,15 +23,12 @@ def test_every_kernel_runs_in_its_neon_build(tmp_path):
     log = tmp_path / "qemu.log"
     emulator = Emulator("-d", "in_asm", "-D", log)
     kinds = {frozenset(planned(case, TARGET)): case for case in all_cases()}
-    values = np.linspace(-7, 7, 41, dtype=np.float32)
     with emulator.running_the_ops():
-        halves = metalrt.device("cpu").array(values).astype("float16")
         for case in kinds.values():
             case.run(np.asarray)
         ops.topk(np.arange(40, dtype=np.float32)[::-1], 3)  # staged by the copy kernel
     emulator.close()
     assert emulator.instruction_set == "neon"
-    assert (halves.numpy() == values.astype(np.float16)).all()
 
     addresses = re.findall(r"^0x([0-9a-f]+):", log.read_text(), re.MULTILINE)
     executed = np.array([int(address, 16) for address in addresses])

@@ -22,10 +22,9 @@ def planned(case, target):
 
 
 @functools.cache
-def instantiations(target, *families):
-    """The kernels of the doctor's cases, or of some families', and those that move data."""
+def instantiations(target):
+    """The kernels of the doctor's cases, and those that move data."""
     found = {upload.KERNEL, *(Kernel("strided_copy", (unit,), 256) for unit in UNIT_TYPES.values())}
-    found.add(Kernel("cast", (), 256))
-    for case in all_cases(*families):
+    for case in all_cases():
         found |= planned(case, target)
     return tuple(sorted(found))
