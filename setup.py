@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -41,10 +42,12 @@ class BuildWithLibrary(build_ext):
             (package / folder).mkdir(parents=True, exist_ok=True)
         shutil.copy("bridge/metalrt.h", package / "include")
         self.place_shaders(package / "shaders")
-        self.build_library(package / "lib" / build.library_name(SYSTEM))
+        with ThreadPoolExecutor() as pool:  # Cython keeps only one core busy
+            library = pool.submit(self.build_library, package / "lib" / build.library_name(SYSTEM))
+            self.translate_cython()
+            library.result()
         self.library_dirs.append(str(package / "lib"))
         self.parallel = self.parallel or os.cpu_count()
-        self.translate_cython()
         super().run()
 
     def place_shaders(self, target: Path) -> None:
