@@ -1,11 +1,9 @@
 """Every shader compiles for NVIDIA GPUs, and the results are cached. None of this needs a GPU."""
 
-import os
 import re
 import struct
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,6 +13,7 @@ from metalrt._plan.plan import Target
 from metalrt._shading.cuda import nvrtc
 from metalrt._shading.cuda.source import cuda_source
 from metalrt._shading.kernels import Kernel, metal_source, signatures
+from tests.shaders.simulator.dialect import library
 from tests.shaders.simulator.instantiations import instantiations
 
 pytestmark = pytest.mark.linux
@@ -29,14 +28,13 @@ def ptx(source):
 
 
 def compile_all(kernels, architecture):
-    def compile_one(kernel):
-        """Unoptimised, which is several times quicker and refuses the same instructions."""
-        source = cuda_source(metal_source(kernel))
-        return nvrtc.compile_program(source, architecture, "--Ofast-compile=max").cubin
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for kernel, cubin in zip(kernels, pool.map(compile_one, kernels), strict=True):
-            assert cubin.startswith(b"\x7fELF") and f"\0{kernel.entry_name}\0".encode() in cubin
+    """As one program, unoptimised: that is many times quicker and refuses the same instructions."""
+    if kernels:
+        source = cuda_source(library(kernels))
+        cubin = nvrtc.compile_program(source, architecture, "--Ofast-compile=max").cubin
+        assert cubin.startswith(b"\x7fELF")
+        for kernel in kernels:
+            assert f"\0{kernel.entry_name}\0".encode() in cubin
 
 
 @pytest.mark.parametrize("name", sorted(signatures()))

@@ -1,6 +1,7 @@
 """The macOS wheel, built here by setup.py's macOS branch. Only a Mac can show that it loads."""
 
 import hashlib
+import os
 import re
 import struct
 import subprocess
@@ -76,7 +77,9 @@ def check_module(path):
 # One test, since under xdist each worker would repeat a shared fixture's build.
 def test_the_macos_wheel(tmp_path):
     command = [sys.executable, ROOT / "scripts" / "cross-wheel", "--outdir", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True)
+    # The modules are only inspected, so they go unoptimised. The library keeps its -O3.
+    variables = os.environ | {"CCC_OVERRIDE_OPTIONS": "#s/^-O2$/-O0/"}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     (wheel,) = tmp_path.glob(f"metalrt-*-cp{PYTHON}-cp{PYTHON}-macosx_14_0_arm64.whl")
     folder = tmp_path / "unpacked"

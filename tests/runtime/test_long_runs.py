@@ -14,7 +14,7 @@ from tests.support.arrays import UNDER_ASAN, assert_close
 from tests.support.processes import environment, run_code
 from tests.support.runtime import gating_inputs
 
-STEPS = 100_000
+STEPS = 10_000 if UNDER_ASAN else 100_000  # only resident memory, unread there, needs so many
 
 
 def _usage(dev):
