@@ -15,6 +15,8 @@ from tests.support.tensors import to_array, to_tensor
 
 ON_A_MAC = sys.platform == "darwin"
 
+pytestmark = [] if ON_A_MAC else pytest.mark.linux
+
 
 class SimulatedShaders:
     """What compile_shader returns. It binds and dispatches as torch/csrc/mps/Module.cpp does."""
