@@ -24,6 +24,7 @@ from tests.models.decoding import (
     tiny,
 )
 from tests.support.arrays import assert_close
+from tests.support.processes import environment, run_code
 
 WARM = models.Sampling(temperature=1.0, top_k=40, top_p=0.95, seed=3)
 
@@ -155,7 +156,8 @@ def test_a_token_is_one_replay_and_one_wait(gpu, rng):
     assert (gpu.counters.replays - before.replays, gpu.counters.waits - before.waits) == (1, 1)
 
 
-def _decode_many(dev):
+def decode_many():
+    dev = metalrt.device()
     decoder = tiny(dev).decoder(context=512)
 
     def decode(count):
@@ -169,15 +171,20 @@ def _decode_many(dev):
 
     live, resident = decode(2000)
     later, grown = decode(100_000)
-    assert later == live and grown - resident < 2 << 20
+    assert later == live and grown - resident < 2 << 20, (later - live, grown - resident)
+
+
+def _decode_in_a_new_process(dev):
+    """In this one, the heap that other tests have freed turns resident as malloc reuses it."""
+    run_code(f"from {__name__} import decode_many; decode_many()", environment(dev))
 
 
 def test_100_000_tokens_leave_memory_flat_on_the_cpu():
-    _decode_many(metalrt.device("cpu"))
+    _decode_in_a_new_process(metalrt.device("cpu"))
 
 
 def test_100_000_tokens_leave_memory_flat(cuda):
-    _decode_many(cuda)
+    _decode_in_a_new_process(cuda)
 
 
 def test_memory_does_not_grow_with_the_prompt(model, rng):
