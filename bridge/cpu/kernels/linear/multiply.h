@@ -10,7 +10,21 @@ namespace {
 
 constexpr int PAIR = 2 * TILE_ROWS;   // the results that one product gives for each row
 constexpr int STRIP = REGISTERS / 16; // the vectors of weight rows that are in registers at once
-constexpr int PREFETCH_BYTES = 8 << 10, SHORT_TILE_BYTES = 32 << 10;
+constexpr int STRIPS = PAIR / (STRIP * LANES);
+// The best on Zen 4 for AVX-512, and on Zen 3 for narrower vectors.
+constexpr int PREFETCH_BYTES = LANES == 16 ? 8 << 10 : 1536;
+constexpr int SHORT_TILE_BYTES = LANES == 16 ? 32 << 10 : 0;
+
+// Two streams of lines. Memory serves them best by turns, and a few at a time.
+struct Prefetcher {
+    uintptr_t first, second;
+
+    MRT_INLINE void fetch(int lines) {
+        MRT_UNROLL
+        for (int line = 0; line < lines; ++line, first += LINE_BYTES, second += LINE_BYTES)
+            prefetch_far(first), prefetch_far(second);
+    }
+};
 
 // Tiles 2 * pair and the next, or the last one twice.
 struct TilePair {
@@ -31,22 +45,15 @@ struct TilePair {
         return first % TILE_ROWS + v * LANES % TILE_ROWS;
     }
 
-    // While reading at `offset`. Memory serves short tiles best as one stream, so with those it
-    // fetches the next pair in order. With long ones it keeps ahead in each, and then the next.
-    template <int LINES>
-    MRT_INLINE void prefetch_ahead(int64_t offset) const {
+    // While reading at `offset`. It keeps ahead in each tile, and then in the next pair's. With
+    // short tiles it fetches that pair in order instead, as one stream.
+    MRT_INLINE Prefetcher ahead_of(int64_t offset, int lines) const {
         const bool in_order = tile_bytes <= SHORT_TILE_BYTES;
         const int64_t lead = offset + PREFETCH_BYTES;
         const uintptr_t first =
             uintptr_t(tiles[0]) +
             (in_order ? 2 * (tile_bytes + offset) : lead + (lead < tile_bytes ? 0 : tile_bytes));
-        const uintptr_t second = first + (in_order ? LINES * LINE_BYTES : tile_bytes);
-        MRT_UNROLL
-        for (int line = 0; line < LINES; ++line)
-            prefetch_far(first + line * LINE_BYTES);
-        MRT_UNROLL
-        for (int line = 0; line < LINES; ++line)
-            prefetch_far(second + line * LINE_BYTES);
+        return {first, first + (in_order ? lines * LINE_BYTES : tile_bytes)};
     }
 };
 
@@ -105,9 +112,11 @@ MRT_NOINLINE void multiply_rounded(const WeightLayout &given, const TilePair &ti
     const int mean_block_bytes = layout.group_bytes >> layout.group_shift;
     const Rounded *x = in.rounded;
     for (int block = 0; block < in.blocks; ++block, x += in.rows) {
-        pair.prefetch_ahead<LINES>(block * mean_block_bytes);
+        Prefetcher ahead = pair.ahead_of(block * mean_block_bytes, LINES);
+        ahead.fetch(LINES % STRIPS);
         MRT_NO_UNROLL
         for (int first = 0; first < PAIR; first += STRIP * LANES) {
+            ahead.fetch(LINES / STRIPS);
             Decoded<CODES, AFFINE, SUBS> w[STRIP];
             MRT_UNROLL
             for (int v = 0; v < STRIP; ++v)
@@ -159,12 +168,15 @@ MRT_NOINLINE void multiply_exact(const TilePair &tiles, const Inputs &inputs, fl
     const TilePair pair = tiles;
     const Inputs in = inputs;
     constexpr int STEPS = BLOCK / DENSE_STEP, STEP_BYTES = block_bytes(CODES) / STEPS;
+    constexpr int LINES = STEP_BYTES / LINE_BYTES;
     for (int64_t step = 0; step < in.blocks * STEPS; ++step) {
-        pair.prefetch_ahead<STEP_BYTES / LINE_BYTES>(step * STEP_BYTES);
+        Prefetcher ahead = pair.ahead_of(step * STEP_BYTES, LINES);
+        ahead.fetch(LINES % STRIPS);
         const float *const x =
             in.exact + step / STEPS * in.rows * BLOCK + step % STEPS * DENSE_STEP;
         MRT_NO_UNROLL
         for (int first = 0; first < PAIR; first += STRIP * LANES) {
+            ahead.fetch(LINES / STRIPS);
             F32 w[STRIP][DENSE_STEP];
             MRT_UNROLL
             for (int v = 0; v < STRIP; ++v)
