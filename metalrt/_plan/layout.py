@@ -89,16 +89,17 @@ class Layout(NamedTuple):
         return self.byte_strides == packed_strides(self.shape, self.itemsize) or not self.size
 
     def unit_stride(self, axis: int) -> bool:
-        return not self.shape or self.shape[axis] <= 1 or self.byte_strides[axis] == self.itemsize
+        shape = self.shape
+        return not shape or shape[axis] <= 1 or self.byte_strides[axis] == SIZES[self.dtype]
 
     def extent(self) -> tuple[int, int]:
         """The bytes that a view with elements spans, counted from the array's first element."""
         low, high = self.offset, self.offset + SIZES[self.dtype]
-        for length, stride in zip(self.shape, self.byte_strides, strict=True):
+        for axis, stride in enumerate(self.byte_strides):
             if stride < 0:
-                low += (length - 1) * stride
+                low += (self.shape[axis] - 1) * stride
             else:
-                high += (length - 1) * stride
+                high += (self.shape[axis] - 1) * stride
         return low, high
 
     def operand_fields(self) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
+from metalrt._dtypes import SIZES
 from metalrt._plan.checks import Shapes, refuse
 from metalrt._plan.copy import add_copy
 from metalrt._plan.dispatches import Dispatches
@@ -70,7 +71,7 @@ class Planner(Dispatches):
             raise NothingToWrite
         self._in_place = tuple(
             (result.slot, array.slot)
-            for result in results
+            for result in (results if over else ())
             for array in filter(None, self._arrays[:first])
             if array.name in over and _placement(array) == _placement(result)
         )
@@ -114,7 +115,7 @@ class Planner(Dispatches):
 
     def addressable(self, array: Layout) -> Layout:
         """The array, staged if misaligned or reversed, as all but the states are for an op."""
-        usable = array.alignment >= array.itemsize and min(array.byte_strides, default=0) >= 0
+        usable = array.alignment >= SIZES[array.dtype] and min(array.byte_strides or (0,)) >= 0
         return array if usable or not self._staging else self.staged(array)
 
     def dense_rows(self, array: Layout) -> Layout:
