@@ -30,9 +30,8 @@ _INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
     "x86_64": {"avx2": _AVX2, "avx512": _AVX512},
     "arm64": {"neon": ()},
 }
-# Kernels in these folders also use integer dot products, where the set has them as an extension.
+# A family that includes vector_dot.h also uses integer dot products, where they are an extension.
 # A processor without it runs them from the set before. Every Mac with Apple silicon has sdot.
-_DOT_FAMILIES = ("linear",)
 _DOT_FLAGS = {
     ("linux", "avx512"): ("-mavx512vnni", "-DMRT_NEEDS_DOT"),
     ("darwin", "avx512"): ("-mavx512vnni", "-DMRT_NEEDS_DOT"),
@@ -78,6 +77,10 @@ def metal_units() -> list[Unit]:
     return [_unit(source) for source in _find("bridge/metal/*.m")]
 
 
+def _family_uses_dot(source: str) -> bool:
+    return any(b"vector_dot.h" in file.read_bytes() for file in (ROOT / source).parent.iterdir())
+
+
 def library_units(system: str, machine: str) -> list[Unit]:
     """What libmetalrt is made of, for `system` "darwin" or "linux"."""
     extra = _INSTRUCTION_SETS.get("arm64" if machine == "aarch64" else machine, {})
@@ -90,8 +93,7 @@ def library_units(system: str, machine: str) -> list[Unit]:
     for isa, flags in {"baseline": (), **extra}.items():
         defines = (f"-DMRT_ISA={isa}", f"-DMRT_ISA_{isa.upper()}", "-fno-math-errno")
         for source in kernels:
-            dot = Path(source).parent.name in _DOT_FAMILIES
-            extension = _DOT_FLAGS.get((system, isa), ()) if dot else ()
+            extension = _DOT_FLAGS.get((system, isa), ()) if _family_uses_dot(source) else ()
             units.append(_unit(source, (*flags, *extension, *defines), isa))
     if system == "darwin":
         return units + metal_units()

@@ -1,5 +1,5 @@
-// Vectors as four bytes a lane, and their integer dot products. Only the kernels that
-// bridge/build.py builds with the dot-product instructions may include this.
+// Vectors as four bytes a lane, and their integer dot products. A family of kernels that includes
+// this is built with the dot-product instructions.
 #pragma once
 
 #include "vector_memory.h"
