@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.report import in_units
+from benchmarks.timing import median_by
 from scripts.fetch import once
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -99,7 +100,7 @@ class Side:
 
 
 def _median(timings):
-    return sorted(timings, key=lambda timing: timing.ratio)[(len(timings) - 1) // 2]
+    return median_by(lambda timing: timing.ratio, timings)
 
 
 def _time_row(sides, seconds):

@@ -9,6 +9,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.timing import median_by
+
 
 class Line(NamedTuple):
     """metalrt against one peer. `ours` and `theirs` are the times that the ratio compares."""
@@ -107,7 +109,7 @@ def merged(runs):
             versions[key].append(records)
     devices = defaultdict(list)
     for (device, _), candidates in versions.items():
-        devices[device] += sorted(candidates, key=_score)[(len(candidates) - 1) // 2]
+        devices[device] += median_by(_score, candidates)
     return devices
 
 

@@ -82,13 +82,18 @@ def _turn_seconds(timed, dev):
     return statistics.median_low(times) / timed.calls
 
 
+def median_by(key, items):
+    """The item with the median key, or the lower of the two in the middle."""
+    return sorted(items, key=key)[(len(items) - 1) // 2]
+
+
 def in_turns(ours, theirs, dev, turns):
     """Both whole-call times, from the turn with the median ratio.
 
     A machine whose speed drifts is much the same for the two halves of one turn.
     """
     pairs = [(_turn_seconds(ours, dev), _turn_seconds(theirs, dev)) for _ in range(turns)]
-    return sorted(pairs, key=lambda pair: pair[1] / pair[0])[(turns - 1) // 2]
+    return median_by(lambda pair: pair[1] / pair[0], pairs)
 
 
 def _metalrt_graph(dev, call, repeats):
