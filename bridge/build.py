@@ -77,23 +77,22 @@ def metal_units() -> list[Unit]:
     return [_unit(source) for source in _find("bridge/metal/*.m")]
 
 
-def _family_uses_dot(source: str) -> bool:
-    return any(b"vector_dot.h" in file.read_bytes() for file in (ROOT / source).parent.iterdir())
-
-
 def library_units(system: str, machine: str) -> list[Unit]:
     """What libmetalrt is made of, for `system` "darwin" or "linux"."""
     extra = _INSTRUCTION_SETS.get("arm64" if machine == "aarch64" else machine, {})
     kernels = _find("bridge/cpu/kernels/*/*.cpp")
     names = " ".join(f"X({Path(source).stem})" for source in kernels)
     table = (f"-DMRT_KERNELS(X)={names}",)
+    files = map(Path, (*kernels, *_find("bridge/cpu/kernels/*/*.h")))
+    dot_families = {file.parent for file in files if b"vector_dot.h" in (ROOT / file).read_bytes()}
 
     units = [_unit(source) for source in _find("bridge/*.c")]
     units += [_unit(source, table) for source in _find("bridge/cpu/*.c", "bridge/cpu/*.cpp")]
     for isa, flags in {"baseline": (), **extra}.items():
         defines = (f"-DMRT_ISA={isa}", f"-DMRT_ISA_{isa.upper()}", "-fno-math-errno")
         for source in kernels:
-            extension = _DOT_FLAGS.get((system, isa), ()) if _family_uses_dot(source) else ()
+            dot = Path(source).parent in dot_families
+            extension = _DOT_FLAGS.get((system, isa), ()) if dot else ()
             units.append(_unit(source, (*flags, *extension, *defines), isa))
     if system == "darwin":
         return units + metal_units()
