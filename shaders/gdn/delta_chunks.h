@@ -24,8 +24,8 @@
 // For each value head, a record holds CHUNK floats of each of these.
 enum ChunkVector { READ_K, READ_Q, TO_END, SCALARS, CHUNK_VECTORS };
 // The first of SCALARS. If a chunk's keys are ALIKE, its deltas nearly cancel, and each 16-bit
-// factor needs a second part. delta_range.h explains the units.
-enum ChunkScalar { CARRY, ALIKE, ATTEND_UNIT, TO_END_UNIT, SOLVE_UNIT };
+// factor needs a second part. delta_range.h explains the divisors.
+enum ChunkScalar { CARRY, ALIKE, ATTEND_DIVISOR, TO_END_DIVISOR, SOLVE_DIVISOR };
 
 // Sizes, for matrix operands of type Factor and keys of up to Width. A unit is 16 bytes.
 template <typename Factor, int Width>

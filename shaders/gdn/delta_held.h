@@ -71,11 +71,11 @@ struct HeldState {
     }
 
     // Both of these take the first Step tiles, whose columns of k start at `keys`.
-    void read_span(thread Tile *recalled, thread Tile *output, Tile unit,
+    void read_span(thread Tile *recalled, thread Tile *output, Tile divisor,
                    const threadgroup Factor *keys) thread {
         const int stride = Shape::panel_stride;
         UNROLL for (int j = 0; j < Step; ++j) {
-            const Left left = tiles.left(in_units(held[j], unit));
+            const Left left = tiles.left(divided(held[j], divisor));
             UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
                 const int of_k = (t * stride + j * Parts) * TILE, of_q = of_k + CHUNK * stride;
                 tiles.multiply_add(recalled[t], left, tiles.right_transposed(keys + of_k, stride));
@@ -83,8 +83,8 @@ struct HeldState {
             }
         }
     }
-    void add_span(float carry, const thread Tile *delta, Tile unit, const threadgroup Factor *keys)
-        thread {
+    void add_span(float carry, const thread Tile *delta, Tile divisor,
+                  const threadgroup Factor *keys) thread {
         const int stride = Shape::panel_stride;
         Left left[CHUNK_TILES];
         UNROLL for (int t = 0; t < CHUNK_TILES; ++t) left[t] = tiles.left(delta[t]);
@@ -95,50 +95,50 @@ struct HeldState {
                 tiles.multiply_add(held[j], left[t],
                                    tiles.right(keys + (t * stride + j * Parts) * TILE, stride));
             }
-            held[j] = total_of<Factor>(before, held[j], unit);
+            held[j] = total_of<Factor>(before, held[j], divisor);
         }
     }
-    void update_span(float carry, const thread Tile *delta, Tile unit, bool alike,
+    void update_span(float carry, const thread Tile *delta, Tile divisor, bool alike,
                      const threadgroup Factor *keys) thread {
-        add_span(carry, delta, unit, keys);
+        add_span(carry, delta, divisor, keys);
         if (rounds && alike) {
             const Tile rest[CHUNK_TILES] = {rounded_off<Factor>(delta[0]),
                                             rounded_off<Factor>(delta[1])};
-            add_span(1.0f, rest, unit, keys);
+            add_span(1.0f, rest, divisor, keys);
         }
     }
 
-    // recalled = (K S)^T and output = (Q S)^T, in a unit. It takes the panels in order.
-    void read(constant DeltaChunkParams &p, thread Tile *recalled, thread Tile *output, Tile unit,
-              threadgroup uint4 *panel, PanelSource<Factor, Width> source) thread {
+    // recalled = (K S)^T and output = (Q S)^T, both divided. It takes the panels in order.
+    void read(constant DeltaChunkParams &p, thread Tile *recalled, thread Tile *output,
+              Tile divisor, threadgroup uint4 *panel, PanelSource<Factor, Width> source) thread {
         const threadgroup Factor *keys = (const threadgroup Factor *)panel + first_key;
         UNROLL for (int t = 0; t < CHUNK_TILES; ++t) recalled[t] = output[t] = zero_tile();
         if (span == Width) {
-            read_span(recalled, output, unit, keys);
+            read_span(recalled, output, divisor, keys);
             return;
         }
         ROLLED for (int key = 0; key < Width; key += span) {
             if (key > 0 && key % Shape::panel_width == 0)
                 source.swap_in(p, panel, key);
-            read_span(recalled, output, unit, keys + key % Shape::panel_width);
+            read_span(recalled, output, divisor, keys + key % Shape::panel_width);
             rotate<Step>();
         }
     }
 
-    // S = carry * S + unit * K^T delta. It takes the panels in reverse, from the one that `read`
+    // S = carry * S + divisor * K^T delta. It takes the panels in reverse, from the one that `read`
     // left.
-    void update(constant DeltaChunkParams &p, float carry, const thread Tile *delta, Tile unit,
+    void update(constant DeltaChunkParams &p, float carry, const thread Tile *delta, Tile divisor,
                 bool alike, threadgroup uint4 *panel, PanelSource<Factor, Width> source) thread {
         const threadgroup Factor *keys = (const threadgroup Factor *)panel + first_key;
         if (span == Width) {
-            update_span(carry, delta, unit, alike, keys);
+            update_span(carry, delta, divisor, alike, keys);
             return;
         }
         ROLLED for (int end = Width; end > 0; end -= span) {
             if (end < Width && end % Shape::panel_width == 0)
                 source.swap_in(p, panel, end - Shape::panel_width);
             rotate<count - Step>();
-            update_span(carry, delta, unit, alike, keys + (end - span) % Shape::panel_width);
+            update_span(carry, delta, divisor, alike, keys + (end - span) % Shape::panel_width);
         }
     }
 
@@ -219,15 +219,15 @@ struct HeldState {
             multiply_rest(output, delta, mix);
     }
 
-    // output += unit * delta attend^T.
-    void attend(thread Tile *output, const thread Tile *delta, Tile unit, bool alike,
+    // output += divisor * delta attend^T.
+    void attend(thread Tile *output, const thread Tile *delta, Tile divisor, bool alike,
                 const threadgroup Factor *mix) const thread {
         Tile sums[CHUNK_TILES] = {first_term<Factor>(output[0]), first_term<Factor>(output[1])};
         multiply_lower(sums, delta, mix);
         if (alike)
             refine(sums, delta, mix);
         UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
-            output[t] = total_of<Factor>(output[t], sums[t], unit);
+            output[t] = total_of<Factor>(output[t], sums[t], divisor);
         }
     }
 
@@ -237,11 +237,11 @@ struct HeldState {
         const threadgroup Factor *mix = (const threadgroup Factor *)memory.mix;
         const threadgroup float *scalars = memory.vectors + SCALARS * CHUNK;
         Tile recalled[CHUNK_TILES], delta[CHUNK_TILES];
-        const Tile state_unit = row_units<Factor, count, Matrix>(tiles, held);
-        read(p, recalled, output, state_unit, memory.panel, source);
+        const Tile state_divisor = row_divisors<Factor, count, Matrix>(tiles, held);
+        read(p, recalled, output, state_divisor, memory.panel, source);
         UNROLL for (int t = 0; t < CHUNK_TILES; ++t) {
-            recalled[t] = times(recalled[t], state_unit);
-            output[t] = times(output[t], state_unit);
+            recalled[t] = times(recalled[t], state_divisor);
+            output[t] = times(output[t], state_divisor);
         }
         add_parts(recalled, memory, at);
         add_parts(output, memory, at);
@@ -263,9 +263,9 @@ struct HeldState {
             marks = spoilt_tokens(values);
             overwrite(values, marks, 0.0f);
         }
-        const Tile value_unit = row_units<Factor, CHUNK_TILES, Matrix>(tiles, values);
-        UNROLL for (int t = 0; t < CHUNK_TILES; ++t) values[t] = in_units(values[t], value_unit);
-        const Tile unit = times(value_unit, scalars[SOLVE_UNIT]);
+        const Tile value_divisor = row_divisors<Factor, CHUNK_TILES, Matrix>(tiles, values);
+        UNROLL for (int t = 0; t < CHUNK_TILES; ++t) values[t] = divided(values[t], value_divisor);
+        const Tile divisor = times(value_divisor, scalars[SOLVE_DIVISOR]);
         UNROLL for (int part = Shape::solve_parts; part > 0; --part) {
             multiply_lower(delta, values, mix + part * CHUNK * Shape::mix_stride);
         }
@@ -274,13 +274,13 @@ struct HeldState {
             multiply_rest(delta, values, mix + CHUNK * Shape::mix_stride);
         if (marks != 0u)
             overwrite(delta, marks, 0.0f);
-        attend(output, delta, times(unit, scalars[ATTEND_UNIT]), alike, mix);
+        attend(output, delta, times(divisor, scalars[ATTEND_DIVISOR]), alike, mix);
         if (marks != 0u) {
             overwrite(output, marks, NAN);
             overwrite(delta, marks, NAN);
         }
         scale(delta, memory.vectors + TO_END * CHUNK);
-        update(p, scalars[CARRY], delta, times(unit, scalars[TO_END_UNIT]), alike, memory.panel,
-               source);
+        update(p, scalars[CARRY], delta, times(divisor, scalars[TO_END_DIVISOR]), alike,
+               memory.panel, source);
     }
 };

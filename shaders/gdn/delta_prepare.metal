@@ -56,7 +56,7 @@ inline float shrinking(const device uchar *source, constant Operand &from, long 
     UNROLL for (int other = 1; other < Lanes; other *= 2) {
         size = max(size, simd_shuffle_xor(size, ushort(other)));
     }
-    return size > 65504.0f ? 16384.0f * inverse_of_unit(unit_of(size)) : 1.0f;
+    return size > 65504.0f ? 16384.0f * inverse_of(divisor_of(size)) : 1.0f;
 }
 
 // Converts a panel's rows of k or q, into both threadgroup memory and the copy for delta_scan.
@@ -70,7 +70,7 @@ inline void convert_rows(threadgroup uint4 *panel, device Factor *copy, constant
     ROLLED for (int i = int(index / Shape::row_units); i < CHUNK; i += Shape::rows_at_once) {
         const long start = place_of(from, rows.row, rows.first + i, rows.head);
         const int count = i < rows.tokens ? key_dim : 0;
-        const float shrink = has_units(Factor(0))
+        const float shrink = has_divisors(Factor(0))
                                  ? shrinking<Shape::row_units>(source, from, start, count, unit)
                                  : 1.0f;
         uint4 bits = uint4(0u);
@@ -145,26 +145,26 @@ inline void write_solve(device Factor *solve, device float *scalars, const threa
         column[i] = from_lane(token.beta, i) * (i == lane ? 1.0f : rest);
         faded[i] = k_scale * column[i];
         size = max(size, finite_size(column[i]));
-        if (!has_units(Factor(0)))
+        if (!has_divisors(Factor(0)))
             store_solve(solve, i, lane, column[i]);
     }
-    const float unit = has_units(Factor(0)) ? unit_of(simd_max(size)) : 1.0f;
-    UNROLL for (int i = 0; i < CHUNK && has_units(Factor(0)); ++i) {
-        store_solve(solve, i, lane, column[i] * inverse_of_unit(unit));
+    const float divisor = has_divisors(Factor(0)) ? divisor_of(simd_max(size)) : 1.0f;
+    UNROLL for (int i = 0; i < CHUNK && has_divisors(Factor(0)); ++i) {
+        store_solve(solve, i, lane, column[i] * inverse_of(divisor));
     }
-    if (lane >= SOLVE_UNIT)
-        scalars[lane] = unit;
+    if (lane >= SOLVE_DIVISOR)
+        scalars[lane] = divisor;
 }
 
 template <typename Factor>
 inline void write_attend(device Factor *attend, device float *vectors,
                          const threadgroup float *gram, TokenGates token, int lane) {
     const threadgroup float *products = gram + CHUNK * GRAM_STRIDE;
-    const float unit =
-        has_units(Factor(0))
-            ? unit_of(largest_of_lanes(token.q_length) * largest_of_lanes(token.k_length))
+    const float divisor =
+        has_divisors(Factor(0))
+            ? divisor_of(largest_of_lanes(token.q_length) * largest_of_lanes(token.k_length))
             : 1.0f;
-    const float k_scale = token.k_scale * inverse_of_unit(unit);
+    const float k_scale = token.k_scale * inverse_of(divisor);
     float from_start = 1.0f, decay = 1.0f, overlap = 0.0f;
     ROLLED for (int first = 0; first < CHUNK; first += 8) {
         UNROLL for (int step = 0; step < 8; ++step) {
@@ -191,15 +191,15 @@ inline void write_attend(device Factor *attend, device float *vectors,
     vectors[READ_K * CHUNK + lane] = fma(0.0f, token.beta, from_start * token.k_scale);
     vectors[READ_Q * CHUNK + lane] = from_start * token.q_scale;
     // A key of zeros has by far the largest k_scale, and adds nothing.
-    const bool scaled = has_units(Factor(0));
+    const bool scaled = has_divisors(Factor(0));
     const float to_end = scaled && token.k_length == 0.0f ? 0.0f : decay * token.k_scale;
-    const float end_unit = scaled ? unit_of(largest_of_lanes(to_end)) : 1.0f;
-    vectors[TO_END * CHUNK + lane] = to_end * inverse_of_unit(end_unit);
-    if (lane < SOLVE_UNIT) {
-        vectors[SCALARS * CHUNK + lane] = lane == CARRY         ? from_start * decay
-                                          : lane == ALIKE       ? float(alike)
-                                          : lane == ATTEND_UNIT ? unit
-                                                                : end_unit;
+    const float end_divisor = scaled ? divisor_of(largest_of_lanes(to_end)) : 1.0f;
+    vectors[TO_END * CHUNK + lane] = to_end * inverse_of(end_divisor);
+    if (lane < SOLVE_DIVISOR) {
+        vectors[SCALARS * CHUNK + lane] = lane == CARRY            ? from_start * decay
+                                          : lane == ALIKE          ? float(alike)
+                                          : lane == ATTEND_DIVISOR ? divisor
+                                                                   : end_divisor;
     }
 }
 

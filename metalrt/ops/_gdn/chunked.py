@@ -105,7 +105,7 @@ def add_chunks(p: Planner, rule: DeltaRuleParams, factor: str, scratch: Scratch)
     panel = min(width, _PANEL_BYTES // SIZES[factor])
     # Products that take many instructions would overflow the instruction cache if all unrolled.
     brief = target.has_matrix and not (target.tensor_cores and factor == "float32")
-    # The units of float16 take the last registers that a whole column of the state would leave.
+    # float16's divisors take the last registers that a whole column of the state would leave.
     parts = 1 if target.registers > 128 and factor != "float16" else width // _HELD_KEYS
     kernels.delta_scan(
         p,
