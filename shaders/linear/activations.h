@@ -1,8 +1,8 @@
 // Reads rows of activations, eight elements at a time.
 #pragma once
 
-#include "decode.h"
 #include "params_gpu.h"
+#include "unpack.h"
 
 // An aligned row that can be read up to a multiple of eight elements.
 struct Row {
@@ -15,7 +15,7 @@ inline long along(constant Operand &array, int axis, int index) {
     return long(int(array.stride[axis])) * long(index);
 }
 
-// Where anything is `Known` (decode.h), so is that activations are float32.
+// Where anything is `Known` (unpack.h), so is that activations are float32.
 template <long Known = 0>
 inline Row row_of(const device uchar *base, constant Operand &array, int row) {
     const int dtype = Known ? int(FLOAT32) : array.dtype;

@@ -52,7 +52,7 @@ inline void add_block(thread Dots<Known, Rows> &dots, thread const Block<Codes, 
     const Scales scales = block.scales(layout);
     UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
         float4 codes[8];
-        block.decode(quarter, table, codes);
+        block.unpack(quarter, table, codes);
         UNROLL for (int i = 0; i < 8 * Rows; ++i) {
             const float value = quad_broadcast(x[i % Rows][i / Rows], ushort(quarter));
             sums[i % Rows] = fma(codes[i / Rows], float4(value), sums[i % Rows]);

@@ -1,9 +1,9 @@
 // Rows of a Weight, as floats.
-#include "decode.h"
 #include "params_gpu.h"
+#include "unpack.h"
 
 template <int Codes>
-inline void decode_block(thread float *to, const device uchar *tile, constant WeightLayout &given,
+inline void unpack_block(thread float *to, const device uchar *tile, constant WeightLayout &given,
                          int index, int row, threadgroup const CodeTable &table) {
     const WeightLayout layout = known_layout<Codes, 0>(given);
     Block<Codes, 1> block;
@@ -11,7 +11,7 @@ inline void decode_block(thread float *to, const device uchar *tile, constant We
     const Scales scales = block.scales(layout);
     UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
         float4 codes[8];
-        block.decode(quarter, table, codes);
+        block.unpack(quarter, table, codes);
         UNROLL for (int i = 0; i < 8; ++i) {
             to[8 * quarter + i] = fma(codes[i].x * code_factor(Codes, i),
                                       scales.scale[quarter / 2].x, scales.minimum[quarter / 2].x);
@@ -34,7 +34,7 @@ KERNEL void embedding_rows(constant EmbeddingGpuParams &p, const device int *tok
     float values[BLOCK] = {};
     if (small && token >= 0 && token < p.part.rows) {
         const device uchar *tile = tile_of(weight, p.part, 0, token / TILE_ROWS);
-        WITH_CODES(255, p.part.layout.codes, decode_block,
+        WITH_CODES(255, p.part.layout.codes, unpack_block,
                    (values, tile, p.part.layout, block, token % TILE_ROWS, table));
     }
     device float *to = y + at.group.x * p.y.stride[0] + block * BLOCK * p.y.stride[1];

@@ -79,7 +79,7 @@ inline CellUnit::Left left_factor(thread const Block<Codes, 2, Most> *blocks,
                                   threadgroup const CodeTable &table) {
     float4 weights[2][8];
     UNROLL for (int cell = 0; cell < 2; ++cell) {
-        blocks[cell].decode(quarter, table, weights[cell]);
+        blocks[cell].unpack(quarter, table, weights[cell]);
         UNROLL for (int i = 0; i < 8; ++i) {
             const float4 scale = scales[cell].scale[quarter / 2] * code_factor(Codes, i);
             if (!is_dense(Codes))

@@ -1,7 +1,7 @@
 """Plans an expert layer on a GPU.
 
 A pair is a row of x and one of its k experts. For a few rows each pair reads its own expert. For
-many, the pairs are sorted by expert, so that a band of them decodes each weight once.
+many, the pairs are sorted by expert, so that a band of them unpacks each weight once.
 """
 
 from typing import NamedTuple

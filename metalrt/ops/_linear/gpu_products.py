@@ -56,7 +56,7 @@ def readable_input(p: Planner, x: Layout, norm: Layout | None, eps: float) -> In
 
 
 def formats(parts: Sequence[Part], weights: int, *arrays: Layout | None) -> tuple[int, int]:
-    """The `Set` and `Known` of decode.h, for a kernel that also reads these activations."""
+    """The `Set` and `Known` of unpack.h, for a kernel that also reads these activations."""
     known: dict[int, int] = {}
     for codes, affine, subs, shift, dtype in (part.layout for part in parts):
         bits = 1 | affine << 1 | subs << 2 | shift << 4 | CODES[dtype] << 6

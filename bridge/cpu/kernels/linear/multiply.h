@@ -1,6 +1,6 @@
 // The one product, for any number of rows: two tiles times a chunk of inputs.
 //
-// A block of weights is decoded once, and stays in registers while every row passes it. Each row
+// A block of weights is unpacked once, and stays in registers while every row passes it. Each row
 // gets the same operations in the same order, so its bits depend on nothing but itself.
 #pragma once
 
@@ -61,9 +61,9 @@ constexpr int pairs_of(const WeightPart &part) {
     return (part.tiles + 1) / 2;
 }
 
-// A block of LANES rows, decoded.
+// A block of LANES rows, unpacked.
 template <int CODES, bool AFFINE, int SUBS>
-struct Decoded {
+struct Unpacked {
     static constexpr int HALVES = SUBS == 2 ? 2 : 1;
     U32 quads[QUADS];
     F32 scales[HALVES], minimums[HALVES];
@@ -117,7 +117,7 @@ MRT_NOINLINE void multiply_rounded(const WeightLayout &given, const TilePair &ti
         MRT_NO_UNROLL
         for (int first = 0; first < PAIR; first += STRIP * LANES) {
             ahead.fetch(LINES / STRIPS);
-            Decoded<CODES, AFFINE, SUBS> w[STRIP];
+            Unpacked<CODES, AFFINE, SUBS> w[STRIP];
             MRT_UNROLL
             for (int v = 0; v < STRIP; ++v)
                 w[v].read(layout, pair.tile(first, v), block, TilePair::row(first, v));

@@ -175,7 +175,7 @@ struct Block {
     }
 
     // Codes 8 * quarter and on, each divided by its code_factor.
-    void decode(int quarter, threadgroup const CodeTable &table, thread float4 *to) const thread {
+    void unpack(int quarter, threadgroup const CodeTable &table, thread float4 *to) const thread {
         UNROLL for (int side = 0; side < 2; ++side, to += 4) {
             const int four = 2 * quarter + side;
             if (Codes == CODES_4) {
