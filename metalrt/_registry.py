@@ -74,7 +74,7 @@ class Registry:
         if self.target.is_cpu:
             return Pipeline(self._context, b"", kernel.name, kernel.name)
         try:
-            library = Library(self._context, metal_source(kernel))
+            library = Library(self._context, metal_source(kernel, self._context.kind))
             pipeline = library._build(kernel.entry_name, str(kernel))
         except CompileError as error:
             raise CompileError(f"kernel {kernel} did not compile:\n{error}") from None

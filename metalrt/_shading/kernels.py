@@ -52,7 +52,7 @@ class Kernel(NamedTuple):
 
     @property
     def thread_limit(self) -> int:
-        """For its entry point. A limit of 32 has been miscompiled (KhronosGroup/MoltenVK#2711)."""
+        """On Metal, where a limit of 32 has been miscompiled (KhronosGroup/MoltenVK#2711)."""
         return max(self.threads, 64)
 
     @property
@@ -105,11 +105,15 @@ def entry_body(kernel: Kernel, arguments: Sequence[str]) -> str:
     )
 
 
-def metal_source(kernel: Kernel) -> str:
+def metal_source(kernel: Kernel, kind: str = "metal") -> str:
     """A whole Metal library, whose one function `kernel.entry_name` runs the kernel.
 
-    Buffer 0 is the parameter struct, and the kernel's pointers follow in their order.
+    Buffer 0 is the parameter struct, and the kernel's pointers follow in their order. `kind` is
+    that of the device which will build it.
     """
+    # Told 64, ptxas would aim at half the registers, and make a lone SIMD group wait for its loads
+    # one by one.
+    limit = kernel.threads if kind == "cuda" else kernel.thread_limit
     signature = instantiated(kernel)
     names = [f"arg_{pointer.name}" for pointer in signature.pointers]
     arguments = [f"constant {signature.params} &parameters [[buffer(0)]]"]
@@ -121,7 +125,7 @@ def metal_source(kernel: Kernel) -> str:
     return (
         files.expanded(signature.file)
         + '#line 1 "entry point"\n'
-        + f"[[kernel, max_total_threads_per_threadgroup({kernel.thread_limit})]] "
+        + f"[[kernel, max_total_threads_per_threadgroup({limit})]] "
         + f"void {kernel.entry_name}(\n    "
         + ",\n    ".join(arguments)
         + f") {{\n{shared}{body}}}\n"

@@ -83,9 +83,10 @@ def test_members_named_like_swizzles_are_told_from_swizzles():
 
 
 def test_only_cuda_is_told_of_a_limit_of_32_threads():
-    source = metal_source(Kernel("strided_copy", ("uint",), 32))
+    kernel = Kernel("strided_copy", ("uint",), 32)
+    source = metal_source(kernel)
     assert "max_total_threads_per_threadgroup(64)" in source and "at_simd, 32u}" in source
-    assert "__launch_bounds__(32)" in cuda_source(source)
+    assert "__launch_bounds__(32)" in cuda_source(metal_source(kernel, "cuda"))
 
 
 def test_an_error_points_at_its_line():

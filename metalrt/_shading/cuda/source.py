@@ -77,16 +77,12 @@ def _argument(argument: BufferArgument | PositionArgument, positions: dict[str, 
     return f"{'*' if argument.reference else ''}slot{argument.slot}"
 
 
-def _entry_point(entry: Entry, shipped: bool) -> str:
+def _entry_point(entry: Entry, positions: dict[str, str]) -> str:
     """One parameter for each buffer slot up to the last, as the bridge expects."""
-    positions = _SHIPPED_POSITIONS if shipped else _POSITIONS
     slots = {argument.slot: argument for argument in entry.buffers}
     parameters = ", ".join(_parameter(i, slots.get(i)) for i in range(max(slots, default=-1) + 1))
     arguments = ", ".join(_argument(argument, positions) for argument in entry.arguments)
-    # Kernel.thread_limit is never 32, for Apple's sake. Told 64, ptxas would aim at half the
-    # registers, and make a lone SIMD group wait for its loads one by one.
-    limit = "32" if shipped and entry.name.endswith("_t32") else entry.max_threads
-    bounds = f"__launch_bounds__({limit}) " if limit else ""
+    bounds = f"__launch_bounds__({entry.max_threads}) " if entry.max_threads else ""
     return (
         f'extern "C" __global__ void {bounds}{entry.name}({parameters}) {{\n'
         f"    ::msl::{entry.name}({arguments});\n"
@@ -99,11 +95,12 @@ def cuda_source(msl_source: str) -> str:
     code, entries = translate(msl_source)
     code, swizzles = rewrite_swizzles(_with_float_literals(files.without_comments(code)))
     shipped = _SHIPPED in msl_source
+    positions = _SHIPPED_POSITIONS if shipped else _POSITIONS
     return (
         f"#define MSL_WHOLE_SIMD_GROUPS {int(shipped)}\n"
         f"#define MSL_SWIZZLES {swizzles}\n{prelude()}"
         f'namespace msl {{\n#line 1 "shader"\n{code}\n'
         '#line 1 "CUDA entry points"\nnamespace entry_points {\n'
-        + "".join(_entry_point(entry, shipped) for entry in entries)
+        + "".join(_entry_point(entry, positions) for entry in entries)
         + "}\n}\n"
     )

@@ -127,7 +127,7 @@ def test_any_number_of_rows_has_a_grid_that_covers_it(target, shape):
 def test_real_layers_take_the_registers_that_the_schedule_counts_on(rows, registers):
     gate, up = planned(("Q4_K", (9216, 2560))), planned(("IQ4_XS", (9216, 2560)))
     plan = plan_of(TARGETS[1], ops.swiglu, packed(rows, 2560, dtype="float32"), gate, up)
-    source = cuda_source(metal_source(plan.dispatches[-1].kernel))
+    source = cuda_source(metal_source(plan.dispatches[-1].kernel, "cuda"))
     log = compile_program(source, "sm_90", "--ptxas-options=-v").log
     assert int(re.search(r"Used (\d+) registers", log)[1]) <= registers
     assert int(re.search(r"(\d+) bytes stack frame", log)[1]) < 128
