@@ -173,7 +173,7 @@ class Row {
     // Fills in a segment's weights, relative to its best, and returns their sum. Those of listed
     // tokens, and of those that the filters have removed, are 0.
     template <typename U>
-    MRT_NOINLINE float weigh_segment(int64_t segment, const U *x, float *weights) const {
+    float weigh_segment(int64_t segment, const U *x, float *weights) const {
         const int64_t length = length_of(segment);
         const float whole = weigh(x, length, summaries[segment].best, settings.sharpness, weights);
         bool changed = cut.logit > -INF;
@@ -183,8 +183,8 @@ class Row {
             store(weights + at, F32(I32(load(weights + at)) & kept));
         }
         for (int i = 0; i < listed.count; ++i) {
-            if (listed.tokens[i] / SEGMENT == segment) {
-                weights[listed.tokens[i] % SEGMENT] = 0.f;
+            if (const uint64_t at = listed.tokens[i] - segment * SEGMENT; at < SEGMENT) {
+                weights[at] = 0.f;
                 changed = true;
             }
         }
