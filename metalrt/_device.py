@@ -21,6 +21,7 @@ from metalrt._core.queue import CpuQueue
 from metalrt._core.sink import outside_capture
 from metalrt._errors import CompileError, NoDeviceError
 from metalrt._registry import Library, Registry
+from metalrt._types import Storage
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -42,12 +43,6 @@ class Counters(_Fields):
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, replays={self.replays})"
-
-
-def _is_private(storage: str) -> bool:
-    if storage not in ("shared", "private"):
-        raise ValueError(f"storage must be 'shared' or 'private', got {storage!r}")
-    return storage == "private"
 
 
 def _open_cuda(index: int) -> Context:
@@ -105,35 +100,52 @@ class Device:
         return counters
 
     def empty(
-        self, shape: int | Sequence[int], dtype: "DTypeLike" = "float32", *, storage: str = "shared"
+        self,
+        shape: int | Sequence[int],
+        dtype: "DTypeLike" = "float32",
+        *,
+        storage: Storage = "shared",
     ) -> Buffer:
-        """An uninitialised Buffer. The host cannot view one whose storage is "private"."""
+        """An uninitialised Buffer.
+
+        The host cannot view one whose storage is "private". "local" is the memory that the device
+        reads fastest: "private" on a discrete card, and "shared" anywhere else.
+        """
         try:
             lengths = shape if isinstance(shape, Sequence) else (shape,)
             lengths = tuple(map(operator.index, lengths))
         except TypeError:
             raise TypeError(f"shape must be an int or a sequence of ints, got {shape!r}") from None
-        return buffer.empty(self._queue, lengths, _dtypes.name_of(dtype), _is_private(storage))
+        return buffer.empty(self._queue, lengths, _dtypes.name_of(dtype), self._is_private(storage))
+
+    def _is_private(self, storage: Storage) -> bool:
+        if storage not in ("shared", "private", "local"):
+            raise ValueError(f"storage must be 'shared', 'private' or 'local', got {storage!r}")
+        return storage == "private" or (storage == "local" and self.kind == "cuda")
 
     def zeros(
-        self, shape: int | Sequence[int], dtype: "DTypeLike" = "float32", *, storage: str = "shared"
+        self,
+        shape: int | Sequence[int],
+        dtype: "DTypeLike" = "float32",
+        *,
+        storage: Storage = "shared",
     ) -> Buffer:
         """A Buffer of zeros. During capture it is filled now, and not by each replay."""
         result = self.empty(shape, dtype, storage=storage)
-        if storage == "shared":
+        if result.storage == "shared":
             result._host_view()[...] = 0
         else:
             outside_capture(result.copy_from, 0)
         return result
 
     def array(
-        self, data: object, dtype: "DTypeLike | None" = None, *, storage: str = "shared"
+        self, data: object, dtype: "DTypeLike | None" = None, *, storage: Storage = "shared"
     ) -> Buffer:
         """A contiguous Buffer that holds a copy of `data`. Python numbers are float32 or int32."""
-        private = _is_private(storage)
+        private = self._is_private(storage)
         name = None if dtype is None else _dtypes.name_of(dtype)
         result = _transfer.snapshot(self, _transfer.host_data("array", data, name))
-        return _transfer.duplicate(result, storage) if private else result
+        return _transfer.duplicate(result, "private") if private else result
 
     def wrap(self, other: object) -> Buffer:
         """A Buffer over the memory of a NumPy array or a DLPack object. It never copies."""

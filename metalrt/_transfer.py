@@ -14,6 +14,7 @@ from metalrt._plan import kernels
 from metalrt._plan.declaration import Takes
 from metalrt._plan.layout import Layout, ceil_div
 from metalrt._plan.planner import Planner
+from metalrt._types import Storage
 
 if TYPE_CHECKING:
     from metalrt._device import Device
@@ -89,7 +90,7 @@ def snapshot(device: "Device", array: np.ndarray) -> Buffer:
     return buffer
 
 
-def duplicate(source: Buffer, storage: str) -> Buffer:
+def duplicate(source: Buffer, storage: Storage) -> Buffer:
     """Queues a contiguous copy in that storage, even during a capture."""
     target = source.device.empty(source.shape, source.dtype, storage=storage)
     return outside_capture(_copy.run, (source,), (), target)

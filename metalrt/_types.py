@@ -1,7 +1,7 @@
 """The types in the ops' public signatures."""
 
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Literal, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ class Array(Protocol):
     @property
     def ndim(self) -> int: ...
 
+
+Storage: TypeAlias = Literal["shared", "private", "local"]
 
 # An op returns the kind of its first argument.
 A = TypeVar("A", bound=Array)

@@ -12,9 +12,10 @@ from metalrt import Device, models, ops
 from metalrt._cli import shapes
 from metalrt._cli.doctor import system
 from metalrt._cli.forms import Choice, time_choices
-from metalrt._cli.runs import BareSequence, best_seconds, random_tokens, time_decode, time_prefill
+from metalrt._cli.runs import best_seconds, random_tokens, time_decode, time_prefill
+from metalrt.models._context import BareCaches
 from metalrt.models._load import load_network, random_network
-from metalrt.models._network import Network, storage
+from metalrt.models._network import Network
 
 _RUNS = 3
 _STREAMED = 256 << 20  # bytes; more than any cache holds
@@ -54,12 +55,12 @@ class _Report:
 
 def _bandwidth(dev: Device) -> float:
     """Bytes a second: the better of a plain copy, and of a product that only reads."""
-    source, target = (dev.zeros(_STREAMED // 8, storage=storage(dev)) for _ in range(2))
+    source, target = (dev.zeros(_STREAMED // 8, storage="local") for _ in range(2))
     row = np.ones(4096, np.float32)
     matrix = ops.Weight.from_array(
         np.broadcast_to(row, (_STREAMED // row.nbytes, 4096)), device=dev
     )
-    x = dev.array(row, storage=storage(dev))
+    x = dev.array(row, storage="local")
     with dev.capture() as copy:
         target.copy_from(source)
     with dev.capture() as product:
@@ -69,8 +70,8 @@ def _bandwidth(dev: Device) -> float:
 
 def _profile(network: Network, position: int, count: int) -> list[_Kernel]:
     """The kernels that take `count` tokens to the next, each timed alone."""
-    bare = BareSequence(network, position + count)
-    tokens, step = bare.array([random_tokens(network, count)]), bare.at(position)
+    bare = BareCaches(network.device, network.caches, position + count)
+    tokens, step = bare.ints([random_tokens(network, count)]), bare.at(position)
     with network.device.capture() as graph:
         ops.sample(network.logits(network.forward(tokens, step)[:, -1]))
     graph.replay()

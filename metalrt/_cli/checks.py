@@ -7,9 +7,10 @@ import numpy as np
 
 from metalrt import Buffer, models, reference
 from metalrt._cases import map_arrays, relative_error
-from metalrt._cli.runs import BareSequence, random_tokens
+from metalrt._cli.runs import random_tokens
 from metalrt.models._architectures.llama import MLP, Attention, Transformer
 from metalrt.models._architectures.qwen3_5 import GatedDeltaNet
+from metalrt.models._context import BareCaches
 from metalrt.models._network import Network
 
 # The bounds of `swiglu` and of two products, which may round their inputs to 8 bits.
@@ -45,17 +46,20 @@ def decoding_error(
 def layer_errors(network: Network) -> tuple[float, float]:
     """The first layer of each kind against the float64 twins, in a prefill and in the next step."""
     assert isinstance(network, Transformer)
-    tokens, bare = random_tokens(network, _PREFILL + 1), BareSequence(network, _PREFILL + 1)
+    tokens, bare = (
+        random_tokens(network, _PREFILL + 1),
+        BareCaches(network.device, network.caches, _PREFILL + 1),
+    )
     kinds = [type(mixer) for mixer, _ in network.layers]
     chosen = {kinds.index(kind) for kind in kinds}
-    streams = {-1: [np.array(network.embed(bare.array([tokens])))]}
+    streams = {-1: [np.array(network.embed(bare.ints([tokens])))]}
 
     def tap(layer: int, x: Buffer) -> None:
         if {layer, layer + 1} & chosen:
             streams.setdefault(layer, []).append(np.array(x))
 
-    network.forward(bare.array([tokens[:-1]]), bare.at(0, tap))
-    network.forward(bare.array([tokens[-1:]]), bare.at(_PREFILL, tap))
+    network.forward(bare.ints([tokens[:-1]]), bare.at(0, tap=tap))
+    network.forward(bare.ints([tokens[-1:]]), bare.at(_PREFILL, tap=tap))
     errors = []
     for layer in chosen:
         x, y = (np.concatenate(streams[i], axis=1, dtype=np.float64) for i in (layer - 1, layer))

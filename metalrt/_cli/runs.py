@@ -1,14 +1,12 @@
 """Timed runs of a model on random tokens, for `demo` and `bench`."""
 
 import time
-from collections.abc import Callable
 
 import numpy as np
 
-from metalrt import Batch, Buffer, Graph, models
-from metalrt.models._network import Network, Pass, storage
+from metalrt import Graph, models
+from metalrt.models._network import Network
 
-_PAGE = 64
 _REPEATS = 10
 
 
@@ -34,23 +32,3 @@ def time_decode(sequence: models.Sequence, count: int) -> float:
 def best_seconds(graph: Graph) -> float:
     """The least of several runs' times on the device."""
     return min(graph._device_seconds() for _ in range(_REPEATS))
-
-
-class BareSequence:
-    """One sequence's caches without a decoder, for looking inside a forward pass."""
-
-    def __init__(self, network: Network, length: int) -> None:
-        pages = -(-length // _PAGE)
-        self._device = network.device
-        self._caches = network.new_caches(1, pages, _PAGE)
-        for cache in self._caches:
-            for keys in cache.paged:
-                keys.copy_from(0)  # so that a pass can start anywhere
-        self._table = self.array([list(range(pages))])
-
-    def array(self, numbers: list[int] | list[list[int]]) -> Buffer:
-        return self._device.array(numbers, storage=storage(self._device))
-
-    def at(self, position: int, tap: Callable[[int, Buffer], None] | None = None) -> Pass:
-        batch = Batch(slots=self.array([0]))
-        return Pass(self.array([position]), batch, self._table, self._caches, tap)

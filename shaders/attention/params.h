@@ -35,8 +35,9 @@ struct AttentionParams {
     //   sums [B, kv_heads, span * group, splits, pitch], the values weighted by 2^(score - top);
     //   stats, with a last axis of 2: top, and the total of the weights.
     int32_t first_token, span, row_groups, splits, split_shift;
-    // The splits cover only the keys of earlier calls. attention_finish adds and stores the rest,
-    // with the queries that the first split leaves in [B, kv_heads, span * group, MAX_HEAD_DIM].
+    // Whether sequences of up to STEP_TOKENS take the decode kernels. On a GPU the splits then
+    // cover only the keys of earlier calls. attention_finish adds and stores the rest, with the
+    // queries that the first split leaves in [B, kv_heads, span * group, MAX_HEAD_DIM].
     int32_t stepping;
     // The strides of both caches in units of 16 bytes, where they have such.
     int32_t page_units, row_units, head_units;

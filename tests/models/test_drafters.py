@@ -13,9 +13,9 @@ from safetensors.numpy import load_file, save_file
 
 import metalrt
 from metalrt import Batch
+from metalrt.models._context import Context
 from metalrt.models._drafters import load_drafter
 from metalrt.models._load import random_network
-from metalrt.models._network import Pass
 from tests.models.drafts import write_draft
 from tests.support.arrays import assert_close, get, normal
 
@@ -85,22 +85,23 @@ class Lanes:
 
     def __init__(self, drafter):
         self.drafter, self.device = drafter, drafter.target.device
-        caches = drafter.new_caches(2, 6, PAGE)
-        for pool in (pool for cache in caches for pool in cache.paged):
-            pool.copy_from(np.full(pool.shape, np.nan, pool.dtype))
+        caches = {
+            cache: self.device.array(np.full((6, PAGE, *cache.shape), np.nan), cache.dtype)
+            for cache in drafter.caches
+        }
         table, self.slots = self.ints([[4, 0, 3], [1, 5, 2]]), self.ints([1, 0])
-        self.step = Pass(self.ints([0, 0]), Batch(slots=self.slots), table, caches)
+        self.step = Context(caches, {None: table}, self.ints([0, 0]), Batch(slots=self.slots))
 
     def ints(self, values):
         return self.device.array(np.int32(values))
 
     def absorb(self, features, lengths):
         batch = Batch(slots=self.slots, lengths=self.ints(lengths))
-        step = dataclasses.replace(self.step, batch=batch)
+        step = dataclasses.replace(self.step, _batch=batch)
         self.drafter.absorb(self.device.array(features), step)
 
     def advance(self, counts):
-        self.step.start_pos.copy_from(get(self.step.start_pos) + np.int32(counts))
+        self.step._start_pos.copy_from(get(self.step._start_pos) + np.int32(counts))
 
 
 def start(dev, folder, rng, **changes):

@@ -95,13 +95,10 @@ def test_rounds_leave_the_drafter_the_context_that_a_prefill_would(rng, drafts, 
     list(drafted.generate(prompt(rng, 3), 150, hot, stop=[]))
     assert 0 < decoder.stats.accepted < decoder.stats.drafted
     drafted.feed([]), fed.feed(drafted.tokens)
-    for cache in decoder._scheduler.slots.draft_caches:
-        for pool in cache.paged:
-            first, second = (
-                np.concatenate(np.array(pool)[sequence._slot.pages])[:153]
-                for sequence in (drafted, fed)
-            )
-            np.testing.assert_allclose(first, second, atol=1e-3)
+    for cache in decoder._scheduler._passes.drafter.caches:
+        pool = np.array(decoder._scheduler.slots.arrays[cache])
+        first, second = (np.concatenate(pool[s._slot.pages])[:153] for s in (drafted, fed))
+        np.testing.assert_allclose(first, second, atol=1e-3)
 
 
 @pytest.mark.parametrize("draft", ["lookup", 2])

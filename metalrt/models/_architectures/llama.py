@@ -9,15 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from metalrt import Buffer, Device, ops
-from metalrt.models._network import Cache, Pass, storage
+from metalrt.models._context import Cache, Context, Paged
 
 
 class Mixer(Protocol):
     """The half of a layer in which tokens meet."""
 
-    def new_cache(self, slots: int, pages: int, page_size: int) -> Cache: ...
+    @property
+    def caches(self) -> Sequence[Cache]: ...
 
-    def __call__(self, x: Buffer, cache: Cache, step: Pass) -> Buffer: ...
+    def __call__(self, x: Buffer, ctx: Context) -> Buffer: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,37 +31,18 @@ class Attention:
     heads: int
     kv_heads: int
     head_size: int
-    cache_dtype: str
-
-    def new_cache(self, slots: int, pages: int, page_size: int) -> Cache:
-        device, shape = self.norm.device, (pages, page_size, self.kv_heads, self.head_size)
-        keys, values = (
-            device.empty(shape, self.cache_dtype, storage=storage(device)) for _ in "kv"
-        )
-        return Cache(paged=(keys, values))
+    caches: tuple[Paged, Paged]
 
     def split(self, heads: Buffer) -> tuple[Buffer, Buffer, Buffer, Buffer | None]:
         """q, k, v and the output's gate, from all the projected heads [B, T, *, d]."""
         k, v = self.heads, self.heads + self.kv_heads
         return heads[:, :, :k], heads[:, :, k:v], heads[:, :, v:], None
 
-    def __call__(self, x: Buffer, cache: Cache, step: Pass) -> Buffer:
+    def __call__(self, x: Buffer, ctx: Context) -> Buffer:
         rows = x.shape[:2]
         projected = ops.linear(x, self.qkv, norm=self.norm, eps=self.eps)
         q, k, v, gate = self.split(projected.reshape(*rows, -1, self.head_size))
-        keys, values = cache.paged
-        y = ops.attention(
-            q,
-            k,
-            v,
-            keys,
-            values,
-            step.start_pos,
-            page_table=step.page_table,
-            rope=self.rope,
-            gate=gate,
-            batch=step.batch,
-        )
+        y = ctx.attend(q, k, v, *self.caches, rope=self.rope, gate=gate)
         return ops.linear(y.reshape(*rows, -1), self.out, residual=x)
 
 
@@ -94,20 +76,21 @@ class Transformer:
     eps: float
     output: ops.Weight
 
-    def new_caches(self, slots: int, pages: int, page_size: int) -> list[Cache]:
-        return [mixer.new_cache(slots, pages, page_size) for mixer, _ in self.layers]
+    @property
+    def caches(self) -> list[Cache]:
+        return [cache for mixer, _ in self.layers for cache in mixer.caches]
 
     def embed(self, tokens: Buffer) -> Buffer:
         # Results take their first argument's storage, so every later activation takes this one's.
-        x = self.device.empty((*tokens.shape, self.width), storage=storage(self.device))
+        x = self.device.empty((*tokens.shape, self.width), storage="local")
         return ops.embedding(tokens, self.table, out=x)
 
-    def forward(self, tokens: Buffer, step: Pass) -> Buffer:
+    def forward(self, tokens: Buffer, ctx: Context) -> Buffer:
         x = self.embed(tokens)
         for i, (mixer, feed_forward) in enumerate(self.layers):
-            x = feed_forward(mixer(x, step.caches[i], step))
-            if step.tap:
-                step.tap(i, x)
+            x = feed_forward(mixer(x, ctx))
+            if ctx.tap:
+                ctx.tap(i, x)
         return x
 
     def logits(self, x: Buffer, out: Buffer | None = None) -> Buffer:

@@ -1,12 +1,11 @@
 """Qwen3.5 and Qwen3-Next: most layers mix by Gated DeltaNet, and the rest by gated attention."""
 
 import dataclasses
-import functools
 from typing import Literal
 
-from metalrt import Buffer, ops
+from metalrt import Batch, Buffer, ops
 from metalrt.models._architectures.llama import Attention
-from metalrt.models._network import Cache, Pass, storage
+from metalrt.models._context import Context, State
 
 
 class GatedAttention(Attention):
@@ -29,22 +28,30 @@ class GatedDeltaNet:
     state_shape: tuple[int, int, int]
     head_map: Literal["grouped", "tiled"]
 
-    def new_cache(self, slots: int, pages: int, page_size: int) -> Cache:
-        device, shapes = self.norm.device, (self.weights.conv.shape, self.state_shape)
-        conv, state = (device.zeros((slots, *shape), storage=storage(device)) for shape in shapes)
-        return Cache(states=(conv, state))
+    caches: tuple[State, State]
 
-    def __call__(self, x: Buffer, cache: Cache, step: Pass) -> Buffer:
+    def __call__(self, x: Buffer, ctx: Context) -> Buffer:
         rows, channels, heads = x.shape[:2], self.weights.conv.shape[0], self.state_shape[0]
         projected = ops.linear(x, self.inputs, norm=self.norm, eps=self.eps)
         qkv = projected[..., :channels]
         z = projected[..., channels : -2 * heads].reshape(*rows, heads, -1)
         b, a = projected[..., -2 * heads : -heads], projected[..., -heads:]
-        conv, state = cache.states
-        layer = functools.partial(
-            ops.gdn_layer, qkv, z, a, b, self.weights, conv, state, head_map=self.head_map
-        )
-        y = layer(batch=step.batch)
-        if step.commits is not None:
-            step.commits.append(lambda batch: layer(batch=batch, outputs=False))
+
+        def layer(*arrays: Buffer, batch: Batch, outputs: bool) -> Buffer:
+            qkv, z, a, b, conv, state = arrays
+            return ops.gdn_layer(
+                qkv,
+                z,
+                a,
+                b,
+                self.weights,
+                conv,
+                state,
+                head_map=self.head_map,
+                method=ctx.method,
+                batch=batch,
+                outputs=outputs,
+            )
+
+        y = ctx.recur(layer, (qkv, z, a, b), self.caches)
         return ops.linear(y.reshape(*rows, -1), self.out, residual=x)

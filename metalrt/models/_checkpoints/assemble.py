@@ -10,7 +10,7 @@ from metalrt.models._architectures.qwen3_5 import GatedAttention, GatedDeltaNet
 from metalrt.models._architectures.qwen3_5_moe import Experts
 from metalrt.models._checkpoints.config import DeltaSizes, ExpertSizes
 from metalrt.models._checkpoints.tensors import FLOATS, Checkpoint
-from metalrt.models._network import storage
+from metalrt.models._context import Paged, State
 from metalrt.ops._linear.sources import GGUF_TYPES
 
 _ROUTER = "mlp.gate.weight"
@@ -92,7 +92,7 @@ class Parts:
         return self.upload(self.tensors[name].floats())
 
     def upload(self, values: np.ndarray) -> Buffer:
-        buffer = self.device.array(values, "float32", storage=storage(self.device))
+        buffer = self.device.array(values, "float32", storage="local")
         self.nbytes += buffer.nbytes
         return buffer
 
@@ -104,6 +104,7 @@ class Parts:
             for name in (f"{own}.q_norm.weight", f"{own}.k_norm.weight")
         )
         exact = self.tensors[f"{own}.k_proj.weight"].format == "F32" and not self.quantize
+        entry = (config.kv_heads, config.head_size), "float32" if exact else "float16"
         return (GatedAttention if config.hybrid else Attention)(
             norm=self.floats(f"{layer}.input_layernorm.weight"),
             eps=config.eps,
@@ -113,7 +114,7 @@ class Parts:
             heads=config.heads,
             kv_heads=config.kv_heads,
             head_size=config.head_size,
-            cache_dtype="float32" if exact else "float16",
+            caches=(Paged(*entry), Paged(*entry)),
         )
 
     def delta_net(self, layer: str, sizes: DeltaSizes) -> GatedDeltaNet:
@@ -128,6 +129,10 @@ class Parts:
             out=self.weight(f"{own}.out_proj"),
             state_shape=(sizes.value_heads, sizes.key_size, sizes.value_size),
             head_map=sizes.head_map,
+            caches=(
+                State(conv.shape),
+                State((sizes.value_heads, sizes.key_size, sizes.value_size)),
+            ),
         )
 
     def mlp(self, module: str) -> tuple[ops.Weight, ops.Weight, ops.Weight]:

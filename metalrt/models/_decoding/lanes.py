@@ -9,7 +9,7 @@ from metalrt import Batch, Buffer, ops
 from metalrt._plan.layout import ceil_div
 from metalrt.models._decoding.sampling import Sampling
 from metalrt.models._decoding.slots import Slot
-from metalrt.models._network import Network, storage
+from metalrt.models._network import Network
 from metalrt.ops._decoding import op as words
 
 _FLOATS = {"temperature": 0, "top_p": 1, "min_p": 0, "presence_penalty": 0, "repetition_penalty": 1}
@@ -113,7 +113,7 @@ class Lanes:
         fields += [("state", "i4", (words.LANE_WORDS,)), *((name, "f4", ()) for name in _FLOATS)]
         fields.append(("stops", "i4", (ceil_div(network.vocabulary, 32),)))
         self._row = np.dtype(fields, align=True)
-        self._table = dev.zeros((count, self._row.itemsize), "uint8", storage=storage(dev))
+        self._table = dev.zeros((count, self._row.itemsize), "uint8", storage="local")
         self._counts: Buffer | None = None
         self._reports = dev.zeros((slots, 2, words.REPORT_WORDS + rows), "int32")
         self._readable = self._reports.numpy()
@@ -164,7 +164,7 @@ class Lanes:
     def _count(self, lane: int, tokens: list[int]) -> None:
         if self._counts is None:
             shape, dev = (len(self._table), self._vocabulary), self._device
-            self._counts = dev.zeros(shape, "int32", storage=storage(dev))
+            self._counts = dev.zeros(shape, "int32", storage="local")
         self._counts[lane].copy_from(np.bincount(np.array(tokens, int), None, self._vocabulary))
 
     def remove(self, run: Run) -> None:

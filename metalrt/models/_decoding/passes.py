@@ -1,14 +1,16 @@
 """Runs the network, and the drafter beside it, over tokens."""
 
+import collections
 import dataclasses
 from collections.abc import Callable
 
 import numpy as np
 
 from metalrt import Batch, Buffer, Graph
+from metalrt.models._context import Context
 from metalrt.models._decoding.slots import Slot, Slots
 from metalrt.models._drafters import Drafter
-from metalrt.models._network import Network, Pass, storage
+from metalrt.models._network import Network
 
 # Up to this many rows, a product on the CPU gives each the bits that it gets alone.
 WINDOW = 16
@@ -29,10 +31,11 @@ class Passes:
 
     def empty(self, *shape: int, dtype: str = "float32") -> Buffer:
         dev = self.network.device
-        return dev.empty(shape, dtype, storage=storage(dev))
+        return dev.empty(shape, dtype, storage="local")
 
-    def drafting(self, start_pos: Buffer, batch: Batch) -> Pass:
-        return Pass(start_pos, batch, self.slots.table, self.slots.draft_caches)
+    def drafting(self, start_pos: Buffer, batch: Batch) -> Context:
+        tables = collections.defaultdict[int | None, Buffer](lambda: self.slots.table)
+        return Context(self.slots.arrays, tables, start_pos, batch)
 
     def forward(
         self,
@@ -42,7 +45,7 @@ class Passes:
         commits: list[Callable[[Batch], object]] | None = None,
     ) -> Buffer:
         """The network's pass over tokens [B, T], whose features the drafter takes in."""
-        step = Pass(start_pos, batch, self.slots.table, self.slots.caches, commits=commits)
+        step = dataclasses.replace(self.drafting(start_pos, batch), _commits=commits)
         if self.drafter is None:
             return self.network.forward(tokens, step)
         layers = self.drafter.target_layers

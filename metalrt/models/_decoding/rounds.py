@@ -8,7 +8,6 @@ from metalrt import Batch, Buffer, Graph, ops
 from metalrt.models._decoding.lanes import Group, Lanes
 from metalrt.models._decoding.passes import WINDOW, Passes
 from metalrt.models._drafters import Drafter
-from metalrt.models._network import storage
 
 
 def bucket(count: int) -> int:
@@ -96,7 +95,7 @@ class Rounds:
 
     def _constant(self, lanes: int, value: int) -> Buffer:
         dev = self._device
-        return dev.array(np.full(lanes, value), "int32", storage=storage(dev))
+        return dev.array(np.full(lanes, value), "int32", storage="local")
 
     def _measure(self, drafter: Drafter, lanes: int) -> list[float]:
         """The seconds of a round of each number of rows in all, from a few that run on padding."""

@@ -3,10 +3,9 @@
 import dataclasses
 
 from metalrt._plan.layout import ceil_div
+from metalrt.models._context import PAGE, Paged
 from metalrt.models._drafters import Drafter
-from metalrt.models._network import Network, storage
-
-PAGE = 64  # tokens
+from metalrt.models._network import Network
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,10 +37,14 @@ class Slots:
         dev, each = network.device, ceil_div(length, PAGE)
         self.count, self.pages = count, count * each
         # These come first, so that sizes which cannot fit fail before the host lists their pages.
-        self.caches = network.new_caches(count, self.pages, PAGE)
-        self.draft_caches = drafter.new_caches(count, self.pages, PAGE) if drafter else []
-        self.table = dev.zeros((count, each), "int32", storage=storage(dev))
-        self.hidden = dev.zeros((count, network.width), storage=storage(dev))
+        self.arrays = {
+            cache: dev.empty((self.pages, PAGE, *cache.shape), cache.dtype, storage="local")
+            if isinstance(cache, Paged)
+            else dev.zeros((count, *cache.shape), cache.dtype, storage="local")
+            for cache in (*network.caches, *(drafter.caches if drafter else ()))
+        }
+        self.table = dev.zeros((count, each), "int32", storage="local")
+        self.hidden = dev.zeros((count, network.width), storage="local")
         self.free = list(reversed(range(count)))
         self.free_pages = list(reversed(range(self.pages)))
         self._owners = [0] * self.pages
@@ -89,8 +92,9 @@ class Slots:
             self._owners[page] += 1
         self._publish(child)
         self.reserve(child, child.cached)
-        caches = self.caches + self.draft_caches
-        for state in (self.hidden, *(state for cache in caches for state in cache.states)):
-            state[child.index].copy_from(state[parent.index])
-        for pool in (pool for cache in caches for pool in cache.paged if partial):
-            pool[child.pages[full], :partial].copy_from(pool[parent.pages[full], :partial])
+        self.hidden[child.index].copy_from(self.hidden[parent.index])
+        for cache, array in self.arrays.items():
+            if not isinstance(cache, Paged):
+                array[child.index].copy_from(array[parent.index])
+            elif partial:
+                array[child.pages[full], :partial].copy_from(array[parent.pages[full], :partial])

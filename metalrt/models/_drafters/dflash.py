@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from metalrt import Buffer, ops
-from metalrt.models._network import Cache, Network, Pass, storage
+from metalrt.models._context import Context, Paged
+from metalrt.models._network import Network
 from metalrt.ops._speculation.dynamic_conv import dynamic_conv
 
 
@@ -53,6 +54,7 @@ class Layer:
     gate: ops.Weight
     up: ops.Weight
     head_size: int
+    caches: tuple[Paged, Paged]
 
     def _heads(self, x: Buffer, weight: ops.Weight, norm: Buffer | None) -> Buffer:
         projected = ops.linear(x, weight, norm=norm, eps=self.mixing.eps)
@@ -63,38 +65,17 @@ class Layer:
         count = heads.shape[2] // 2
         return heads[:, :, :count], heads[:, :, count:]
 
-    def store(self, context: Buffer, norm: Buffer, cache: Cache, step: Pass) -> None:
+    def store(self, context: Buffer, norm: Buffer, ctx: Context) -> None:
         k, v = self._keys_and_values(context, norm)
-        keys, values = cache.paged
-        ops.attention(
-            k,  # stands in for the queries, which are not read
-            k,
-            v,
-            keys,
-            values,
-            step.start_pos,
-            page_table=step.page_table,
-            rope=self.rope,
-            batch=step.batch,
-            outputs=False,
-        )
+        # k stands in for the queries, which are not read.
+        ctx.attend(k, k, v, *self.caches, rope=self.rope, outputs=False)
 
-    def __call__(self, x: Buffer, cache: Cache, step: Pass) -> Buffer:
+    def __call__(self, x: Buffer, ctx: Context) -> Buffer:
         def attend(block: Buffer, norm: Buffer | None) -> Buffer:
             k, v = self._keys_and_values(block, norm)
-            keys, values = cache.paged
-            y = ops.attention(
-                self._heads(block, self.q, norm),
-                k,
-                v,
-                keys,
-                values,
-                step.start_pos,
-                page_table=step.page_table,
-                rope=self.rope,
-                causal=self.causal,
-                window=self.window,
-                batch=step.batch,
+            q = self._heads(block, self.q, norm)
+            y = ctx.attend(
+                q, k, v, *self.caches, rope=self.rope, causal=self.causal, window=self.window
             )
             return y.reshape(*block.shape[:2], -1)
 
@@ -115,7 +96,7 @@ class Selector(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Drafter:
-    """Each `Pass` that it is given has the drafter's own caches.
+    """A DFlash checkpoint on its target's device.
 
     Attributes:
         rows: R, the length of a block: the anchor and R - 1 drafts.
@@ -134,46 +115,40 @@ class Drafter:
     norm: Buffer
     eps: float
     selector: Selector
-    cache_shape: tuple[int, int]  # of one position: its KV heads, and their size
-    cache_dtype: str
 
-    def new_caches(self, slots: int, pages: int, page_size: int) -> list[Cache]:
-        device, shape = self.target.device, (pages, page_size, *self.cache_shape)
+    @property
+    def caches(self) -> list[Paged]:
+        return [cache for layer in self.layers for cache in layer.caches]
 
-        def pool() -> Buffer:
-            return device.empty(shape, self.cache_dtype, storage=storage(device))
-
-        return [Cache(paged=(pool(), pool())) for _ in self.layers]
-
-    def absorb(self, features: Buffer, step: Pass) -> None:
-        """Stores the context from `step.start_pos` on, given the residuals [B, T, layers * D]."""
+    def absorb(self, features: Buffer, ctx: Context) -> None:
+        """Stores the context from the pass's start on, given the residuals [B, T, layers * D]."""
         context = ops.linear(features, self.merge)
-        for layer, cache in zip(self.layers, step.caches, strict=True):
-            layer.store(context, self.context_norm, cache, step)
+        for layer in self.layers:
+            layer.store(context, self.context_norm, ctx)
 
-    def hidden(self, anchors: Buffer, step: Pass) -> Buffer:
-        """The block after the final norm, [L, R, D], for anchors [L] at `step.start_pos`.
+    def hidden(self, anchors: Buffer, ctx: Context) -> Buffer:
+        """The block after the final norm, [L, R, D], for anchors [L] at the pass's start.
 
         Its own keys and values go into the caches too, until `absorb` overwrites them.
         """
         device = self.target.device
         masks = [[self.mask_token] * self.rows] * len(anchors)
-        tokens = device.array(masks, "int32", storage=storage(device))
+        tokens = device.array(masks, "int32", storage="local")
         tokens[:, 0].copy_from(anchors)
         x = self.target.embed(tokens)
-        for layer, cache in zip(self.layers, step.caches, strict=True):
-            x = layer(x, cache, step)
+        for layer in self.layers:
+            x = layer(x, ctx)
         return ops.rms_norm(x, self.norm, eps=self.eps)
 
     def propose(
         self,
         anchors: Buffer,
-        step: Pass,
+        ctx: Context,
         temperature: Buffer | None = None,
         uniforms: Buffer | None = None,
     ) -> ops.Draft[Buffer]:
         """Drafts the R - 1 tokens after each anchor. `uniforms` is [L, R - 1]."""
-        hidden = self.hidden(anchors, step)
+        hidden = self.hidden(anchors, ctx)
         projection, predecessor, successor, candidates = self.selector
         return ops.dflash2_select(
             self.target.head(hidden),

@@ -6,9 +6,10 @@ from metalrt import Buffer, ops
 from metalrt.models._checkpoints.assemble import Parts
 from metalrt.models._checkpoints.safetensors import read_inventory, read_settings, take_tensor
 from metalrt.models._checkpoints.tensors import FLOATS, Checkpoint, Tensor
+from metalrt.models._context import Paged
 from metalrt.models._drafters.config import CODEBOOKS, DraftConfig, draft_shapes, read_draft_config
 from metalrt.models._drafters.dflash import Conv, Drafter, Half, Layer, Selector
-from metalrt.models._network import Network, storage
+from metalrt.models._network import Network
 from metalrt.models._source import Source, locate
 
 
@@ -22,7 +23,9 @@ def load_drafter(source: Source, target: Network, *, quantize: str | None = None
     parts = Parts(Checkpoint(stack, tensors, frozenset(), {}), target.device, quantize)
     parts.check(str(folder))
 
-    layers = [_layer(parts, config, i) for i in range(len(stack.layers))]
+    exact = tensors["fc.weight"].format == "F32" and not quantize
+    dtype = "float32" if exact else "float16"
+    layers = [_layer(parts, config, i, dtype) for i in range(len(stack.layers))]
     context_norm, norm = parts.floats("hidden_norm.weight"), parts.floats("norm.weight")
     if config.rank:
         selector = _selector(parts, config)
@@ -30,7 +33,6 @@ def load_drafter(source: Source, target: Network, *, quantize: str | None = None
         nothing = norm[:0].reshape(stack.vocabulary, 0)
         selector = Selector(None, nothing, nothing, config.candidates)
     merge = parts.weight("fc")
-    exact = tensors["fc.weight"].format == "F32" and not quantize
     return Drafter(
         target=target,
         rows=config.rows,
@@ -43,8 +45,6 @@ def load_drafter(source: Source, target: Network, *, quantize: str | None = None
         norm=norm,
         eps=stack.eps,
         selector=selector,
-        cache_shape=(stack.kv_heads, stack.head_size),
-        cache_dtype="float32" if exact else "float16",
     )
 
 
@@ -61,7 +61,7 @@ def _read_tensors(folder: Path, config: DraftConfig) -> dict[str, Tensor]:
     return tensors
 
 
-def _layer(parts: Parts, config: DraftConfig, index: int) -> Layer:
+def _layer(parts: Parts, config: DraftConfig, index: int, dtype: str) -> Layer:
     layer, eps = f"layers.{index}", config.stack.eps
     own = f"{layer}.self_attn"
 
@@ -74,6 +74,7 @@ def _layer(parts: Parts, config: DraftConfig, index: int) -> Layer:
 
     frequencies, scale, interleaved = config.stack.rotation
     q_norm, k_norm = (parts.floats(f"{own}.{x}_norm.weight") for x in "qk")
+    entry = (config.stack.kv_heads, config.stack.head_size), dtype
     return Layer(
         mixing=half("input_layernorm", f"{own}.o_proj", "attention_conv"),
         q=parts.weight(f"{own}.q_proj"),
@@ -85,6 +86,7 @@ def _layer(parts: Parts, config: DraftConfig, index: int) -> Layer:
         gate=parts.weight(f"{layer}.mlp.gate_proj"),
         up=parts.weight(f"{layer}.mlp.up_proj"),
         head_size=config.stack.head_size,
+        caches=(Paged(*entry), Paged(*entry)),
     )
 
 
@@ -93,7 +95,7 @@ def _selector(parts: Parts, config: DraftConfig) -> Selector:
 
     def codebook(name: str) -> Buffer:
         """In its own dtype, since it is large and only a few of its rows are read."""
-        buffer = device.array(parts.tensors[name].read()[0], storage=storage(device))
+        buffer = device.array(parts.tensors[name].read()[0], storage="local")
         parts.nbytes += buffer.nbytes
         return buffer
 

@@ -99,9 +99,10 @@ def _add_passes(p: Planner, params: AttentionParams) -> None:
 
 def add_attention(p: Planner, params: AttentionParams) -> None:
     batch, apart = params.batch, 0 if params.interleaved else params.turned
+    short = batch.max_tokens <= kernels.STEP_TOKENS
     params = params._replace(
         pitch=max(64, 1 << (params.dim - 1).bit_length()),
-        stepping=params.y is not None and batch.max_tokens <= kernels.STEP_TOKENS,
+        stepping=params.stepping and short and params.y is not None,
         apart=apart,
         whole_quads=params.dim % 4 == apart % 4 == 0,
         group_inverse=ceil_div(2**31, params.group),

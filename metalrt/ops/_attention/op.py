@@ -1,6 +1,6 @@
 """Attention: stores a call's keys and values in the caches, and attends to those it sees."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from metalrt._batch import Batch
 from metalrt._op import op
@@ -22,6 +22,7 @@ from metalrt.ops._shared.sequences import (
     refuse_type,
 )
 
+Method = Literal["auto", "chunked"]
 _Frequencies = Annotated[Layout, Takes(("float32",), lists=True)]
 
 
@@ -61,6 +62,7 @@ def _attention(
     scale: float | None,
     causal: bool,
     window: int | None,
+    method: Method,
     outputs: bool,
     max_tokens: int | None,
     interleaved: bool,
@@ -117,6 +119,7 @@ def _attention(
         page_shift=page_size.bit_length() - 1 if page_size.bit_count() == 1 else -1,
         capacity=capacity,
         causal=causal,
+        stepping=method == "auto",
         window=window,
         turned=turned,
         interleaved=interleaved,
@@ -144,6 +147,7 @@ def attention(
     causal: bool = True,
     window: int | None = None,
     gate: Array | None = None,
+    method: Method = "auto",
     batch: Batch | None = None,
     outputs: bool = True,
     out: A | None = None,
@@ -166,6 +170,8 @@ def attention(
         causal: A row sees the keys up to its own position. Otherwise it sees all of this call's.
         window: It sees only the keys that are less than this many positions away.
         gate: Like `q`. The result is multiplied by its sigmoid.
+        method: "auto" takes the decode kernels for up to 16 tokens. "chunked" never does, so on
+            the CPU a sequence gives the same bits however it is split into calls.
         batch: How sequences share the call. Its `keep` and `fresh` are ignored.
         outputs: False only stores, and returns None.
     """
@@ -182,5 +188,5 @@ def attention(
         refuse_type("attention", "rope", "a metalrt.ops.Rope", rope)
     offsets, lengths, slots, _, _ = batch._arrays
     others = (k, v, key_cache, value_cache, start_pos, page_table, gate, *turning)
-    options = (scale, causal, window, outputs, batch._bound, *turning_options)
+    options = (scale, causal, window, method, outputs, batch._bound, *turning_options)
     return _attention.run((q, *others, offsets, lengths, slots), options, out)

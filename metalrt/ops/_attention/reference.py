@@ -41,6 +41,7 @@ def attention(
     causal: bool = True,
     window: int | None = None,
     gate: ArrayLike | None = None,
+    method: str = "auto",
     batch: Batch | None = None,
     outputs: bool = True,
     out: np.ndarray | None = None,

@@ -96,8 +96,7 @@ class Weight:
 
     @classmethod
     def _empty(cls, packing: Packing, device: Device) -> "Weight":
-        storage = "private" if device.kind == "cuda" else "shared"
-        return cls._of(device.empty(packing.nbytes, "uint8", storage=storage), packing)
+        return cls._of(device.empty(packing.nbytes, "uint8", storage="local"), packing)
 
     @classmethod
     def _pack(cls, matrices: Sequence[Source], device: Device | None) -> "Weight":

@@ -90,8 +90,8 @@ def test_quantize_rounds_every_matrix_but_the_routers(tmp_path, quantize):
 
 def test_the_cache_is_float32_only_for_float32_weights():
     def dtype(source, **options):
-        return load_network(source, **options).network.new_caches(1, 1, 16)[0].paged[0].dtype
+        return load_network(source, **options).network.caches[0].dtype
 
-    assert dtype(tiny("qwen3")) == dtype(converted("qwen3", "f32.gguf")) == np.float32
-    assert dtype(tiny("qwen3"), quantize="Q8_0") == np.float16
-    assert dtype(converted("qwen3", "mlx-quantised")) == np.float16
+    assert dtype(tiny("qwen3")) == dtype(converted("qwen3", "f32.gguf")) == "float32"
+    assert dtype(tiny("qwen3"), quantize="Q8_0") == "float16"
+    assert dtype(converted("qwen3", "mlx-quantised")) == "float16"

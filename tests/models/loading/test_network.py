@@ -7,8 +7,8 @@ import pytest
 
 import metalrt
 from metalrt.models._checkpoints.random import FORMATS
+from metalrt.models._context import BareCaches
 from metalrt.models._load import load_network, random_network
-from metalrt.models._network import Pass
 from tests.models import checkpoints
 from tests.models.checkpoints.configs import CONFIGS, WIDE
 
@@ -16,9 +16,7 @@ CPU = metalrt.device("cpu")
 
 
 def new_pass(network, **options):
-    dev = network.device
-    caches = network.new_caches(slots=1, pages=2, page_size=16)
-    return Pass(dev.array([0]), metalrt.Batch(), dev.array([[1, 0]]), caches, **options)
+    return BareCaches(network.device, network.caches, 32).at(0, **options)
 
 
 def test_tap_sees_the_stream_after_each_layer():
@@ -33,12 +31,12 @@ def test_commits_advance_the_states_by_the_accepted_rows_only():
     network = load_network(checkpoints.tiny("qwen3_5")).network
     tokens, expected = checkpoints.expected("qwen3_5")
     plain = new_pass(network)
-    held = dataclasses.replace(plain, batch=metalrt.Batch(keep=[0]), commits=[])
+    held = dataclasses.replace(plain, _batch=metalrt.Batch(keep=[0]), _commits=[])
     network.forward(CPU.array([[*tokens[:3], 9, 9]]), held)
-    assert len(held.commits) == 2
-    for commit in held.commits:
+    assert len(held._commits) == 2
+    for commit in held._commits:
         commit(metalrt.Batch(keep=[3]))
-    plain.start_pos.copy_from(3)
+    plain._start_pos.copy_from(3)
     logits = network.logits(network.forward(CPU.array([tokens[3:6]]), plain))
     np.testing.assert_allclose(logits.numpy()[0], expected[3:6], rtol=0, atol=1e-4)
 

@@ -15,8 +15,7 @@ struct Starts {
 struct Member {
     Chunk chunk;
     Starts starts;
-
-    bool steps() const { return chunk.tokens.length <= STEP_TOKENS; }
+    bool steps;
 };
 
 // The last of `count` members whose share starts at or before `index`.
@@ -40,8 +39,9 @@ mrt_status run(Cpu cpu, const AttentionParams &p, const void *q, const void *k, 
         Starts next = {};
         pairs = 0;
         for (int n = 0; n < count; ++n) {
-            const Member member{chunk_at(p, start_pos, offsets, lengths, slots, n, 0), next};
-            const int length = member.chunk.tokens.length;
+            const Chunk chunk = chunk_at(p, start_pos, offsets, lengths, slots, n, 0);
+            const int length = chunk.tokens.length;
+            const Member member{chunk, next, p.stepping && length <= STEP_TOKENS};
             if (members)
                 members[n] = member;
             next.token += length;
@@ -49,7 +49,7 @@ mrt_status run(Cpu cpu, const AttentionParams &p, const void *q, const void *k, 
                 continue;
             const Keys seen = visible_keys(p, member.chunk, length - 1);
             pairs += double(length) * p.heads * max(seen.end - seen.begin, 0);
-            if (member.steps()) {
+            if (member.steps) {
                 const Steps steps(call, member.chunk, cpu.threads, nullptr);
                 next.task += steps.tasks(), next.step += length, next.floats += steps.floats();
             } else {
@@ -94,14 +94,14 @@ mrt_status run(Cpu cpu, const AttentionParams &p, const void *q, const void *k, 
         Rotation by;
         call.rotation_at(member.chunk.start + i, by);
         call.store_token(member.chunk, i, by);
-        if (y && member.steps())
+        if (y && member.steps)
             steps_of(member).prepare(i, by);
     });
 
     parallel(cpu.threads_for(pairs * p.pitch / 25), all.task, [&](int64_t task, int thread) {
         const Member &member = owner(members, count, &Starts::task, task);
         float *const own = static_cast<float *>(workspace.of(thread));
-        if (member.steps())
+        if (member.steps)
             steps_of(member).run(task - member.starts.task, own);
         else
             Prefill(call, member.chunk, task - member.starts.task, own).run();

@@ -1,0 +1,162 @@
+"""How a layer declares its caches, and reaches them during a forward pass.
+
+A layer never allocates a cache, and never sees a page table or a commit. So whatever the decoder
+can do with sequences (batches, forks, drafts, the prefix cache) works for any layer.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple, TypedDict, Unpack
+
+from metalrt import Batch, Buffer, Device, ops
+
+PAGE = 64  # tokens
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Paged:
+    """A cache with an entry for each token, such as a layer's keys. It starts uninitialised.
+
+    Attributes:
+        shape: That of one token's entry.
+        window: Entries this many positions back are never read again, and so are not kept.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    window: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class State:
+    """A cache of fixed size for each sequence, such as a recurrent state. It starts as zeros."""
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+
+
+Cache = Paged | State
+
+
+class AttentionOptions(TypedDict, total=False):
+    """The keywords of `ops.attention` that are a layer's to choose."""
+
+    rope: ops.Rope | None
+    scale: float | None
+    causal: bool
+    window: int | None
+    gate: Buffer | None
+    outputs: bool
+
+
+class Segment(NamedTuple):
+    """A stretch of a packed pass, after which some recurrent states are saved as snapshots.
+
+    Attributes:
+        batch: The sequences in it, with offsets from the stretch's start.
+        saves: Pairs of rows in the states: each first is copied to its second.
+    """
+
+    tokens: slice
+    batch: Batch
+    saves: Sequence[tuple[int, int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What one forward pass over tokens [B, T] needs besides them.
+
+    Attributes:
+        method: For the ops that have this keyword. "chunked" gives a prompt the same bits on the
+            CPU however it is cut into passes.
+        tap: If set, the network calls it with each layer's number and the residual after it.
+    """
+
+    _arrays: Mapping[Cache, Buffer]
+    _tables: Mapping[int | None, Buffer]  # a page table for each window
+    _start_pos: Buffer
+    _batch: Batch
+    method: Literal["auto", "chunked"] = "auto"
+    tap: Callable[[int, Buffer], None] | None = None
+    # Under drafts the batch keeps no token, and these advance the states once the verdict is known.
+    _commits: list[Callable[[Batch], object]] | None = None
+    _segments: Sequence[Segment] = ()
+
+    def attend(
+        self,
+        q: Buffer,
+        k: Buffer,
+        v: Buffer,
+        keys: Paged,
+        values: Paged,
+        **options: Unpack[AttentionOptions],
+    ) -> Buffer:
+        """`ops.attention` over these caches. The window is by default theirs."""
+        options.setdefault("window", keys.window)
+        return ops.attention(
+            q,
+            k,
+            v,
+            self._arrays[keys],
+            self._arrays[values],
+            self._start_pos,
+            page_table=self._tables[keys.window],
+            batch=self._batch,
+            method=self.method,
+            **options,
+        )
+
+    def recur(
+        self, op: Callable[..., Buffer], inputs: Sequence[Buffer], states: Sequence[State]
+    ) -> Buffer:
+        """Runs a recurrence, as `op(*inputs, *states, batch=..., outputs=...)`.
+
+        `inputs` and the result are [B, T, ...], and `op` gets each state as [slots, ...]. It may be
+        called more than once, on parts of the tokens or with `outputs=False`.
+        """
+        arrays = [self._arrays[state] for state in states]
+        if self._commits is not None:
+            self._commits.append(lambda batch: op(*inputs, *arrays, batch=batch, outputs=False))
+        if not self._segments:
+            return op(*inputs, *arrays, batch=self._batch, outputs=True)
+        parts = []
+        for tokens, batch, saves in self._segments:
+            parts.append(op(*(x[:, tokens] for x in inputs), *arrays, batch=batch, outputs=True))
+            for array in arrays:
+                for source, target in saves:
+                    array[target].copy_from(array[source])
+        if len(parts) == 1:
+            return parts[0]
+        shape = (*inputs[0].shape[:2], *parts[0].shape[2:])
+        y = parts[0].device.empty(shape, parts[0].dtype, storage="local")
+        for segment, part in zip(self._segments, parts, strict=True):
+            y[:, segment.tokens].copy_from(part)
+        return y
+
+
+class BareCaches:
+    """Caches for a few sequences without a decoder, for looking inside a forward pass."""
+
+    def __init__(
+        self, device: Device, caches: Sequence[Cache], length: int, sequences: int = 1
+    ) -> None:
+        self._device, each = device, -(-length // PAGE)
+        self.arrays = {
+            cache: device.zeros(
+                ((sequences * each, PAGE) if isinstance(cache, Paged) else (sequences,))
+                + cache.shape,
+                cache.dtype,
+                storage="local",
+            )
+            for cache in caches
+        }
+        table = self.ints([list(range(i * each, (i + 1) * each)) for i in range(sequences)])
+        self._tables = {cache.window: table for cache in caches if isinstance(cache, Paged)}
+
+    def ints(self, numbers: list[int] | list[list[int]]) -> Buffer:
+        return self._device.array(numbers, "int32", storage="local")
+
+    def at(self, *positions: int, tap: Callable[[int, Buffer], None] | None = None) -> Context:
+        """For a pass in which each sequence starts at its position."""
+        batch = Batch(slots=self.ints(list(range(len(positions)))))
+        return Context(self.arrays, self._tables, self.ints(list(positions)), batch, tap=tap)
