@@ -23,9 +23,9 @@ class Target(NamedTuple):
         return self.kind == "cuda" and self.has_matrix
 
     @property
-    def registers(self) -> int:
-        """Of a GPU's thread."""
-        return 255 if self.kind == "cuda" else 128
+    def many_registers(self) -> bool:
+        """Whether a thread has 255 registers, as on NVIDIA's GPUs, or only 128, as on Apple's."""
+        return self.kind == "cuda"
 
 
 class Binding(NamedTuple):

@@ -44,7 +44,7 @@ def _with_units(params: AttentionParams) -> AttentionParams | None:
 
 def _choose(target: Target, params: AttentionParams, dtype: str | None) -> _Kernel:
     """`dtype` is that of caches with strides in units."""
-    roomy, rows = target.registers > 128, params.batch.max_tokens * params.group
+    roomy, rows = target.many_registers, params.batch.max_tokens * params.group
     if rows > kernels.VECTOR_ROWS and target.has_matrix and dtype in _NARROW:
         # Wide slices of a head leave more SIMD groups for more rows, which share the loads.
         steps = 8 if roomy and params.pitch > 64 and not params.stepping else 4

@@ -106,7 +106,7 @@ def add_chunks(p: Planner, rule: DeltaRuleParams, factor: str, scratch: Scratch)
     # Products that take many instructions would overflow the instruction cache if all unrolled.
     brief = target.has_matrix and not (target.tensor_cores and factor == "float32")
     # float16's divisors take the last registers that a whole column of the state would leave.
-    parts = 1 if target.registers > 128 and factor != "float16" else width // _HELD_KEYS
+    parts = 1 if target.many_registers and factor != "float16" else width // _HELD_KEYS
     kernels.delta_scan(
         p,
         params,
@@ -119,7 +119,7 @@ def add_chunks(p: Planner, rule: DeltaRuleParams, factor: str, scratch: Scratch)
         Step=min(panel // kernels.TILE // parts, width if brief else 2),
         Matrix=target.has_matrix,
         # Fetching a chunk ahead takes 60 registers, which the widest keys cannot spare.
-        Ahead=target.registers > 128 and panel == width,
+        Ahead=target.many_registers and panel == width,
         Paired=_holds_pairs(rule.v) and _holds_pairs(rule.o),
         mixes=mixes,
         vectors=vectors,

@@ -19,7 +19,7 @@ def add_steps(p: Planner, rule: DeltaRuleParams, fusion: Fusion | None) -> None:
     can_widen = kind != ANY_FLOAT and keys <= 128 and rule.value_dim % (teams * _WIDE) == 0
     widens = can_widen and groups > 8 * p.target.cores and all(variants.moves_vectors(rule, _WIDE))
     columns, tokens = _WIDE if widens else COLUMNS, _WINDOW // 2 if kind == ANY_FLOAT else _WINDOW
-    if p.target.registers <= 128:  # the state and a window's inputs must fit together
+    if not p.target.many_registers:  # the state and a window's inputs must fit together
         columns, tokens = (COLUMNS, tokens) if keys <= 128 else (1, _WINDOW // 2)
     loads, stores = variants.moves_vectors(rule, COLUMNS)
     conv, a_log, dt_bias = fusion or (ConvParams(batch), None, None)

@@ -22,7 +22,7 @@ def _score_tile(p: Planner, params: IndexerParams) -> None:
     # A group loops over keys, so that a long cache of which little is visible launches few.
     most_key_groups = ceil_div(8 * cores, batch)
     # A thread holds a float for every two elements of a key.
-    if not heads or not 0 < dim <= (256 if p.target.registers > 128 else 128):
+    if not heads or not 0 < dim <= (256 if p.target.many_registers else 128):
         key_groups = min(ceil_div(length, kernels.MOST_SIMDS), most_key_groups)
         params = params._replace(queries=queries, key_groups=key_groups)
         return kernels.indexer_scores_plain(p, params, (key_groups, queries, batch), _THREADS)

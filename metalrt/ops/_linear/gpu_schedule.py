@@ -34,7 +34,7 @@ def suits_bands(target: Target, parts: Sequence[Part]) -> bool:
 
 def group_rows(target: Target, rows: int, tiles: int, width: int, bands: bool) -> int:
     """The rows of x for which each weight is unpacked once."""
-    few = 4 if rows > 2 and target.registers > 128 else min(rows, 2)
+    few = 4 if rows > 2 and target.many_registers else min(rows, 2)
     work = tiles * kernels.TILE_ROWS * width * ceil_div(rows, few)
     small = rows <= 16 and work <= _DISPATCH_WORK * target.cores
     # Only tensor cores are so fast that two rows repay a whole band.
