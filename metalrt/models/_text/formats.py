@@ -1,0 +1,214 @@
+"""How each family of models writes its reasoning and its tool calls."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+Tool = Mapping[str, object]
+Schemas = Mapping[str, Mapping[str, object]]
+
+_JSON_TYPES: dict[type, set[str]] = {
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"integer", "number"},
+    str: {"string"},
+    list: {"array"},
+    dict: {"object"},
+    type(None): {"null"},
+}
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
+_XML_PARAMETER = re.compile(
+    r"\s*<parameter=([^>\n]+)>\n?((?:(?!\n<parameter=).)*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
+    re.DOTALL,
+)
+_GEMMA_WORD = re.compile(
+    r'<\|"\|>(.*?)<\|"\|>|"(?:\\.|[^"\\])*"|([^\s{}\[\],:"<]+)(?=:)', re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call of one of the tools that the model was offered."""
+
+    name: str
+    arguments: dict[str, object]
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """The markup of one tool call.
+
+    Attributes:
+        opener: Marks the call's start. If empty, a call can only be the whole answer.
+        begins: The ways in which the text after the opener can begin.
+        closer: Marks its end. If empty, a call runs to the end of the answer.
+        read: Parses the text between them, and raises ValueError if that is malformed.
+    """
+
+    opener: str
+    begins: tuple[str, ...]
+    closer: str
+    read: Callable[[str, Schemas], ToolCall]
+
+
+@dataclass(frozen=True)
+class AnswerFormat:
+    """The markup of a model's answers.
+
+    Attributes:
+        thinking: The markers before and after the reasoning, if the model reasons.
+        calls: None if its template has no tools, or has them in an unknown form.
+        reserved: Whether those markers are control tokens, which count anywhere. Otherwise only
+            the start of an answer can open the reasoning, and later text may quote them.
+        channels: Whether an answer is several messages, each with a header, as gpt-oss's is.
+    """
+
+    thinking: tuple[str, str] | None = None
+    calls: CallFormat | None = None
+    reserved: bool = False
+    channels: bool = False
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a JSON number")
+    return number
+
+
+def _loads(text: str) -> object:
+    """Parses JSON, and lets strings hold raw newlines, which models write into code."""
+    return json.loads(text, strict=False, parse_float=_finite, parse_constant=_finite)
+
+
+def _call(name: object, arguments: object) -> ToolCall:
+    if isinstance(arguments, str):
+        arguments = _loads(arguments)
+    if not name or not isinstance(name, str) or not isinstance(arguments, dict):
+        raise ValueError("a call needs a name and an object of arguments")
+    return ToolCall(name, arguments)
+
+
+def _groups(pattern: str, text: str) -> tuple[str, ...]:
+    if not (match := re.fullmatch(pattern, text.strip(), re.DOTALL)):
+        raise ValueError("the call is malformed")
+    return match.groups()
+
+
+def _read_json(text: str, _: Schemas) -> ToolCall:
+    if not isinstance(call := _loads(text), dict):
+        raise ValueError("a call is an object")
+    return _call(call.get("name"), call.get("arguments", call.get("parameters", {})))
+
+
+def _read_llama(text: str, schemas: Schemas) -> ToolCall:
+    """Nothing need mark the call, so only a tool's name tells it from an answer in JSON."""
+    call = _read_json(text.strip().removeprefix("<|python_tag|>"), schemas)
+    if call.name not in schemas:
+        raise ValueError("no tool has that name")
+    return call
+
+
+def _read_xml(text: str, schemas: Schemas) -> ToolCall:
+    name, body = _groups(r"<function=([^>\n]+)>(.*)</function>", text)
+    root, arguments, at = schemas.get(name, {}), {}, 0
+    while parameter := _XML_PARAMETER.match(body, at):
+        key, at = parameter[1], parameter.end()
+        arguments[key] = _typed(parameter[2], _types(_at(root, ["properties", key]), root))
+    if body[at:].strip():
+        raise ValueError("a parameter is malformed")
+    return _call(name, arguments)
+
+
+def _at(schema: object, path: Sequence[str]) -> object:
+    for key in path:
+        schema = schema.get(key) if isinstance(schema, Mapping) else None
+    return schema
+
+
+def _types(schema: object, root: object) -> set[str]:
+    """The JSON types that a schema names, through its unions and references."""
+    types, waiting, seen = set[str](), [schema], set[int]()
+    while waiting:
+        if id(schema := waiting.pop()) in seen or not isinstance(schema, Mapping):
+            continue
+        seen.add(id(schema))
+        for key, value in schema.items():
+            items = value if isinstance(value, list | tuple) else [value]
+            if key == "type":
+                types.update(map(str, items))
+            elif key in ("enum", "const"):
+                types.update(*(_JSON_TYPES.get(type(item), ()) for item in items))
+            elif key in ("anyOf", "oneOf", "allOf"):
+                waiting += items
+            elif key == "$ref":
+                waiting.append(_at(root, str(value).split("/")[1:]))
+    return types
+
+
+def _typed(text: str, types: set[str]) -> object:
+    """XML has only text, so it is read as JSON where that gives a type that the schema allows."""
+    with contextlib.suppress(ValueError):
+        value = _loads(_PYTHON_WORDS.get(text.strip(), text))
+        if not isinstance(value, str) and (not types or types & _JSON_TYPES[type(value)]):
+            return value
+    return text
+
+
+def _read_gemma(text: str, _: Schemas) -> ToolCall:
+    """The arguments are JSON, but for bare keys and a token of their own around strings."""
+
+    def quote(word: re.Match[str]) -> str:
+        return json.dumps(word[word.lastindex]) if word.lastindex else word[0]
+
+    name, arguments = _groups(r"call:([^{\s]+)(\{.*)", text)
+    return _call(name, _GEMMA_WORD.sub(quote, arguments))
+
+
+def _read_harmony(text: str, _: Schemas) -> ToolCall:
+    """The recipient stands in the message's header, before or after its channel."""
+    header, _marker, arguments = text.partition("<|message|>")
+    (name,) = _groups(r".*?to=(?:functions\.)?([^\s<]+).*", header)
+    return _call(name, arguments.removesuffix("<|call|>"))
+
+
+JSON_CALLS = CallFormat("<tool_call>", ("{",), "</tool_call>", _read_json)
+XML_CALLS = CallFormat("<tool_call>", ("<function=",), "</tool_call>", _read_xml)
+LLAMA_CALLS = CallFormat("", ("{", "<|python_tag|>"), "", _read_llama)
+GEMMA = AnswerFormat(
+    ("<|channel>thought", "<channel|>"),
+    CallFormat("<|tool_call>", ("call:",), "<tool_call|>", _read_gemma),
+    reserved=True,
+)
+HARMONY = AnswerFormat(
+    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    CallFormat("", ("",), "", _read_harmony),
+    reserved=True,
+    channels=True,
+)
+
+
+def answer_format(template: str) -> AnswerFormat:
+    """Recognises a model's markup by how its chat template writes earlier answers."""
+    if "<|channel|>analysis" in template:
+        return HARMONY
+    if "<|tool_call>call:" in template:
+        return GEMMA
+    calls = None
+    tagged = "<tool_call>" in template and "<tool_calls>" not in template
+    if tagged and "<function=" in template:
+        calls = XML_CALLS
+    elif tagged and re.search(r'"arguments\\?": ', template):
+        calls = JSON_CALLS
+    elif '"parameters": dictionary' in template:
+        calls = LLAMA_CALLS
+    return AnswerFormat(("<think>", "</think>") if "</think>" in template else None, calls)
+
+
+def schemas_of(tools: Sequence[Tool]) -> Schemas:
+    """The schema of each tool's arguments, by its name. A tool may be wrapped as OpenAI's are."""
+    functions = [_at(tool, ["function"]) or tool for tool in tools]
+    pairs = [(_at(function, ["name"]), _at(function, ["parameters"])) for function in functions]
+    return {str(name): schema if isinstance(schema, Mapping) else {} for name, schema in pairs}
