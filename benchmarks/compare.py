@@ -67,7 +67,7 @@ class Side:
     def __init__(self, folder, cleanup):
         self.link, theirs = multiprocessing.Pipe()
         self.log = cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-        paths = os.pathsep.join(map(str, (folder / "src", folder, Path(__file__).parent)))
+        paths = os.pathsep.join(map(str, (folder, Path(__file__).parent)))
         options = ("-q", "-p", "turns", "--no-peers", "--seconds=0.05", "--benchmark-quiet")
         process = subprocess.Popen(
             [sys.executable, "-m", "pytest", "benchmarks", *options],

@@ -59,6 +59,7 @@ struct mrt_backend {
     mrt_status (*device_open)(mrt_device *device, uint32_t index);
     void (*device_release)(mrt_device *device);
     uint64_t (*device_workspace)(const mrt_device *device); /* optional */
+    uint64_t (*device_available)(const mrt_device *device);
 
     mrt_status (*buffer_create)(mrt_buffer *buffer, mrt_storage storage);
     mrt_status (*buffer_wrap)(mrt_buffer *buffer, mrt_origin origin, void *memory);

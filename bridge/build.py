@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 MACOS_FLOOR = "14.0"
-FRAMEWORKS = ("Metal", "Foundation", "CoreGraphics")
+FRAMEWORKS = ("Metal", "Foundation", "CoreGraphics", "IOKit")
 EXTENSION_DEFINES = (("NPY_NO_DEPRECATED_API", "NPY_1_25_API_VERSION"),)
 EXTENSION_FLAGS = ("-O2", "-g0")
 CYTHON_DIRECTIVES = {"language_level": 3, "auto_pickle": False, "binding": False, "cdivision": True}

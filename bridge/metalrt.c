@@ -94,6 +94,10 @@ uint64_t mrt_device_workspace(const mrt_device *device) {
     return device->backend->device_workspace(device);
 }
 
+uint64_t mrt_device_available(const mrt_device *device) {
+    return device && !mrt_inherited(device) ? device->backend->device_available(device) : 0;
+}
+
 mrt_status mrt_buffer_create(mrt_device *device, size_t size, mrt_storage storage,
                              mrt_buffer **buffer) {
     REQUIRE(device && buffer && size > 0 && (storage == MRT_SHARED || storage == MRT_PRIVATE));

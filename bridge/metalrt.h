@@ -59,9 +59,8 @@ typedef struct mrt_device_info {
     char architecture[32]; /* "avx512", "avx2", "neon", "baseline"; "apple7"; "sm_90" */
     uint64_t memory_bytes;
     uint64_t max_buffer_bytes;
-    uint32_t cores;      /* CPU threads in use, or multiprocessors; 0 if unknown */
+    uint32_t cores;      /* CPU threads in use, or GPU cores; 0 if unknown */
     uint32_t has_matrix; /* simdgroup_matrix, or tensor cores */
-    uint32_t has_bfloat; /* shaders may use the bfloat type */
 } mrt_device_info;
 
 /* One kernel argument: `size` bytes by value if `bytes` is set, else `offset` bytes into `buffer`.
@@ -94,6 +93,8 @@ MRT_API void mrt_device_release(mrt_device *device);
 MRT_API const mrt_device_info *mrt_device_describe(const mrt_device *device);
 /* Bytes of working memory that the device holds outside any buffer, for its own kernels. */
 MRT_API uint64_t mrt_device_workspace(const mrt_device *device);
+/* An estimate of the bytes that can still be allocated, given what is in use now. */
+MRT_API uint64_t mrt_device_available(const mrt_device *device);
 
 /* Allocates `size` > 0 uninitialised bytes, aligned to at least 64. */
 MRT_API mrt_status mrt_buffer_create(mrt_device *device, size_t size, mrt_storage storage,

@@ -27,22 +27,20 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 _KINDS = ("metal", "cuda", "cpu")  # in order of preference
+_RAISE_WORKING_SET = (
+    "; macOS gives the GPU only a part of the Mac's memory, which "
+    "`sudo sysctl iogpu.wired_limit_mb=N` raises"
+)
 
 
-class _Fields(NamedTuple):
+class Counters(NamedTuple):
+    """Totals since the device was opened, and the bytes in use now."""
+
     dispatches: int
     barriers: int
     waits: int
     live_bytes: int
-
-
-class Counters(_Fields):
-    """Totals since the device was opened, and the bytes in use now."""
-
-    replays = 0  # no item of the tuple, since programs unpack four
-
-    def __repr__(self) -> str:
-        return f"{super().__repr__()[:-1]}, replays={self.replays})"
+    replays: int
 
 
 def _open_cuda(index: int) -> Context:
@@ -95,9 +93,27 @@ class Device:
     def counters(self) -> Counters:
         """A snapshot of `dispatches`, `barriers`, `waits`, `replays` and `live_bytes`."""
         queue = self._queue
-        counters = Counters(queue.dispatches, queue.barriers, queue.waits, queue.live_bytes())
-        counters.replays = queue.replays
-        return counters
+        return Counters(
+            queue.dispatches, queue.barriers, queue.waits, queue.live_bytes(), queue.replays
+        )
+
+    @property
+    def _memory_bytes(self) -> int:
+        """All the memory that the device may use. On Metal that is the GPU's working set."""
+        return self._context.facts()["memory_bytes"]
+
+    @property
+    def _max_buffer_bytes(self) -> int:
+        return self._context.facts()["max_buffer_bytes"]
+
+    @property
+    def _memory_advice(self) -> str:
+        """A clause for the end of a refusal, on a device whose memory the user can extend."""
+        return _RAISE_WORKING_SET if self.kind == "metal" else ""
+
+    def _free_bytes(self) -> int:
+        """How much more can be allocated now, given what this and other processes use."""
+        return self._queue.free_bytes()
 
     def empty(
         self,

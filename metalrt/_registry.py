@@ -10,7 +10,7 @@ from metalrt._errors import CompileError
 from metalrt._plan.plan import Target
 from metalrt._shading.kernels import Kernel, metal_source
 
-# Metal does not report its GPU's cores. Apple's have 7 to 80, and too many groups do little harm.
+# For a GPU that does not report its cores. Apple's have 7 to 80, and spare groups do little harm.
 _ASSUMED_CORES = 32
 _MOST_COMPILERS = 8  # at once, for the memory that each takes
 

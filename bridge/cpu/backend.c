@@ -202,6 +202,7 @@ const mrt_backend mrt_cpu_backend = {
     .device_open = device_open,
     .device_release = device_release,
     .device_workspace = device_workspace,
+    .device_available = mrt_cpu_available,
     .buffer_create = buffer_create,
     .buffer_wrap = buffer_wrap,
     .buffer_release = buffer_release,

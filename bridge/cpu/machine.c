@@ -75,6 +75,14 @@ static uint64_t memory_limit(void) {
     return UINT64_MAX;
 }
 
+/* The kernel's own estimate, which `memory_pressure` prints as the free percentage. */
+uint64_t mrt_cpu_available(const mrt_device *device) {
+    int percent = 100;
+    size_t size = sizeof percent;
+    sysctlbyname("kern.memorystatus_level", &percent, &size, NULL, 0);
+    return device->info.memory_bytes / 100 * (uint64_t)percent;
+}
+
 void mrt_cpu_place_workers(pthread_attr_t *attributes) {
     /* macOS has no affinity: the class of service asks for performance cores. */
     pthread_attr_set_qos_class_np(attributes, QOS_CLASS_USER_INITIATED, 0);
@@ -94,24 +102,31 @@ static void read_name(char *name, size_t size) {
     fclose(file);
 }
 
-/* The least limit in the files of this name, from the process's control group up to the root. A
- * file holds "max", an amount, or an amount and the period to divide it by. */
-static uint64_t group_limit(const char *name) {
-    char line[PATH_MAX], group[PATH_MAX] = "", path[2 * PATH_MAX];
+/* The number on the line of a file that matches `format`, or `absent`. */
+static uint64_t read_number(const char *folder, const char *name, const char *format,
+                            uint64_t absent) {
+    char line[256], path[3 * PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    while (file && fgets(line, sizeof line, file))
+        sscanf(line, format, &absent);
+    if (file)
+        fclose(file);
+    return absent;
+}
+
+/* The least value of `measure`, over the folders from the process's control group to the root. */
+static uint64_t least_in_groups(uint64_t (*measure)(const char *folder)) {
+    char line[PATH_MAX], folder[2 * PATH_MAX] = "/sys/fs/cgroup";
+    char *const group = folder + strlen(folder);
     FILE *file = fopen("/proc/self/cgroup", "re");
     while (file && fgets(line, sizeof line, file))
         sscanf(line, "0::%[^\n]", group);
     if (file)
         fclose(file);
     for (uint64_t least = UINT64_MAX;;) {
-        snprintf(path, sizeof path, "/sys/fs/cgroup%s/%s", group, name);
-        if ((file = fopen(path, "re"))) {
-            uint64_t amount, period = 1;
-            if (fscanf(file, "%" SCNu64 " %" SCNu64, &amount, &period) > 0 && amount && period &&
-                (amount - 1) / period < least)
-                least = (amount - 1) / period + 1;
-            fclose(file);
-        }
+        const uint64_t value = measure(folder);
+        least = value < least ? value : least;
         char *last = strrchr(group, '/');
         if (!last)
             return least;
@@ -119,8 +134,34 @@ static uint64_t group_limit(const char *name) {
     }
 }
 
+/* The file holds "max" or a time, and then the period in which that time may be used. */
+static uint64_t group_cores(const char *folder) {
+    const uint64_t time = read_number(folder, "cpu.max", "%" SCNu64, 0);
+    const uint64_t period = read_number(folder, "cpu.max", "%*s %" SCNu64, 0);
+    return time && period ? (time - 1) / period + 1 : UINT64_MAX;
+}
+
+static uint64_t group_memory(const char *folder) {
+    return read_number(folder, "memory.max", "%" SCNu64, UINT64_MAX);
+}
+
+/* A group is charged for its cache of files, which the kernel gives up when memory is needed. */
+static uint64_t group_room(const char *folder) {
+    const uint64_t charged = read_number(folder, "memory.current", "%" SCNu64, 0);
+    const uint64_t cache = read_number(folder, "memory.stat", "active_file %" SCNu64, 0) +
+                           read_number(folder, "memory.stat", "inactive_file %" SCNu64, 0);
+    const uint64_t limit = group_memory(folder), used = charged > cache ? charged - cache : 0;
+    return limit > used ? limit - used : 0;
+}
+
 static uint64_t memory_limit(void) {
-    return group_limit("memory.max");
+    return least_in_groups(group_memory);
+}
+
+uint64_t mrt_cpu_available(const mrt_device *device) {
+    const uint64_t all = device->info.memory_bytes / 1024, room = least_in_groups(group_room);
+    const uint64_t system = 1024 * read_number("/proc", "meminfo", "MemAvailable: %" SCNu64, all);
+    return room < system ? room : system;
 }
 
 /* An OpenMP library that is told to bind its threads, such as PyTorch's, pins the thread that loads
@@ -151,7 +192,7 @@ static long usable_cores(void) {
     cpu_set_t allowed;
     const long cores =
         allowed_cores(&allowed) ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
-    const uint64_t quota = group_limit("cpu.max");
+    const uint64_t quota = least_in_groups(group_cores);
     return quota < (uint64_t)cores ? (long)quota : cores;
 }
 

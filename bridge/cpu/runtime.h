@@ -56,6 +56,8 @@ uint64_t mrt_cpu_workspace_bytes(void);
 
 /* Fills in the name, the memory and the thread count. */
 mrt_status mrt_cpu_describe(mrt_device_info *info);
+/* The memory that the system can give without swapping, or passing a control group's limit. */
+uint64_t mrt_cpu_available(const mrt_device *device);
 /* Lets a new thread run on all the cores that were counted. */
 void mrt_cpu_place_workers(pthread_attr_t *attributes);
 /* 2 if AVX-512 can be used, 1 if only AVX2, and otherwise 0. */

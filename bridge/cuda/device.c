@@ -41,7 +41,6 @@ static CUresult describe(CUdevice handle, mrt_device_info *info) {
     info->memory_bytes = info->max_buffer_bytes = memory;
     info->cores = (uint32_t)cores;
     info->has_matrix = major >= MATRIX_MAJOR;
-    info->has_bfloat = 1;
     return result;
 }
 
@@ -76,9 +75,17 @@ static void device_release(mrt_device *device) {
     free(state);
 }
 
+static uint64_t device_available(const mrt_device *device) {
+    OUTSIDE_CAPTURE(device);
+    size_t available = 0, total;
+    cu.MemGetInfo(&available, &total);
+    return available;
+}
+
 const mrt_backend mrt_cuda_backend = {
     .device_open = device_open,
     .device_release = device_release,
+    .device_available = device_available,
     .buffer_create = cuda_buffer_create,
     .buffer_wrap = cuda_buffer_wrap,
     .buffer_release = cuda_buffer_release,

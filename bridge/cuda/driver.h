@@ -69,6 +69,7 @@ typedef struct {
     X(CtxPushCurrent, _v2, CUcontext)                                                              \
     X(CtxPopCurrent, _v2, CUcontext *)                                                             \
     X(ThreadExchangeStreamCaptureMode, , unsigned *)                                               \
+    X(MemGetInfo, _v2, size_t *, size_t *)                                                         \
     X(MemAlloc, _v2, CUdeviceptr *, size_t)                                                        \
     X(MemFree, _v2, CUdeviceptr)                                                                   \
     X(MemHostAlloc, , void **, size_t, unsigned)                                                   \

@@ -54,9 +54,9 @@ static mrt_status allocate(mrt_buffer *buffer, mrt_storage storage, uint64_t in_
     /* Metal would hand it out, and fail a later command buffer. */
     if (in_use + buffer->size > info->memory_bytes)
         return mrt_backend_fail(MRT_ERROR_ALLOCATION,
-                                "%s has no room for %zu bytes: %llu of its %llu are in use",
+                                "%s has no room for %zu bytes: %llu of its %llu are in use%s",
                                 info->name, buffer->size, (unsigned long long)in_use,
-                                (unsigned long long)info->memory_bytes);
+                                (unsigned long long)info->memory_bytes, RAISE_WORKING_SET);
     /* Metal's own hazard tracking stays on, for a library that gets the buffer through DLPack. */
     const MTLResourceOptions options =
         storage == MRT_SHARED ? MTLResourceStorageModeShared : MTLResourceStorageModePrivate;

@@ -1,6 +1,8 @@
 /* Finds a GPU and describes it. */
 #include "internal.h"
 
+#import <IOKit/IOKitLib.h>
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,6 +34,21 @@ static int apple_family(id<MTLDevice> gpu) {
     return family;
 }
 
+/* Metal does not report the GPU's cores, but Apple's driver lists them in the IORegistry. A virtual
+ * machine has another driver, and gets 0. */
+static uint32_t count_cores(void) {
+    const io_service_t driver =
+        IOServiceGetMatchingService(kIOMainPortDefault, IOServiceMatching("AGXAccelerator"));
+    if (!driver)
+        return 0;
+    NSString *key = [[NSString alloc] initWithCString:"gpu-core-count"
+                                             encoding:NSUTF8StringEncoding];
+    NSNumber *cores = (__bridge_transfer NSNumber *)IORegistryEntryCreateCFProperty(
+        driver, (__bridge CFStringRef)key, NULL, 0);
+    IOObjectRelease(driver);
+    return [cores respondsToSelector:@selector(unsignedIntValue)] ? [cores unsignedIntValue] : 0;
+}
+
 static void describe(id<MTLDevice> gpu, mrt_device_info *info) {
     const char *name = gpu.name.UTF8String;
     const int family = apple_family(gpu);
@@ -42,13 +59,16 @@ static void describe(id<MTLDevice> gpu, mrt_device_info *info) {
         snprintf(info->architecture, sizeof info->architecture, "unknown");
     info->memory_bytes = gpu.recommendedMaxWorkingSetSize;
     info->max_buffer_bytes = gpu.maxBufferLength;
+    info->cores = count_cores();
     /* A virtual machine's GPU reports family 5, but passes simdgroup_matrix on to its host's. */
     info->has_matrix = family >= 7 || strstr(info->name, "Paravirtual");
-    info->has_bfloat = family >= 6;
 }
 
 static mrt_status open_device(mrt_device *device, uint32_t index) {
     @autoreleasepool {
+        /* Apple's driver then lets work hold up the display for longer before it stops it
+         * (ggml-org/llama.cpp#20141). It must be set before the first device is made. */
+        setenv("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1", false);
         id<MTLDevice> gpu = find_gpu(index);
         if (!gpu)
             return mrt_backend_fail(MRT_ERROR_NO_DEVICE, "Metal has no GPU with index %u", index);
@@ -81,11 +101,18 @@ static void release_device(mrt_device *device) {
     free(state);
 }
 
+static uint64_t available_bytes(const mrt_device *device) {
+    const uint64_t used =
+        __atomic_load_n(&metal_device_of(device)->allocated_bytes, __ATOMIC_RELAXED);
+    return used < device->info.memory_bytes ? device->info.memory_bytes - used : 0;
+}
+
 /* A graph is replayed by encoding its list again: indirect command buffers take no by-value
  * arguments, and have crashed M1 and M2 GPUs. */
 const mrt_backend mrt_metal_backend = {
     .device_open = open_device,
     .device_release = release_device,
+    .device_available = available_bytes,
     .buffer_create = metal_buffer_create,
     .buffer_wrap = metal_buffer_wrap,
     .buffer_release = metal_buffer_release,

@@ -40,13 +40,18 @@ static mrt_status exhausted(const char *what) {
     return mrt_backend_fail(MRT_ERROR_ALLOCATION, "Metal could not create a %s", what);
 }
 
+/* Goes by the names of kIOGPUCommandBufferCallbackError's codes (ml-explore/mlx#3267). */
+static const char *advice(const char *reason) {
+    if (strstr(reason, "Interactivity") || strstr(reason, "Timeout"))
+        return "; macOS stops GPU work that holds up the display. Let the display sleep, or start "
+               "the process with AGX_RELAX_CDM_CTXSTORE_TIMEOUT=1, which metalrt sets too late if "
+               "another library has used Metal first";
+    return strstr(reason, "OutOfMemory") ? RAISE_WORKING_SET : "";
+}
+
 static mrt_status failed(const char *reason) {
-    /* The words of kIOGPUCommandBufferCallbackError's codes (ml-explore/mlx#3267). */
-    const bool watchdog = strstr(reason, "Interactivity") || strstr(reason, "Timeout");
     return mrt_backend_fail(MRT_ERROR_EXECUTION, "a Metal command buffer failed: %s%s", reason,
-                            watchdog ? "; macOS stops GPU work that holds up the display, so pass "
-                                       "fewer tokens a call, or let the display sleep"
-                                     : "");
+                            advice(reason));
 }
 
 static id<MTLCommandQueue> new_queue(metal_device *device) {

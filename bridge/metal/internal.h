@@ -23,6 +23,11 @@
 #define MRT_SDK_15 (__MAC_OS_X_VERSION_MAX_ALLOWED >= 150000)
 #pragma clang diagnostic ignored "-Wunguarded-availability-new"
 
+/* Ends a message about memory, which would otherwise read as if the Mac had less than it has. */
+#define RAISE_WORKING_SET                                                                          \
+    "; macOS gives the GPU only a part of the Mac's memory, which "                                \
+    "`sudo sysctl iogpu.wired_limit_mb=N` raises"
+
 typedef struct {
     id<MTLDevice> gpu;
     id<MTLBuffer> placeholder; /* bound in place of an absent argument */

@@ -2,9 +2,27 @@
  * again (ggml-org/llama.cpp#10119). From macOS 15, a residency set asks it not to. */
 #include "internal.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 #if MRT_SDK_15
 
+/* In a process that has never used the GPU, macOS does not free what has been in a residency set.
+ * Any operation cures that, such as this fill (ggml-org/llama.cpp#25937). */
+static void touch_gpu(metal_device *device) {
+    id<MTLCommandQueue> queue = [device->gpu newCommandQueueWithMaxCommandBufferCount:1];
+    id<MTLCommandBuffer> commands = [queue commandBuffer];
+    id<MTLBlitCommandEncoder> pass = [commands blitCommandEncoder];
+    [pass fillBuffer:device->placeholder range:NSMakeRange(0, 4) value:0];
+    [pass endEncoding];
+    [commands commit];
+}
+
 void metal_residency_open(metal_device *device) {
+    /* One Mac's kernel panics ended without the set (ml-explore/mlx#3186). */
+    const char *wanted = getenv("METALRT_RESIDENCY");
+    if (wanted && !strcmp(wanted, "0"))
+        return;
     id<MTLDevice> gpu = device->gpu;
     /* A virtual machine's GPU is of an older family, and has the method but not the feature. */
     if (![gpu respondsToSelector:@selector(newResidencySetWithDescriptor:error:)] ||
@@ -19,6 +37,7 @@ void metal_residency_open(metal_device *device) {
         return; /* everything works without one */
     [set requestResidency];
     device->residency = set;
+    touch_gpu(device);
 }
 
 void metal_residency_attach(metal_device *device, id<MTLCommandQueue> queue) {

@@ -44,7 +44,6 @@ cdef extern from "metalrt.h" nogil:
         uint64_t max_buffer_bytes
         uint32_t cores
         uint32_t has_matrix
-        uint32_t has_bfloat
 
     ctypedef struct mrt_argument:
         const mrt_buffer *buffer
@@ -66,6 +65,7 @@ cdef extern from "metalrt.h" nogil:
     void mrt_device_release(mrt_device *)
     const mrt_device_info *mrt_device_describe(const mrt_device *)
     uint64_t mrt_device_workspace(const mrt_device *)
+    uint64_t mrt_device_available(const mrt_device *)
 
     mrt_status mrt_buffer_create(mrt_device *, size_t, mrt_storage, mrt_buffer **)
     mrt_status mrt_buffer_wrap(mrt_device *, mrt_origin, void *, size_t, mrt_buffer **)

@@ -8,7 +8,6 @@ class Facts(TypedDict):
     max_buffer_bytes: int
     cores: int
     has_matrix: bool
-    has_bfloat: bool
 
 @final
 class Context:

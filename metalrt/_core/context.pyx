@@ -46,5 +46,4 @@ cdef class Context:
             "max_buffer_bytes": self.info.max_buffer_bytes,
             "cores": self.info.cores,
             "has_matrix": bool(self.info.has_matrix),
-            "has_bfloat": bool(self.info.has_bfloat),
         }

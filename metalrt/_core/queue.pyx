@@ -26,6 +26,12 @@ cdef class Queue(Sink):
     def live_bytes(self):
         return self.pool.live_bytes + bridge.mrt_device_workspace(self.context.handle)
 
+    def free_bytes(self):
+        # The system does not count pages of ours that nothing has touched yet.
+        unspent = max(self.context.info.memory_bytes - self.live_bytes(), 0)
+        available = bridge.mrt_device_available(self.context.handle) + self.pool.spare_bytes
+        return min(unspent, available)
+
     def flush(self):
         self.refuse_in_capture("flush()")
 

@@ -1,7 +1,5 @@
 """The ops. Each runs where its arrays live, and returns the kind of its first argument."""
 
-import sys as _sys
-
 from metalrt.ops._attention import Rope, attention
 from metalrt.ops._gdn.conv import causal_conv1d
 from metalrt.ops._gdn.delta_rule import gated_delta_rule
@@ -43,6 +41,3 @@ __all__ = [
     "uniforms",
     "verify_rows",
 ]
-
-# Pickles of GDNWeights, Draft and Verdict from release 0.1.0 name these modules.
-_sys.modules[f"{__name__}._layer"] = _sys.modules[f"{__name__}._round"] = _sys.modules[__name__]

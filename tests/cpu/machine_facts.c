@@ -14,7 +14,9 @@ mrt_status mrt_backend_fail(mrt_status status, const char *format, ...) {
 }
 
 int main(void) {
-    mrt_device_info info;
-    return mrt_cpu_describe(&info) ||
-           printf("%u %llu", info.cores, (unsigned long long)info.max_buffer_bytes) < 0;
+    mrt_device device;
+    return mrt_cpu_describe(&device.info) ||
+           printf("%u %llu %llu", device.info.cores,
+                  (unsigned long long)device.info.max_buffer_bytes,
+                  (unsigned long long)mrt_cpu_available(&device)) < 0;
 }

@@ -79,6 +79,8 @@ def test_the_least_limit_of_the_control_groups_counts(tmp_path):
     files = {
         "proc/self/cgroup": "1:name=other:/x\n0::/pod/box\n",
         "sys/fs/cgroup/memory.max": "3000000\n",
+        "sys/fs/cgroup/memory.current": "2900000\n",
+        "sys/fs/cgroup/memory.stat": "anon 2400000\ninactive_file 300000\nactive_file 200000\n",
         "sys/fs/cgroup/pod/cpu.max": "50000 100000\n",
         "sys/fs/cgroup/pod/memory.max": "max\n",
         "sys/fs/cgroup/pod/box/cpu.max": "max 100000\n",
@@ -90,7 +92,10 @@ def test_the_least_limit_of_the_control_groups_counts(tmp_path):
     sources = ["tests/cpu/machine_facts.c", "bridge/cpu/machine.c"]
     build = ["gcc", "-Ibridge", "-Wl,--wrap=fopen", *sources, "-o", tmp_path / "facts"]
     subprocess.run(build, cwd=ROOT, check=True)
-    assert subprocess.check_output([tmp_path / "facts"], cwd=tmp_path, env={}) == b"1 2000000"
+    for kilobytes, available in ((1000, 600000), (100, 102400)):
+        (tmp_path / "proc/meminfo").write_text(f"MemFree: 1 kB\nMemAvailable:   {kilobytes} kB\n")
+        facts = subprocess.check_output([tmp_path / "facts"], cwd=tmp_path, env={}, text=True)
+        assert facts == f"1 2000000 {available}"
 
 
 def test_idle_workers_sleep():

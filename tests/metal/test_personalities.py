@@ -1,5 +1,7 @@
 """Every Mac that the stand-in plays gives the right result or a clear exception."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -58,6 +60,52 @@ def test_a_virtual_machines_gpu_uses_matrices():
         assert dev._registry.target == with_matrices
         case = next(c for c in all_cases() if planned(c, with_matrices) != planned(c, without))
         assert wrong_cases(dev, [case]) == []
+
+
+@pytest.mark.parametrize(("listed", "planned_for"), [(10, 10), (80, 80), (0, 32), (-1, 32)])
+def test_plans_are_for_the_cores_that_the_registry_lists(listed, planned_for):
+    with standin.playing(cores=listed):
+        assert metalrt.Device("metal")._registry.target.cores == planned_for
+
+
+@pytest.mark.parametrize(("given", "kept"), [(None, b"1"), ("0", b"0")])
+def test_the_watchdog_is_relaxed_unless_the_user_has_chosen(monkeypatch, given, kept):
+    name, getenv = "AGX_RELAX_CDM_CTXSTORE_TIMEOUT", ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    monkeypatch.setenv(name, given or "")
+    if given is None:
+        monkeypatch.delenv(name)
+    metalrt.Device("metal")
+    assert getenv(name.encode()) == kept
+
+
+def test_the_residency_set_can_be_turned_off(monkeypatch):
+    monkeypatch.setenv("METALRT_RESIDENCY", "0")
+    before = standin.counters()["resident_bytes"]
+    dev = metalrt.Device("metal")
+    weights = dev.empty(1 << 20)
+    assert works(dev) and standin.counters()["resident_bytes"] < before + weights.nbytes
+
+
+def test_each_lack_of_memory_says_how_to_raise_the_limit():
+    with standin.playing(working_set=8 << 20):
+        dev = metalrt.Device("metal")
+    with pytest.raises(metalrt.AllocationError) as refusal:
+        dev.empty(9 << 20, "uint8")
+    with standin.playing(fail_command_buffers=3), pytest.raises(metalrt.ExecutionError) as failure:
+        works(dev)
+    assert "iogpu.wired_limit_mb" in dev._memory_advice
+    assert all(str(error.value).endswith(dev._memory_advice) for error in (refusal, failure))
+
+
+def test_free_memory_is_what_the_working_set_has_left():
+    with standin.playing(working_set=64 << 20):
+        dev = metalrt.Device("metal")
+    assert (dev._memory_bytes, dev._max_buffer_bytes) == (64 << 20, 8 << 30)
+    dev.empty(4 << 20, "uint8")  # the pool keeps it, and would give it up
+    weights = dev.empty(24 << 20, "uint8")
+    assert dev._free_bytes() == (64 << 20) - weights.nbytes
+    dev.empty(dev._free_bytes(), "uint8")
 
 
 def test_a_gpu_without_bfloat_or_matrices_runs_every_case_with_contraction(monkeypatch):

@@ -10,6 +10,7 @@ from bridge.build import ROOT, compile_units
 from tests.metal import standin
 from tests.metal.standin import toolchain
 from tests.runtime import c_api
+from tests.support.processes import run_python
 
 pytestmark = pytest.mark.standin
 
@@ -53,6 +54,7 @@ MISTAKES = {
     ),
     "missing pool": ("pipeline.m", "@autoreleasepool", "", "with no pool"),
     "open encoder": ("encoder.m", "[state->pass.native endEncoding];", "", "without endEncoding"),
+    "unreleased service": ("device.m", "IOObjectRelease(driver);", "", "Service=1"),
     "fast math": ("pipeline.m", "turn_off_fast_math(options);", "", "fast math is on"),
     "private contents": (
         "buffer.m",
@@ -84,3 +86,11 @@ def test_a_selector_that_macos_14_lacks_fails_there(tmp_path):
     )
     assert done.returncode != 0
     assert "macOS 14 has no setMathMode:" in done.stderr
+
+
+def test_a_buffer_that_is_freed_before_any_work_needs_the_first_fill(tmp_path):
+    script = "import metalrt; metalrt.device().empty(1 << 28, 'uint8')"  # too large to be kept
+    run_python("-c", script, env=standin.environment(working_set=1 << 30))
+    library = planted(tmp_path, "residency.m", "touch_gpu(device);", "")
+    broken = standin.environment(library, working_set=1 << 30)
+    assert "stays wired" in run_python("-c", script, env=broken, status=70)

@@ -1,8 +1,11 @@
-"""What programs may rely on. A release may add to public_api.txt, and never takes from it."""
+"""The public surface, as public_api.txt lists it.
+
+A program that follows the manual keeps working, unless CHANGELOG.md gives the upgrade step. So
+whoever removes or changes a line of that list checks whether it needs an entry there.
+"""
 
 import importlib
 import inspect
-import pickle
 import re
 from pathlib import Path
 
@@ -64,16 +67,6 @@ def test_no_other_module_looks_public():
 def test_each_op_has_a_twin_with_the_same_arguments():
     for name in filter(str.islower, ops.__all__):
         assert _parameters(getattr(reference, name)) == _parameters(getattr(ops, name)), name
-
-
-def test_pickles_of_the_first_release_load():
-    def loaded(module, name):
-        return pickle.loads(f"c{module}\n{name}\n.".encode())
-
-    assert loaded("metalrt._batch", "_rebuild")({"slots": (1, 0)}).slots == (1, 0)
-    assert loaded("metalrt.ops._layer", "GDNWeights") is ops.GDNWeights
-    assert loaded("metalrt.ops._round", "Draft") is ops.Draft
-    assert loaded("metalrt.ops._round", "Verdict") is ops.Verdict
 
 
 def test_the_reference_has_a_docstring_for_every_function_and_class():

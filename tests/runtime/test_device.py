@@ -67,3 +67,8 @@ def test_the_unbuilt_source_says_what_to_run(tmp_path, monkeypatch):
 def test_the_reference_can_read_the_signatures_of_cython_methods(kind):
     methods = [x for name, x in vars(kind).items() if callable(x) and not name.startswith("_")]
     assert methods and all("self" in inspect.signature(x).parameters for x in methods)
+
+
+def test_free_memory_leaves_out_buffers_that_nothing_has_touched(dev):
+    untouched = dev.empty(64 << 20, "uint8", storage="local")
+    assert 0 < dev._free_bytes() <= dev._memory_bytes - untouched.nbytes

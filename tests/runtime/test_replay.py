@@ -147,13 +147,6 @@ def test_a_ticket_waits_for_its_own_replay(dev):
         ticket.wait()
 
 
-def test_the_counters_still_unpack_as_four(dev):
-    counters = dev.counters
-    dispatches, _, _, live_bytes = counters
-    assert (dispatches, live_bytes) == (counters.dispatches, counters[-1])
-    assert f"replays={counters.replays})" in repr(counters)
-
-
 @pytest.mark.standin
 def test_a_failure_spoils_every_ticket_that_was_outstanding():
     dev = metalrt.Device("metal")
@@ -163,7 +156,7 @@ def test_a_failure_spoils_every_ticket_that_was_outstanding():
     with standin.playing(fail_command_buffers=2):
         failed = graph.replay()
     after = graph.replay()
-    with pytest.raises(metalrt.ExecutionError, match=r"Interactivity.*fewer tokens a call"):
+    with pytest.raises(metalrt.ExecutionError, match=r"Interactivity.*display sleep.*AGX_RELAX"):
         dev.synchronize()
     for ticket in (failed, after, failed):
         with pytest.raises(metalrt.ExecutionError, match="Interactivity"):

@@ -23,6 +23,7 @@ PERSONALITY = (
     "macos",  # 15; 14 lacks residency sets and mathMode
     "family",  # 7, an M1; 6 lacks simdgroup_matrix, and 5 lacks bfloat too
     "paravirtual",  # a virtual machine's GPU, which has simdgroup_matrix whatever its family
+    "cores",  # 32; -1 if the IORegistry does not list them
     "working_set",  # 12 GiB
     "max_threads",  # 1024, for pipelines made from now on
     "simd_width",  # 32
@@ -31,7 +32,8 @@ PERSONALITY = (
     "fail_allocations",
     "refuse_shaders",
     "refuse_command_buffers",  # a queue returns nil
-    "fail_command_buffers",  # those committed meanwhile run nothing, and fail; 2 is by the watchdog
+    # Those committed meanwhile run nothing, and fail: 2 by the watchdog, and 3 for lack of memory.
+    "fail_command_buffers",
     "stalled",  # the GPU starts nothing, so waits do not end
 )
 COUNTERS = (

@@ -14,6 +14,26 @@ static double now(void) {
 @implementation Fence
 @end
 
+// A pass that only fills buffers, whose bytes nothing reads.
+@interface BlitEncoder : NSObject <MTLBlitCommandEncoder>
+@end
+
+@implementation BlitEncoder
+
+- (void)fillBuffer:(id<MTLBuffer>)buffer range:(NSRange)range value:(uint8_t)value {
+    (void)value;
+    ((CommandBuffer *)held)->fills =
+        RULE(range.length && range.location + range.length <= buffer.length &&
+                 (range.location | range.length) % 4 == 0,
+             "a fill must be whole words inside its buffer");
+}
+
+- (void)endEncoding {
+    ((CommandBuffer *)held)->encoding = false;
+}
+
+@end
+
 @implementation Queue
 
 - (id<MTLCommandBuffer>)commandBuffer {
@@ -81,6 +101,15 @@ static Command *reordered(Command *command) {
     return objc_autorelease(new_encoder(self, type));
 }
 
+- (id<MTLBlitCommandEncoder>)blitCommandEncoder {
+    if (![self isOpen] || !RULE(!has_encoder, "a command buffer needs only one encoder"))
+        return nil;
+    has_encoder = encoding = true;
+    BlitEncoder *encoder = [BlitEncoder alloc];
+    encoder->held = self;
+    return objc_autorelease(encoder);
+}
+
 - (void)addCompletedHandler:(MTLCommandBufferHandler)block {
     if ([self isOpen] && RULE(!handler, "a second handler is not modelled"))
         handler = Block_copy(block);
@@ -91,6 +120,12 @@ static Command *reordered(Command *command) {
         return;
     RULE(!encoding, "a command buffer was committed with its encoder open");
     RULE(!awaited || awaited->updates, "a pass waits for a fence that nothing has updated");
+    if (fills) { // nothing depends on it, so it ends at once
+        state = MTLCommandBufferStatusCompleted;
+        queue->unfinished--;
+        standin.fills++;
+        return;
+    }
     if (updated)
         updated->updates++;
     doomed = standin.fail_command_buffers;
@@ -108,6 +143,9 @@ static Command *reordered(Command *command) {
     if (doomed == 2)
         return error_with("Impacting Interactivity "
                           "(0000000e:kIOGPUCommandBufferCallbackErrorImpactingInteractivity)");
+    if (doomed == 3)
+        return error_with("Insufficient Memory "
+                          "(00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)");
     if (doomed)
         return error_with("Caused GPU Hang Error (00000003:kIOGPUCommandBufferCallbackErrorHang)");
     commands = reordered(commands);

@@ -151,6 +151,7 @@ static Device *new_device(uint64_t registry_id) {
 }
 
 id<MTLDevice> MTLCreateSystemDefaultDevice(void) {
+    RULE(getenv("AGX_RELAX_CDM_CTXSTORE_TIMEOUT"), "the driver started with its strict watchdog");
     return standin.default_device ? new_device(THIS_GPU) : nil;
 }
 

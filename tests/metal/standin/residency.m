@@ -42,6 +42,8 @@ static int by_address(const void *a, const void *b) {
 - (void)removeAllocation:(id<MTLAllocation>)allocation {
     if (!RULE(tdelete(allocation, &members, by_address), "the buffer is not in the residency set"))
         return;
+    RULE(standin.fills || standin.command_buffers,
+         "a buffer stays wired, since the process has never used the GPU");
     standin.resident_bytes -= ((Buffer *)allocation)->size;
     objc_release(allocation);
     uncommitted = true;

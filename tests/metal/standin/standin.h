@@ -16,6 +16,7 @@ enum { PAGE_BYTES = 16384 };
     X(macos, 15)                                                                                   \
     X(family, 7)                                                                                   \
     X(paravirtual, 0)                                                                              \
+    X(cores, 32)                                                                                   \
     X(working_set, 12L << 30)                                                                      \
     X(max_threads, 1024)                                                                           \
     X(simd_width, 32)                                                                              \
@@ -30,6 +31,7 @@ enum { PAGE_BYTES = 16384 };
     X(encoders, 0)                                                                                 \
     X(barriers, 0)                                                                                 \
     X(dispatches, 0)                                                                               \
+    X(fills, 0)                                                                                    \
     X(bindings, 0)                                                                                 \
     X(unfinished, 0)                                                                               \
     X(resident_bytes, 0)
@@ -126,7 +128,7 @@ typedef struct Command {
     Queue *queue;
     Command *commands;
     Fence *awaited, *updated;
-    bool has_encoder, encoding;
+    bool has_encoder, encoding, fills;
     long doomed;
     MTLCommandBufferHandler handler;
     _Atomic MTLCommandBufferStatus state;

@@ -100,6 +100,7 @@ static int holds(const mrt_buffer *buffer, uint32_t first) {
 static void test_facts(void) {
     const mrt_device_info *info = mrt_device_describe(device);
     CHECK(info->kind == kind && info->name[0] && info->architecture[0] && info->memory_bytes);
+    CHECK(mrt_device_available(device) > 0 && mrt_device_available(device) <= info->memory_bytes);
     CHECK((uintptr_t)mrt_buffer_contents(source) % 64 == 0 && !mrt_buffer_contents(middle));
     const uint64_t a = mrt_buffer_address(source), b = mrt_buffer_address(middle);
     CHECK(a + BYTES <= b || b + BYTES <= a);

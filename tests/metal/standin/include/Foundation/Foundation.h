@@ -24,6 +24,14 @@ typedef bool BOOL;
 typedef long NSInteger;
 typedef unsigned long NSUInteger;
 
+typedef struct {
+    NSUInteger location, length;
+} NSRange;
+
+static inline NSRange NSMakeRange(NSUInteger location, NSUInteger length) {
+    return (NSRange){location, length};
+}
+
 typedef NS_ENUM(NSUInteger, NSStringEncoding) { NSUTF8StringEncoding = 4 };
 
 @protocol NSObject
@@ -43,6 +51,10 @@ __attribute__((objc_root_class))
 @interface NSString : NSObject
 @property(readonly) const char *UTF8String NS_RETURNS_INNER_POINTER;
 - (instancetype)initWithCString:(const char *)text encoding:(NSStringEncoding)encoding;
+@end
+
+@interface NSNumber : NSObject
+@property(readonly) unsigned int unsignedIntValue;
 @end
 
 @interface NSError : NSObject

@@ -156,6 +156,10 @@ SINCE_MACOS_15
 - (void)endEncoding;
 @end
 
+@protocol MTLBlitCommandEncoder <MTLCommandEncoder>
+- (void)fillBuffer:(id<MTLBuffer>)buffer range:(NSRange)range value:(uint8_t)value;
+@end
+
 @protocol MTLComputeCommandEncoder <MTLCommandEncoder>
 - (void)setComputePipelineState:(id<MTLComputePipelineState>)state;
 - (void)setBytes:(const void *)bytes length:(NSUInteger)length atIndex:(NSUInteger)index;
@@ -175,6 +179,7 @@ typedef void (^MTLCommandBufferHandler)(id<MTLCommandBuffer>);
 @property(readonly) double GPUStartTime;
 @property(readonly) double GPUEndTime;
 - (id<MTLComputeCommandEncoder>)computeCommandEncoderWithDispatchType:(MTLDispatchType)type;
+- (id<MTLBlitCommandEncoder>)blitCommandEncoder;
 - (void)addCompletedHandler:(MTLCommandBufferHandler)handler;
 - (void)commit;
 - (void)waitUntilCompleted;
