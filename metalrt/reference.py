@@ -1,6 +1,7 @@
 """A plain float64 NumPy twin of each op, with the same name and arguments."""
 
 from metalrt.ops._attention.reference import attention
+from metalrt.ops._elementwise.reference import add, elementwise, multiply
 from metalrt.ops._gdn.reference import (
     causal_conv1d,
     compute_g_beta,
@@ -17,10 +18,12 @@ from metalrt.ops._topk.reference import topk
 
 __all__ = [
     "accept",
+    "add",
     "attention",
     "causal_conv1d",
     "compute_g_beta",
     "dflash2_select",
+    "elementwise",
     "embedding",
     "gated_delta_rule",
     "gdn_gating",
@@ -29,6 +32,7 @@ __all__ = [
     "indexer_topk",
     "linear",
     "moe",
+    "multiply",
     "rms_norm",
     "sample",
     "swiglu",

@@ -1,6 +1,7 @@
 """The ops. Each runs where its arrays live, and returns the kind of its first argument."""
 
 from metalrt.ops._attention import Rope, attention
+from metalrt.ops._elementwise.op import add, elementwise, multiply
 from metalrt.ops._gdn.conv import causal_conv1d
 from metalrt.ops._gdn.delta_rule import gated_delta_rule
 from metalrt.ops._gdn.gating import compute_g_beta, gdn_gating
@@ -22,10 +23,12 @@ __all__ = [
     "Verdict",
     "Weight",
     "accept",
+    "add",
     "attention",
     "causal_conv1d",
     "compute_g_beta",
     "dflash2_select",
+    "elementwise",
     "embedding",
     "gated_delta_rule",
     "gdn_gating",
@@ -34,6 +37,7 @@ __all__ = [
     "indexer_topk",
     "linear",
     "moe",
+    "multiply",
     "rms_norm",
     "sample",
     "swiglu",

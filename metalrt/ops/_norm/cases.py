@@ -13,3 +13,6 @@ def cases() -> Iterator[Case]:
     for dtype, width, tolerance in zip(FLOATS, (576, 33, 1024), (1e-5, 5e-3, 5e-3), strict=True):
         x = rng.standard_normal((3, width)).astype(to_numpy(dtype))
         yield Case("rms_norm", dtype, (x, rng.random(width, np.float32)), tolerance=tolerance)
+    x, residual = rng.standard_normal((2, 2, 3, 40), np.float32)
+    yield Case("rms_norm", "no gain", (x,))
+    yield Case("rms_norm", "a residual", (x, x[0] + 1), {"residual": residual, "scale": 0.5})

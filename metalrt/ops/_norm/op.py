@@ -12,17 +12,27 @@ _SHORT_ROW = 256  # which one SIMD group takes
 
 
 @op("rms_norm", results=("y",))
-def _rms_norm(p: Planner, x: Floats, weight: Floats, *, eps: float) -> None:
+def _rms_norm(
+    p: Planner,
+    x: Floats,
+    weight: Floats | None,
+    residual: Floats | None,
+    *,
+    eps: float,
+    scale: float,
+) -> None:
     if not x.shape or x.shape[-1] > _MAX_WIDTH:
         refuse(x, f"have shape [..., D] with D at most {_MAX_WIDTH}", list(x.shape))
-    p.match(weight, x.shape[-1])
+    p.match(weight, *x.shape[-2 if weight and weight.ndim == 2 else -1 :])
+    p.match(residual, *x.shape)
     if eps < 0:
         refuse("eps", "not be negative", eps)
-    (y,) = p.results((x.shape, x.dtype))
+    (y,) = p.results((x.shape, x.dtype), over=("x", "residual"))
 
     x, y = (p.matrix(p.dense_rows(array)) for array in (x, y))
-    rows, width = x.shape
-    params = kernels.NormParams(x=x, y=y, weight=weight, rows=rows, width=width, eps=eps)
+    weight, residual = (array and p.matrix(array) for array in (weight, residual))
+    (rows, width), gains = x.shape, weight.shape[0] if weight else 1
+    params = kernels.NormParams(x, y, weight, residual, rows, width, gains, eps, scale)
     if p.target.is_cpu:
         kernels.cpu_rms_norm(p, params)
     else:
@@ -30,9 +40,18 @@ def _rms_norm(p: Planner, x: Floats, weight: Floats, *, eps: float) -> None:
         kernels.rms_norm(p, params, rows, threads, T=x.dtype)
 
 
-def rms_norm(x: A, weight: Array, *, eps: float = 1e-6, out: A | None = None) -> A:
-    """Returns weight * x / sqrt(mean(x ** 2) + eps) over the last axis, in x's dtype.
+def rms_norm(
+    x: A,
+    weight: Array | None = None,
+    *,
+    eps: float = 1e-6,
+    residual: Array | None = None,
+    scale: float = 1.0,
+    out: A | None = None,
+) -> A:
+    """Returns scale * (residual + weight * x / sqrt(mean(x ** 2) + eps)), in x's dtype.
 
-    `x` is [..., D] and `weight` [D], of any float types. The arithmetic is float32.
+    The mean is over the last axis of x [..., D]. `weight` is [D], or [C, D] for x [..., C, D], and
+    `residual` has x's shape. `out` may be x or `residual`. The arithmetic is float32.
     """
-    return _rms_norm.run((x, weight), (eps,), out)
+    return _rms_norm.run((x, weight, residual), (eps, scale), out)

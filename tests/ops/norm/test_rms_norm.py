@@ -35,3 +35,13 @@ def test_any_strides(put, rng):
 def test_bad_arguments_are_named(shape, width, eps, words):
     with pytest.raises(ValueError, match=f"rms_norm: {words}"):
         ops.rms_norm(np.ones(shape, np.float32), np.ones(width, np.float32), eps=eps)
+
+
+@pytest.mark.parametrize("gains", [None, (3100,), (3, 3100)])
+@pytest.mark.parametrize("over", ["x", "residual"])
+def test_a_residual_and_a_scale_in_place(put, rng, gains, over):
+    arguments = {"x": normal(rng, (2, 3, 3100)), "residual": normal(rng, (2, 3, 6200))[..., ::2]}
+    arguments["weight"] = gains and normal(rng, gains, "float16")
+    placed = put(arguments)
+    ops.rms_norm(**placed, scale=0.3, out=placed[over])
+    assert_close(placed[over], reference.rms_norm(**arguments, scale=0.3), 1e-5)
