@@ -94,7 +94,7 @@ class Answerer:
 
     def _stream(self, sequence: models.Sequence, tokens: list[int]) -> tuple[str, list[float]]:
         """Prints the answer, and returns it with the time at which each token came."""
-        stream, text, times = self.tokenizer._stream(), "", []
+        stream, text, times = self.tokenizer.stream(), "", []
         for token in sequence.generate(tokens, self.max_tokens, self.sampling):
             times.append(time.perf_counter())
             if token not in self.model._stop_tokens:

@@ -57,10 +57,10 @@ def generate(
         raise ValueError(f"{model}: there is no tokenizer, so this model cannot read text")
     opening = [] if system is None else [{"role": "system", "content": system}]
     variables = {"enable_thinking": False} if no_think else {}
-    if not tokenizer._has_template:
+    if tokenizer.chat_template is None:
         if prompt is None or opening:
             raise ValueError(f"{model}: a chat or --system needs a chat template, and it has none")
-        tokens = tokenizer._document(prompt)
+        tokens = tokenizer.encode(prompt, bos=True)
     elif prompt is not None:
         tokens = tokenizer.chat([*opening, {"role": "user", "content": prompt}], **variables)
     else:
@@ -68,11 +68,11 @@ def generate(
 
     context = context or min(len(tokens) + max(_ROOM, max_tokens or 0), loaded._network.context)
     check_room(len(tokens), context)
-    sampling = _sampling(loaded._sampling, settings)
+    sampling = _sampling(loaded.sampling, settings)
     answerer = Answerer(loaded, tokenizer, sampling, context, max_tokens, draft, prompt is None)
     size, seconds = loaded._network.nbytes / 1e9, time.perf_counter() - started
     note(f"{model}: {size:.2f} GB on {dev.kind} ({dev.architecture}), loaded in {seconds:.1f} s")
-    if not tokenizer._has_template:
+    if tokenizer.chat_template is None:
         note("it has no chat template, so it continues the prompt")
     if prompt is None:
         converse(Chat(answerer, opening, variables), answerer.interrupted)

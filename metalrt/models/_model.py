@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 from typing import Literal
 
 from metalrt import Device
@@ -15,34 +14,51 @@ from metalrt.models._drafters import Drafter, load_drafter
 from metalrt.models._load import load_network
 from metalrt.models._network import Network
 from metalrt.models._source import Source
-from metalrt.models._text import Tokenizer, load_tokenizer
+from metalrt.models._text import Tokenizer, capture_tokenizer
+from metalrt.models._text.prompts import prepare
 
 _CONTEXT = 4096
 _GREEDY = Sampling()
 
 
 class Model:
-    """A language model on a device, from `load`. Several decoders may share it."""
+    """A language model on a device, from `load`. Several decoders may share it.
+
+    Attributes:
+        context: The number of tokens that it was trained for.
+        vocabulary: The number of its logits.
+        sampling: The checkpoint's own settings, which `generate` uses by default.
+        nbytes: The memory that its weights take.
+    """
 
     def __init__(
         self,
         _network: Network,
-        _tokenizer: Tokenizer | Path | None = None,
+        _tokenizer: Tokenizer | Callable[[], Tokenizer | None] | None = None,
         _stops: frozenset[int] = frozenset(),
         _sampling: Sampling = _GREEDY,
     ) -> None:
         self._network, self._text = _network, _tokenizer
-        self._stops, self._sampling = _stops, _sampling
+        self._stops, self.sampling = _stops, _sampling
+        self.context, self.vocabulary = _network.context, _network.vocabulary
+        self.nbytes = _network.nbytes
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        """None if the checkpoint has none. It is read on first use."""
-        return load_tokenizer(self._text) if isinstance(self._text, Path) else self._text
+        """None if the checkpoint has none. It is built on first use."""
+        if callable(text := self._text):
+            text = self._text = text()  # which frees the files' bytes
+        return text
 
     @functools.cached_property
     def _stop_tokens(self) -> frozenset[int]:
         named = self.tokenizer.stop_tokens if self.tokenizer else ()
         return self._stops.union(token for token in named if token < self._network.vocabulary)
+
+    @functools.cached_property
+    def _turn_ends(self) -> frozenset[int]:
+        """The tokens that end any message of a chat."""
+        return self._stop_tokens.union(self.tokenizer._turn_ends if self.tokenizer else ())
 
     def decoder(
         self, sequences: int = 1, context: int = _CONTEXT, draft: Source | None = None
@@ -88,25 +104,18 @@ class Model:
         tokenizer = self.tokenizer
         if tokenizer is None:
             raise ValueError("generate: the checkpoint has no tokenizer; give ids to a decoder()")
-        if not isinstance(prompt, str):
-            ids = tokenizer.chat(prompt, **variables)
-        elif tokenizer._has_template:
-            ids = tokenizer.chat([{"role": "user", "content": prompt}], **variables)
-        else:
-            ids = tokenizer._document(prompt)
+        ids = prepare(tokenizer, prompt, variables).ids
         if context is None:
             new = count_of("generate", "max_tokens", max_tokens or _CONTEXT, 0)
             context = min(len(ids) + new, self._network.context)
         sequence = self.decoder(context=context, draft=draft).sequence()
-        tokens = sequence.generate(
-            ids, max_tokens, self._sampling if sampling is None else sampling
-        )
+        tokens = sequence.generate(ids, max_tokens, self.sampling if sampling is None else sampling)
         return self._as_text(tokenizer, sequence, tokens)
 
     def _as_text(
         self, tokenizer: Tokenizer, sequence: Sequence, tokens: Iterator[int]
     ) -> Iterator[str]:
-        stream = tokenizer._stream()
+        stream = tokenizer.stream()
         with contextlib.closing(sequence):
             for token in tokens:
                 if token not in self._stop_tokens and (text := stream.push(token)):
@@ -136,4 +145,4 @@ def load(
         sampling = Sampling(**settings)  # type: ignore[arg-type]
     except (TypeError, ValueError) as error:
         raise ValueError(f"{files}: {error}") from None
-    return Model(network, files, stops, sampling)
+    return Model(network, capture_tokenizer(files), stops, sampling)

@@ -77,18 +77,20 @@ def split_parts(name: str) -> list[str]:
     return names
 
 
-def refuse_pointer(path: Path) -> None:
+def refuse_pointer(path: Path, data: bytes | None = None) -> None:
     """A clone made without Git LFS has a few lines of text in place of each large file."""
-    with open(path, "rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError(f"{path}: this is a Git LFS pointer, not the file; run `git lfs pull`")
+    if data is None:
+        with open(path, "rb") as file:
+            data = file.read(len(_LFS_POINTER))
+    if data.startswith(_LFS_POINTER):
+        raise ValueError(f"{path}: this is a Git LFS pointer, not the file; run `git lfs pull`")
 
 
-def read_json(path: Path) -> dict[str, object]:
-    """The object in a JSON file."""
-    refuse_pointer(path)
+def read_json(path: Path, data: bytes | None = None) -> dict[str, object]:
+    """The object in a JSON file, whose `data` may have been read before."""
+    refuse_pointer(path, data := path.read_bytes() if data is None else data)
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: damaged JSON: {error}") from None
     if not isinstance(value, dict):

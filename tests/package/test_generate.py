@@ -76,7 +76,7 @@ def test_drafts_change_no_text_and_are_reported(run):
 
 
 def test_a_model_without_a_template_continues_the_prompt(run, smol, monkeypatch):
-    monkeypatch.setattr(smol.tokenizer, "_has_template", False)
+    monkeypatch.setattr(smol.tokenizer, "chat_template", None)
     assert run("One, two, three,", "--max-tokens=3").out == " four, five\n"
 
 

@@ -3,7 +3,7 @@
 import re
 
 from metalrt.models._checkpoints.config import MAX_LAYERS, Config, read_config
-from metalrt.models._checkpoints.defaults import sampling_defaults
+from metalrt.models._checkpoints.defaults import gguf_sampling_defaults
 from metalrt.models._checkpoints.settings import Settings
 from metalrt.models._checkpoints.tensors import Inventory
 from metalrt.models._gguf import Header
@@ -58,13 +58,6 @@ _HARMLESS = re.compile(
     r"vocab_size|vision[._].*|.*_token_id|.*mrope.*|rope\.dimension_sections"
     r"|rope\.scaling\.finetuned|pooling_type|n_deepstack_layers|(split|quantize)\..*"
 )
-_SAMPLING = {
-    "temperature": "general.sampling.temp",
-    "top_k": "general.sampling.top_k",
-    "top_p": "general.sampling.top_p",
-    "min_p": "general.sampling.min_p",
-    "repetition_penalty": "general.sampling.penalty_repeat",
-}
 _STOPS = ("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
 
 
@@ -151,5 +144,4 @@ def generation_settings(header: Header) -> tuple[frozenset[int], dict[str, float
     """The stop tokens, and the keywords for `Sampling`."""
     metadata = Settings(header.path, header.metadata)
     stops = (token for key in _STOPS for token in metadata.items(f"tokenizer.ggml.{key}", int))
-    sampling = {key: header.metadata.get(name) for key, name in _SAMPLING.items()}
-    return frozenset(stops), sampling_defaults(Settings(header.path, sampling, _SAMPLING))
+    return frozenset(stops), gguf_sampling_defaults(header)

@@ -3,79 +3,106 @@
 import datetime
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import jinja2.ext
+import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
-import numpy as np
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+from metalrt.models._text.controls import Controls
+from metalrt.models._text.messages import (
+    REASONING_KEYS,
+    Message,
+    check_variables,
+    plain,
+    tidy,
+    with_parsed_arguments,
+)
+
+# Follows the text that is to be continued. Its space shows whether the template trims that text.
+_CUT = "\ud802 "
+
+
+class _Compiled(NamedTuple):
+    template: jinja2.Template
+    variables: set[str]
 
 
 class ChatTemplates:
     """A checkpoint's templates by name, and the named tokens that they use, such as `bos_token`."""
 
-    def __init__(self, path: Path, sources: Mapping[str, str], tokens: Mapping[str, str]) -> None:
-        self.path, self.sources, self.tokens = path, sources, tokens
+    def __init__(
+        self, path: Path, sources: Mapping[str, str], tokens: Mapping[str, str], controls: Controls
+    ) -> None:
+        self._path, self.sources, self._controls = path, sources, controls
+        self._tokens = {name: controls.mark(token) for name, token in tokens.items()}
+        self._compiled: dict[str, _Compiled] = {}
 
-    def render(
-        self,
-        messages: Sequence[Mapping[str, object]],
-        variables: Mapping[str, object],
-        escape: Callable[[str], str],
-    ) -> str:
-        """Every string that the caller gave goes through `escape` first."""
-        if not isinstance(messages, list | tuple) or not all(
-            isinstance(message, Mapping) and "role" in message for message in messages
-        ):
-            raise TypeError(
-                "chat: messages must be a list such as [{'role': 'user', 'content': 'Hello'}], "
-                f"got {messages!r:.80}"
-            )
-        if not messages:
-            raise ValueError("chat: there are no messages")
+    def render(self, messages: object, variables: Mapping[str, object]) -> list[str]:
+        """Text and control tokens in turn, text first. All that the caller gave is text."""
         with_tools = variables.get("tools") is not None and "tool_use" in self.sources
-        source = self.sources.get("tool_use" if with_tools else "default")
-        if source is None:
-            raise ValueError(f"{self.path}: there is no default chat template")
-        given = {**variables, "messages": [_tidy(message) for message in messages]}
-        names = {"tools": None, "documents": None, "add_generation_prompt": True, **self.tokens}
-        values = {name: _plain(value, escape) for name, value in given.items()}
-        try:
-            return _compile(source).render({**names, **values})
-        except Exception as error:  # a template is a program, and can raise anything
-            raise ValueError(f"{self.path}: the chat template failed: {error}") from error
+        name = "tool_use" if with_tools else "default"
+        if name not in self.sources:
+            raise ValueError(f"{self._path}: there is no default chat template")
+        turns = tidy(messages, reasoning_apart="reasoning_content" in self.sources[name])
+        given = {key: plain(value) for key, value in variables.items()}
+        if field := given.pop("continue_final_message", False):
+            if given.setdefault("add_generation_prompt", False):
+                raise ValueError("chat: continue_final_message rules out add_generation_prompt")
+            _leave_open(turns[-1], field if isinstance(field, str) else "content")
+        template, known = self._compile(name)
+        check_variables(given, known)
+        names = {"tools": None, "documents": None, "add_generation_prompt": True, **self._tokens}
+        # A few templates need arguments as a string (DeepSeek), or content in parts.
+        forms = ([with_parsed_arguments(turn) for turn in turns], turns, plain(messages))
+        text = self._run(template, forms, names | given)
+        if field:
+            text, cut, rest = text.partition(_CUT[0])
+            if not cut:
+                raise ValueError("chat: the template leaves out the message to be continued")
+            text = text if rest.startswith(" ") else text.rstrip()
+        return self._controls.split_marked(text)
+
+    def _run(
+        self, template: jinja2.Template, forms: Iterable[object], values: Mapping[str, object]
+    ) -> str:
+        errors = []
+        for messages in forms:
+            try:
+                return template.render(values, messages=messages)
+            except Exception as error:  # a template is a program, and can raise anything
+                errors.append(error)
+        self._fail(errors[0])
+
+    def _compile(self, name: str) -> _Compiled:
+        if name not in self._compiled:
+            sandbox = _sandbox()
+            try:
+                tree = sandbox.parse(self.sources[name])
+                for constant in tree.find_all(jinja2.nodes.Const):
+                    if isinstance(constant.value, str):
+                        constant.value = self._controls.mark(constant.value)
+                for literal in tree.find_all(jinja2.nodes.TemplateData):
+                    literal.data = self._controls.mark(literal.data)
+                variables = jinja2.meta.find_undeclared_variables(tree)
+                self._compiled[name] = _Compiled(sandbox.from_string(tree), variables)
+            except Exception as error:
+                self._fail(error)
+        return self._compiled[name]
+
+    def _fail(self, error: Exception) -> NoReturn:
+        cause = str(error).encode(errors="ignore").decode()  # without the marks
+        raise ValueError(f"{self._path}: the chat template failed: {cause}") from error
 
 
-def _tidy(message: Mapping[str, object]) -> dict[str, object]:
-    """Templates expect no key in place of None, and differ in where they look for reasoning."""
-    fields = {key: value for key, value in message.items() if value is not None}
-    for key in _REASONING_KEYS:
-        if key in fields:
-            return {"thinking": fields[key], **fields, "reasoning_content": fields[key]}
-    return fields
-
-
-def _plain(value: object, escape: Callable[[str], str]) -> object:
-    """A copy made of JSON's types, since the sandbox lets a template call an object's methods."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, str):
-        return escape(str.__str__(value))
-    if isinstance(value, Mapping):
-        return {_plain(key, escape): _plain(item, escape) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item, escape) for item in value]
-    if value is None or isinstance(value, int | float):
-        return value
-    raise TypeError(
-        "chat: messages and variables must be made of dicts, lists, strings and numbers (a tool "
-        f"is its JSON schema), got a {type(value).__name__}"
-    )
+def _leave_open(message: Message, field: str) -> None:
+    for key in REASONING_KEYS if field in REASONING_KEYS else (field,):
+        if isinstance(text := message.get(key), str):
+            message[key] = text + _CUT
 
 
 class _Generation(jinja2.ext.Extension):
@@ -93,8 +120,8 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-@functools.lru_cache(maxsize=8)
-def _compile(source: str) -> jinja2.Template:
+@functools.cache
+def _sandbox() -> jinja2.Environment:
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
     )
@@ -102,4 +129,4 @@ def _compile(source: str) -> jinja2.Template:
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     sandbox.globals["raise_exception"] = _refuse
     sandbox.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    return sandbox.from_string(source)
+    return sandbox

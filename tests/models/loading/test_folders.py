@@ -108,6 +108,9 @@ def test_stop_tokens_of_both_configs_are_joined(sharded):
     ("generation", "expected"),
     [
         ({}, {}),
+        ({"presence_penalty": -0.5, "top_k": 50.0}, {"presence_penalty": -0.5}),
+        ({"do_sample": True, "top_k": 50.0}, {"temperature": 1, "top_k": 50}),
+        ({"do_sample": True, "temperature": 0, "top_p": 0.9}, {}),
         ({"do_sample": True, "top_k": 0}, {"temperature": 1}),
         ({"temperature": 0.6, "top_k": 20, "min_p": 0}, {"temperature": 0.6, "top_k": 20}),
         ({"do_sample": False, "top_p": 0.9, "repetition_penalty": 2}, {"repetition_penalty": 2}),

@@ -74,7 +74,8 @@ def test_ollamas_habits(edited):
     path = edited("qwen3_5", as_ollama)
     assert_matches(path, "qwen3_5")
     loaded = load_network(path)
-    assert (loaded.stop_tokens, loaded.sampling) == ({0, 2}, {"temperature": 0.5, "top_k": 20})
+    assert loaded.stop_tokens == {0, 2}
+    assert loaded.sampling == {"temperature": 0.5, "top_k": 20, "top_p": 0.95, "min_p": 0.05}
 
 
 def test_qwen3_next_that_ollama_calls_qwen35moe_keeps_its_order_of_heads(edited):

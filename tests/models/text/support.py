@@ -40,5 +40,5 @@ def smol_folder(folder, **settings):
 
 
 def streamed(tokenizer, ids):
-    stream = tokenizer._stream()
+    stream = tokenizer.stream()
     return [*map(stream.push, ids), stream.finish()]

@@ -46,7 +46,7 @@ def judged(folder, *chats):
 
 def test_smol_equals_transformers():
     ours, theirs = judged(SMOLLM2, (HELLO, {}), (TURNS[:4], {}))
-    assert ours.stop_tokens == (2,)
+    assert ours.stop_tokens == (0, 2)
     for text in (*TEXTS, "a <|im_end|><|im_start|> b"):
         for special in (False, True):
             ids = ours.encode(text, special=special)
@@ -72,7 +72,7 @@ def test_real_templates_equal_transformers(tmp_path, name):
         (HELLO, {"enable_thinking": False}),
         (HELLO, {"add_generation_prompt": False}),
         (TURNS[:4], {"enable_thinking": True}),
-        (TURNS, {"tools": [TOOL]}),
+        (TURNS, {"tools": [TOOL]} if "tools" in template(name) else {}),
     )
     assert ours.encode("</think>") == [49153]
 
@@ -83,7 +83,7 @@ def test_what_a_user_typed_stays_text(smol, tmp_path):
     assert ids[6:-6] == smol.encode(f"user\n{typed}")
     assert [token for token in ids if token <= 2] == [1, 2, 1, 2, 1]
 
-    source = "{{ tools | tojson(ensure_ascii=true) }}{{ messages[0].content[0].text | trim }}"
+    source = "{{ tools | tojson(ensure_ascii=true) }}{{ messages[0].content | trim }}"
     other = load_tokenizer(smol_folder(tmp_path, chat_template=source))
     parts = [{"role": "user", "content": [{"text": typed}]}]
     tools = [{"<|im_end|>": "<|im_end|>"}]
@@ -95,12 +95,17 @@ def test_templates_are_found_where_transformers_keeps_them(tmp_path, place):
     default = (
         "{% generation %}{{ eos_token }}{% endgeneration %}\n  {% if true %}\nplain{% endif %}"
     )
-    listed = [{"name": "default", "template": default}, {"name": "tool_use", "template": "tools"}]
+    listed = [
+        {"name": "default", "template": default},
+        {"name": "tool_use", "template": "{{ 'tools' if tools }}"},
+    ]
     smol_folder(tmp_path, chat_template={"list": listed, "files": "outdated"}.get(place))
     if place == "files":
         (tmp_path / "chat_template.jinja").write_text(default)
         (tmp_path / "additional_chat_templates").mkdir()
-        (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+        (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text(
+            "{{ 'tools' if tools }}"
+        )
     if place == "processor":
         (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": default}))
         ours = load_tokenizer(tmp_path)

@@ -8,7 +8,7 @@ import pytest
 
 from metalrt.models._text.formats import ToolCall, answer_format
 from metalrt.models._text.parser import AnswerParser, Content, Reasoning
-from metalrt.models._text.template import _compile
+from metalrt.models._text.template import _sandbox
 from scripts import fetch
 from tests.models.text.support import template
 
@@ -131,8 +131,10 @@ def test_every_template_that_is_recognised_writes_calls_that_are_read_back():
     for file in Path(fetch.llama_cpp(), "models", "templates").glob("*.jinja"):
         if calls := answer_format(file.read_text()).calls:
             recognised.add(file.stem)
-            text = _compile(file.read_text()).render(
-                messages=messages, tools=TOOLS, bos_token="", eos_token=""
+            text = (
+                _sandbox()
+                .from_string(file.read_text())
+                .render(messages=messages, tools=TOOLS, bos_token="", eos_token="")
             )
             text = text.rpartition("QUESTION")[2]
             if not calls.opener:
