@@ -12,13 +12,14 @@ from metalrt.ops._gdn.reference import (
 from metalrt.ops._indexer.reference import indexer_scores, indexer_topk
 from metalrt.ops._linear.reference import embedding, linear, moe, swiglu
 from metalrt.ops._norm.reference import rms_norm
-from metalrt.ops._sampling.reference import sample, uniforms
+from metalrt.ops._sampling.reference import adjust_logits, logprobs, sample, uniforms
 from metalrt.ops._speculation.reference import accept, dflash2_select, verify_rows
 from metalrt.ops._topk.reference import topk
 
 __all__ = [
     "accept",
     "add",
+    "adjust_logits",
     "attention",
     "causal_conv1d",
     "compute_g_beta",
@@ -31,6 +32,7 @@ __all__ = [
     "indexer_scores",
     "indexer_topk",
     "linear",
+    "logprobs",
     "moe",
     "multiply",
     "rms_norm",

@@ -9,7 +9,7 @@ from metalrt.ops._gdn.layer import GDNWeights, gdn_layer
 from metalrt.ops._indexer.op import indexer_scores, indexer_topk
 from metalrt.ops._linear import Weight, embedding, linear, moe, swiglu
 from metalrt.ops._norm.op import rms_norm
-from metalrt.ops._sampling import sample, uniforms
+from metalrt.ops._sampling import adjust_logits, logprobs, sample, uniforms
 from metalrt.ops._speculation.accept import accept
 from metalrt.ops._speculation.dflash2_select import dflash2_select
 from metalrt.ops._speculation.drafts import Draft, Verdict
@@ -24,6 +24,7 @@ __all__ = [
     "Weight",
     "accept",
     "add",
+    "adjust_logits",
     "attention",
     "causal_conv1d",
     "compute_g_beta",
@@ -36,6 +37,7 @@ __all__ = [
     "indexer_scores",
     "indexer_topk",
     "linear",
+    "logprobs",
     "moe",
     "multiply",
     "rms_norm",

@@ -21,6 +21,28 @@ struct SampleParams {
     int32_t segments; // in a row
 };
 
+// A threadgroup of ADJUST_THREADS adjusts one segment.
+enum AdjustSizes { ADJUST_THREADS = 256 };
+
+struct AdjustParams {
+    Operand logits, adjusted; // [lanes, rows, vocabulary]
+    Operand drafts;           // [lanes, rows - 1], or absent, like all that follow
+    Operand counts, bias;     // [lanes, vocabulary]
+    Operand seen;             // [lanes, words]: bit t % 32 of word t / 32 stands for token t
+    Operand allowed;          // [lanes, rows, words]
+    Operand repetition_penalty, presence_penalty, frequency_penalty; // [lanes]
+    int32_t lanes, rows, vocabulary;
+};
+
+struct LogprobsParams {
+    Operand logits;                   // [lanes, rows, vocabulary], rows dense
+    Operand tokens, logprob;          // [lanes, rows]
+    Operand top_logprobs, top_tokens; // [lanes, rows, top]
+    int32_t lanes, rows, vocabulary, top;
+    int32_t segments; // in a row
+    int32_t parts;    // of a row, each of which top-k has made a list for
+};
+
 struct UniformsParams {
     Operand seeds;     // [lanes], int32 or int64
     Operand positions; // [lanes]

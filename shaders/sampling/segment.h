@@ -95,9 +95,8 @@ inline void penalise(constant SampleParams &p, Settings settings, const device i
         }
     }
     UNROLL for (int slot = 0; slot < 32; ++slot) {
-        const float logit = x[slot], factor = settings.repetition;
         if ((seen >> slot) & 1u)
-            x[slot] = (logit > 0.0f ? logit / factor : logit * factor) - settings.presence;
+            x[slot] = repeated(x[slot], settings.repetition) - settings.presence;
     }
 }
 

@@ -22,6 +22,20 @@ inline float weight_of(float logit, float best, float sharpness) {
     return fmax(exp2((logit - best) * sharpness), 0.0f);
 }
 
+// A presence or frequency penalty, which is subtracted. One that makes no sense is 0.
+inline float valid_penalty(float penalty) {
+    return isfinite(penalty) ? penalty : 0.0f;
+}
+
+// A repetition penalty, which is a factor. One that makes no sense is 1.
+inline float valid_repetition(float factor) {
+    return isfinite(factor) && factor >= LEAST_NORMAL ? factor : 1.0f;
+}
+
+inline float repeated(float logit, float factor) {
+    return logit > 0.0f ? logit / factor : logit * factor;
+}
+
 // A lane's settings. One that is absent, or makes no sense, has its neutral value.
 struct Settings {
     float sharpness;
@@ -39,22 +53,21 @@ inline Settings read_settings(constant SampleParams &p, const device uchar *temp
                               const device uchar *min_p, const device uchar *presence_penalty,
                               const device uchar *repetition_penalty, int lane) {
     const int k = p.top_k.present ? top_k[lane * p.top_k.stride[0]] : 0;
-    const uint heat = fetch_setting(temperature, p.temperature, lane);
-    const uint most = fetch_setting(top_p, p.top_p, lane);
-    const uint least = fetch_setting(min_p, p.min_p, lane);
-    const uint added = fetch_setting(presence_penalty, p.presence_penalty, lane);
-    const uint divided = fetch_setting(repetition_penalty, p.repetition_penalty, lane);
+    const uint temperature_bits = fetch_setting(temperature, p.temperature, lane);
+    const uint top_p_bits = fetch_setting(top_p, p.top_p, lane);
+    const uint min_p_bits = fetch_setting(min_p, p.min_p, lane);
+    const uint presence_bits = fetch_setting(presence_penalty, p.presence_penalty, lane);
+    const uint repetition_bits = fetch_setting(repetition_penalty, p.repetition_penalty, lane);
 
-    const float share = from_bits(most, p.top_p.dtype);
-    const float presence = from_bits(added, p.presence_penalty.dtype);
-    const float repetition = from_bits(divided, p.repetition_penalty.dtype);
+    const float sharpness = sharpness_of(from_bits(temperature_bits, p.temperature.dtype));
+    const float share = from_bits(top_p_bits, p.top_p.dtype);
     Settings s;
-    s.sharpness = p.uniforms.present ? sharpness_of(from_bits(heat, p.temperature.dtype)) : 0.0f;
+    s.sharpness = p.uniforms.present ? sharpness : 0.0f;
     s.top_k = k < p.vocabulary ? max(k, 0) : 0;
     s.top_p = p.top_p.present && share < 1.0f ? to_unit(share) : 1.0f;
-    s.min_p = to_unit(from_bits(least, p.min_p.dtype));
-    s.presence = isfinite(presence) ? presence : 0.0f;
-    s.repetition = isfinite(repetition) && repetition >= LEAST_NORMAL ? repetition : 1.0f;
+    s.min_p = to_unit(from_bits(min_p_bits, p.min_p.dtype));
+    s.presence = valid_penalty(from_bits(presence_bits, p.presence_penalty.dtype));
+    s.repetition = valid_repetition(from_bits(repetition_bits, p.repetition_penalty.dtype));
     s.filtered = s.sharpness > 0.0f && (s.top_k > 0 || s.top_p < 1.0f || s.min_p > 0.0f);
     s.penalised = s.presence != 0.0f || s.repetition != 1.0f;
     return s;

@@ -1,4 +1,4 @@
-"""Sample calls of `sample` and `uniforms`."""
+"""Sample calls of the ops that adjust logits, draw from them and score them."""
 
 from collections.abc import Iterator
 
@@ -38,5 +38,19 @@ def cases() -> Iterator[Case]:
         if dtype == "float32":
             options |= shaping(rng, vocabulary)
         yield Case("sample", dtype, (peaked_logits(rng, (3, vocabulary), dtype),), options)
+        scored = rng.standard_normal((2, 2, vocabulary)).astype(_dtypes.to_numpy(dtype))
+        yield Case("logprobs", dtype, (scored, rng.integers(2000, size=(2, 2), dtype=np.int32), 5))
+    adjustments = {
+        "drafts": np.array([[1500, 1500], [7, -1]], np.int32),
+        "counts": rng.integers(3, size=(2, 1600), dtype=np.int32),
+        "seen": rng.integers(-(2**31), 2**31, (2, 50), np.int32),
+        "repetition_penalty": np.array([1.3, 1.0], np.float32),
+        "presence_penalty": 0.5,
+        "frequency_penalty": np.array([0.25, -0.5], np.float32),
+        "bias": rng.standard_normal((2, 1600), np.float32),
+        "allowed": rng.integers(-(2**31), 2**31, (2, 3, 50), np.int32),
+    }
+    logits = rng.standard_normal((2, 3, 1600), np.float32)
+    yield Case("adjust_logits", "float32", (logits,), adjustments)
     seeds, positions = np.array([0, -5, 2**40 + 3]), np.array([0, 7, 200_000], np.int32)
     yield Case("uniforms", "int64", (seeds, positions, 19), tolerance=0)

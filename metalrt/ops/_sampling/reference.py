@@ -1,5 +1,6 @@
 """Float64 references for drawing tokens."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from metalrt.ops._shared.reference import deliver, wide
+from metalrt.ops._topk.reference import topk
 
 _LEAST_NORMAL = float(np.finfo(np.float32).tiny)
 
@@ -21,6 +23,20 @@ def unit(values: ArrayLike) -> np.ndarray:
 
 def _per_lane(values: ArrayLike | None, lanes: int, neutral: float) -> np.ndarray:
     return np.broadcast_to(wide(neutral if values is None else values), lanes)
+
+
+def _penalties(values: ArrayLike | None, lanes: int) -> np.ndarray:
+    given = _per_lane(values, lanes, 0)
+    return np.where(np.isfinite(given), given, 0.0)
+
+
+def _repetitions(values: ArrayLike | None, lanes: int) -> np.ndarray:
+    given = _per_lane(values, lanes, 1)
+    return np.where(np.isfinite(given) & (given >= _LEAST_NORMAL), given, 1.0)
+
+
+def _repeated(logits: np.ndarray, factor: float) -> np.ndarray:
+    return wide(np.where(logits > 0, logits / factor, logits * factor))
 
 
 def temperatures_and_uniforms(
@@ -56,8 +72,7 @@ class Lane(NamedTuple):
         row = without_nan(wide(logits), -np.inf)
         penalised = self.counts > 0
         penalised[list(seen)] = True
-        scaled = np.where(row > 0, row / self.repetition, row * self.repetition)
-        row = np.where(penalised, scaled - self.presence, row)
+        row = np.where(penalised, _repeated(row, self.repetition) - self.presence, row)
         if not np.isfinite(row.max(initial=-np.inf)):
             return None
         if not self.temperature:
@@ -87,16 +102,14 @@ def lanes_of(
 ) -> list[Lane]:
     """A setting that is absent, or makes no sense, gets its neutral value."""
     lanes = len(temperatures)
-    presence = _per_lane(presence_penalty, lanes, 0)
-    repetition = _per_lane(repetition_penalty, lanes, 1)
     columns = (
         temperatures,
         _per_lane(top_k, lanes, 0),
         _per_lane(top_p, lanes, 1),
         unit(_per_lane(min_p, lanes, 0)),
         np.broadcast_to(np.asarray(0 if counts is None else counts), (lanes, vocabulary)),
-        np.where(np.isfinite(presence), presence, 0.0),
-        np.where(np.isfinite(repetition) & (repetition >= _LEAST_NORMAL), repetition, 1.0),
+        _penalties(presence_penalty, lanes),
+        _repetitions(repetition_penalty, lanes),
     )
     return [Lane(*settings) for settings in zip(*columns, strict=True)]
 
@@ -123,6 +136,65 @@ def sample(
         chances = lane.distribution(rows[index])
         tokens[index] = -1 if chances is None else draw(chances, draws[index])
     return tokens
+
+
+def _bits(words: ArrayLike, vocabulary: int) -> np.ndarray:
+    """Bit masks [..., words] as bool [..., vocabulary]."""
+    tokens = np.arange(vocabulary)
+    return np.asarray(np.asarray(words)[..., tokens // 32] >> tokens % 32 & 1, bool)
+
+
+def adjust_logits(
+    logits: ArrayLike,  # [L, R, vocabulary] or [L, vocabulary]
+    *,
+    drafts: ArrayLike | None = None,  # [L, R - 1]
+    counts: ArrayLike | None = None,  # [L, vocabulary]
+    seen: ArrayLike | None = None,  # [L, words]
+    repetition_penalty: ArrayLike | None = None,  # a number or [L], like the other two
+    presence_penalty: ArrayLike | None = None,
+    frequency_penalty: ArrayLike | None = None,
+    bias: ArrayLike | None = None,  # [L, vocabulary]
+    allowed: ArrayLike | None = None,  # [L, R, words] or [L, words]
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """Repetition, presence and frequency penalties, then the bias, and then the mask."""
+    result = wide(logits)
+    rows = result if result.ndim == 3 else result[:, None]
+    lanes, _, vocabulary = rows.shape
+    times = np.zeros(rows.shape) + (0 if counts is None else wide(counts).clip(0)[:, None])
+    for lane, tokens in enumerate(() if drafts is None else np.asarray(drafts).tolist()):
+        for row, token in enumerate(itertools.takewhile(range(vocabulary).__contains__, tokens)):
+            times[lane, row + 1 :, token] += 1
+    occurred = (times > 0) | (False if seen is None else _bits(seen, vocabulary)[:, None])
+    for lane, factor in enumerate(_repetitions(repetition_penalty, lanes)):
+        rows[lane] = np.where(occurred[lane], _repeated(rows[lane], factor), rows[lane])
+    rows -= _penalties(presence_penalty, lanes)[:, None, None] * (times > 0)
+    rows -= _penalties(frequency_penalty, lanes)[:, None, None] * times
+    with np.errstate(invalid="ignore"):  # inf - inf
+        rows += 0 if bias is None else wide(bias)[:, None]
+    if allowed is not None:
+        result[~_bits(allowed, vocabulary)] = -np.inf
+    return deliver(result, out)
+
+
+def logprobs(
+    logits: ArrayLike,  # [..., vocabulary]
+    tokens: ArrayLike,  # [...]
+    top: int = 0,
+    out: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A log-softmax, read at the tokens and at the `top` best."""
+    rows = without_nan(wide(logits), -np.inf)
+    best = rows.max(-1, keepdims=True)
+    shifted = rows - np.where(np.isfinite(best), best, np.nan)
+    table = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    wanted = np.broadcast_to(np.asarray(tokens, np.int64), rows.shape[:-1])[..., None]
+    inside = wanted.clip(0, rows.shape[-1] - 1)
+    own = np.where(wanted == inside, np.take_along_axis(table, inside, -1), np.nan)[..., 0]
+    _, ranked = topk(np.where(table > -np.inf, rows, np.nan), top)
+    listed = np.where(ranked < 0, -np.inf, np.take_along_axis(table, ranked, -1))
+    own_out, listed_out, ranked_out = out or (None, None, None)
+    return deliver(own, own_out), deliver(listed, listed_out), deliver(ranked, ranked_out)
 
 
 def uniforms(

@@ -1,4 +1,4 @@
-"""The arguments that `sample` and the ops of a speculative round share."""
+"""The arguments that the ops on logits share."""
 
 from typing import Annotated, NamedTuple
 
@@ -15,10 +15,28 @@ MAX_VOCABULARY = 2**30
 FLOAT32_MAX = 3.4028234663852886e38
 SCAN_THREADS = 128
 
+Int32s = Annotated[Layout, Takes(("int32",))]
+
 
 def check_count(array: Layout, what: str, count: int, low: int, high: int) -> None:
     if not low <= count <= high:
         refuse(array, f"have {low} to {high} {what}", count)
+
+
+def check_rows(logits: Layout) -> tuple[int, int, int]:
+    """Checks logits that may lack the axis R, and returns (L, R, vocabulary)."""
+    if logits.ndim not in (2, 3):
+        refuse(logits, "have shape [L, vocabulary] or [L, R, vocabulary]", list(logits.shape))
+    lanes, rows, vocabulary = with_rows(logits, logits.ndim == 2).shape
+    check_count(logits, "lanes", lanes, 0, MAX_LANES)
+    check_count(logits, "rows a lane", rows, 0, MAX_LANES)
+    check_count(logits, "tokens in its vocabulary", vocabulary, 1, MAX_VOCABULARY)
+    return lanes, rows, vocabulary
+
+
+def with_rows(array: Layout, missing: bool) -> Layout:
+    """[L, ...] as [L, 1, ...], if the axis R is missing."""
+    return array.split(0, array.shape[0], 1) if missing else array
 
 
 def check_sampling(
@@ -30,6 +48,16 @@ def check_sampling(
         p.bound(temperature, 0.0, 0.0, "be 0 unless uniforms are given")
     else:
         p.bound(temperature, 0.0, FLOAT32_MAX, "be finite and not negative")
+
+
+def check_penalties(
+    p: Planner, lanes: int, repetition: Layout | None, *subtracted: Layout | None
+) -> None:
+    per_item(repetition, lanes)
+    p.bound(repetition, 2**-126, FLOAT32_MAX, "be positive and finite")
+    for penalty in subtracted:
+        per_item(penalty, lanes)
+        p.bound(penalty, -FLOAT32_MAX, FLOAT32_MAX, "be finite")
 
 
 def require_greedy(op: str, temperature: object) -> None:
@@ -49,14 +77,14 @@ class Shaping(NamedTuple):
     top_k: SmallInts | None
     top_p: SmallFloats | None
     min_p: SmallFloats | None
-    counts: Annotated[Layout, Takes(("int32",))] | None
+    counts: Int32s | None
     presence_penalty: SmallFloats | None
     repetition_penalty: SmallFloats | None
 
     def check(self, p: Planner, logits: Layout) -> None:
         """The axes L and vocabulary must have been matched."""
         top_k, top_p, min_p, counts, presence, repetition = self
-        for setting in (top_k, top_p, min_p, presence, repetition):
+        for setting in (top_k, top_p, min_p):
             per_item(setting, logits.shape[0])
         p.match(counts, "L", "vocabulary")
         if counts is None and (penalty := presence or repetition):
@@ -66,8 +94,7 @@ class Shaping(NamedTuple):
         p.bound(top_k, 0, 2**31 - 1, "not be negative")
         p.bound(top_p, 0.0, 1.0, "be in [0, 1]")
         p.bound(min_p, 0.0, 1.0, "be in [0, 1]")
-        p.bound(presence, -FLOAT32_MAX, FLOAT32_MAX, "be finite")
-        p.bound(repetition, 2**-126, FLOAT32_MAX, "be positive and finite")
+        check_penalties(p, logits.shape[0], repetition, presence)
 
     def params(
         self, logits: Layout, temperature: Layout | None, uniforms: Layout | None, tokens: Layout

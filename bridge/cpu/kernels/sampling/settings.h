@@ -25,6 +25,22 @@ inline float load_unit(const void *base, const Operand &layout, int64_t lane, in
     return min(max(load_any(base, layout.dtype, index), 0.f), 1.f);
 }
 
+// A presence or frequency penalty, which is subtracted. One that makes no sense is 0.
+inline float load_penalty(const void *base, const Operand &layout, int64_t lane) {
+    const float penalty = load_setting(base, layout, lane, 0.f);
+    return is_finite(penalty) ? penalty : 0.f;
+}
+
+// A repetition penalty, which is a factor. One that makes no sense is 1.
+inline float load_repetition(const void *base, const Operand &layout, int64_t lane) {
+    const float factor = load_setting(base, layout, lane, 1.f);
+    return is_finite(factor) && factor >= 0x1p-126f ? factor : 1.f;
+}
+
+MRT_INLINE F32 repeated(F32 logits, float factor) {
+    return select(logits > 0.f, logits / factor, logits * factor);
+}
+
 // The arrays that SampleParams describes.
 struct SampleArrays {
     const void *logits, *temperature, *uniforms;
@@ -47,19 +63,15 @@ struct Settings {
         top_k = top_k < p.vocabulary ? max(top_k, 0) : 0;
         top_p = max(min(load_setting(in.top_p, p.top_p, lane, 1.f), 1.f), 0.f);
         min_p = min(max(load_setting(in.min_p, p.min_p, lane, 0.f), 0.f), 1.f);
-        presence = load_setting(in.presence_penalty, p.presence_penalty, lane, 0.f);
-        presence = is_finite(presence) ? presence : 0.f;
-        repetition = load_setting(in.repetition_penalty, p.repetition_penalty, lane, 1.f);
-        repetition = is_finite(repetition) && repetition >= 0x1p-126f ? repetition : 1.f;
+        presence = load_penalty(in.presence_penalty, p.presence_penalty, lane);
+        repetition = load_repetition(in.repetition_penalty, p.repetition_penalty, lane);
         const bool penalised = in.counts && (presence != 0.f || repetition != 1.f);
         counts = penalised ? in.counts + lane * p.counts.stride[0] : nullptr;
     }
 
     bool filtered() const { return sharpness > 0.f && (top_k > 0 || top_p < 1.f || min_p > 0.f); }
 
-    F32 penalise(F32 logits) const {
-        return select(logits > 0.f, logits / repetition, logits * repetition) - presence;
-    }
+    F32 penalise(F32 logits) const { return repeated(logits, repetition) - presence; }
 };
 
 } // namespace
