@@ -1,6 +1,7 @@
 """The `metalrt` command. Each subcommand's module is imported only when it runs."""
 
 import argparse
+import dataclasses
 import importlib
 import os
 import signal
@@ -9,6 +10,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import metalrt
+from metalrt._cli.terminal import complain, open_streams
+from metalrt.models import Sampling
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,28 +31,44 @@ def _add_count(command: argparse.ArgumentParser, flag: str, default: int, what: 
     )
 
 
-def _add_generate(command: argparse.ArgumentParser) -> None:
+def _add_quantize(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--quantize", type=str.upper, choices=("Q8_0", "Q4_0"), help="float weights, on loading"
+    )
+
+
+def _add_model(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("prompt", nargs="?", help="default: a chat on a terminal, or else standard input")
     add(
+        "-m",
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         metavar="SOURCE",
         help="a folder, a GGUF file, a hub name, or hub/name:file.gguf; default: %(default)s",
     )
+    _add_quantize(command)
+    add("--draft", metavar="SOURCE", help="speculate with `lookup`, or with a DFlash checkpoint")
+
+
+def _add_generate(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("prompt", nargs="?", help="follows any text on standard input; with neither, a chat")
+    _add_model(command)
     add("--system", metavar="TEXT", help="the system message")
     add("--no-think", action="store_true", help="ask a reasoning model to answer at once")
     add("--max-tokens", type=_count, metavar="N", help="of an answer; default: no limit")
     add("--context", type=_count, metavar="N", help="tokens; default: 8192 beyond the prompt")
-    add("--draft", metavar="SOURCE", help="speculate with `lookup`, or with a DFlash checkpoint")
     add = command.add_argument_group(
-        "sampling", "The defaults are the model's own.", argument_default=argparse.SUPPRESS
+        "sampling",
+        "The defaults are the model's own. A temperature of 0 always takes the likeliest token.",
+        argument_default=argparse.SUPPRESS,
     ).add_argument
-    add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
-    add("--top-k", type=int, metavar="K")
-    for flag in ("--top-p", "--min-p", "--presence-penalty", "--repetition-penalty"):
-        add(flag, type=float, metavar="P")
-    add("--seed", type=int, metavar="N")
+    for field in dataclasses.fields(Sampling):
+        flag = f"--{field.name.replace('_', '-')}"
+        if field.type == int | None:
+            add(flag, type=int, metavar="N")
+        elif field.type in (float, float | None):
+            add(flag, type=float, metavar="X")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,15 +90,14 @@ def _parser() -> argparse.ArgumentParser:
     _add_count(demo, "--decode", 128, "tokens")
 
     bench = add("bench", "measure a model's speed, and where the time goes")
-    bench.add_argument("source", nargs="?", help="as --model of generate; default: the demo's")
+    source = bench.add_mutually_exclusive_group().add_argument
+    source("source", nargs="?", help="as --model of generate; default: the demo's")
+    source("-m", "--model", metavar="SOURCE", help="the same")
+    _add_quantize(bench)
     bench.add_argument("--json", action="store_true", help="print the report as JSON")
     _add_count(bench, "--prefill", 512, "tokens")
     _add_count(bench, "--decode", 128, "tokens")
 
-    for command in (generate, bench):
-        command.add_argument(
-            "--quantize", choices=("Q8_0", "Q4_0"), help="float weights, on loading"
-        )
     add("doctor", "compile every kernel, and check every op and a tiny model")
     return parser
 
@@ -87,7 +105,10 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     name = options.pop("command")
+    if name == "bench" and (model := options.pop("model")):
+        options["source"] = model
     try:
+        open_streams()
         passed = getattr(importlib.import_module(f"metalrt._cli.{name}"), name)(**options)
         sys.stdout.flush()
     except KeyboardInterrupt:
@@ -97,7 +118,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The reader has what it wanted. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (metalrt.MetalRTError, ValueError, OSError, ImportError) as error:
-        print(f"metalrt: {error}", file=sys.stderr)
+    except (metalrt.MetalRTError, ValueError, OSError, ImportError, MemoryError) as error:
+        complain(error)
         return 1
     return 0 if passed else 1

@@ -1,10 +1,11 @@
 """`metalrt generate`: text on standard output, and all else on standard error."""
 
+import contextlib
 import dataclasses
-import io
 import sys
+import threading
 import time
-from typing import Literal, TypedDict, Unpack
+from typing import Any, Literal
 
 import metalrt
 from metalrt import models
@@ -14,21 +15,20 @@ from metalrt._cli.chat import Chat, check_room, converse
 _ROOM = 8192  # beyond the prompt, by default; a reasoning model can think for thousands of tokens
 
 
-class _Settings(TypedDict, total=False):
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    presence_penalty: float
-    repetition_penalty: float
-    seed: int
-
-
-def _sampling(usual: models.Sampling, given: _Settings) -> models.Sampling:
-    """A filter asks for sampling, even of a model that is greedy by default."""
-    if not usual.temperature and given.keys() & {"top_k", "top_p", "min_p"}:
-        usual = dataclasses.replace(usual, temperature=1.0)
-    return dataclasses.replace(usual, **given)
+def _read_input() -> str:
+    """The text on standard input, if that is a file or a pipe."""
+    if sys.stdin.isatty():
+        return ""
+    hint = threading.Timer(3, note, ["waiting for standard input to end; `</dev/null` skips it"])
+    hint.start()
+    try:
+        data = sys.stdin.buffer.read()
+    finally:
+        hint.cancel()
+    with contextlib.suppress(UnicodeDecodeError):
+        if b"\0" not in data:  # as in UTF-16, or a binary file
+            return data.decode("utf-8-sig")
+    raise ValueError("standard input is not UTF-8 text; `iconv -t UTF-8` converts it")
 
 
 def generate(
@@ -41,15 +41,14 @@ def generate(
     no_think: bool,
     context: int | None,
     max_tokens: int | None,
-    **settings: Unpack[_Settings],
+    **settings: Any,
 ) -> bool:
     models.Sampling(**settings)  # a mistake should not wait for a download
-    if prompt is None and not sys.stdin.isatty():
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
-    if prompt is not None and not prompt.strip():
-        raise ValueError("the prompt is empty")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # its encoding may lack a character
+    if prompt is not None or not sys.stdin.isatty():
+        piped = _read_input()
+        prompt = f"{piped.rstrip()}\n\n{prompt}" if piped.strip() and prompt else prompt or piped
+        if not prompt.strip():
+            raise ValueError("the prompt is empty")
 
     dev, started = metalrt.device(device), time.perf_counter()
     loaded = models.load(model, device=dev, quantize=quantize)
@@ -68,7 +67,7 @@ def generate(
 
     context = context or min(len(tokens) + max(_ROOM, max_tokens or 0), loaded._network.context)
     check_room(len(tokens), context)
-    sampling = _sampling(loaded.sampling, settings)
+    sampling = dataclasses.replace(loaded.sampling, **settings)
     answerer = Answerer(loaded, tokenizer, sampling, context, max_tokens, draft, prompt is None)
     size, seconds = loaded._network.nbytes / 1e9, time.perf_counter() - started
     note(f"{model}: {size:.2f} GB on {dev.kind} ({dev.architecture}), loaded in {seconds:.1f} s")

@@ -5,13 +5,15 @@ import os
 import pty
 import re
 import select
+import shlex
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from metalrt import models
-from metalrt._cli import main, shapes
+from metalrt._cli import bench, main, shapes
 from metalrt._cli.answers import Answerer
 from metalrt._cli.chat import Chat
 from metalrt.models._load import random_network
@@ -27,6 +29,17 @@ STORY = "Write a very long story about a lighthouse."
 @pytest.fixture(scope="module")
 def smol():
     return models.load(SMOLLM2, quantize="Q8_0")
+
+
+@pytest.fixture(autouse=True)
+def pipe(monkeypatch):
+    """Sets the bytes on standard input, of which there are none at first."""
+
+    def pipe(data):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+    pipe(b"")
+    return pipe
 
 
 @pytest.fixture
@@ -47,9 +60,51 @@ def test_it_answers_and_stops_by_itself(run):
     assert re.search(r"prompt: 37 tokens, \d+ tokens/s; answer: \d+ tokens, [\d.]+ tokens/s]$", err)
 
 
-def test_the_prompt_can_come_on_standard_input(run, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(FRANCE.encode("utf-8-sig"))))
+def test_the_prompt_can_come_on_standard_input(run, pipe):
+    pipe(FRANCE.encode("utf-8-sig"))
     assert run("--max-tokens=9").out == run(FRANCE, "--max-tokens=9").out
+
+
+def test_piped_text_comes_before_the_prompt(run, pipe):
+    pipe(f"{FERRY}\n".encode())
+    both = run("When does it leave?", "--max-tokens=9").out
+    assert both == run(f"{FERRY}\n\nWhen does it leave?", "--max-tokens=9").out
+    assert "ferry" in both
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "latin-1"])
+def test_other_encodings_are_refused(pipe, capsys, encoding):
+    pipe("café".encode(encoding))
+    assert main(["generate", "Hi"]) == 1
+    assert "not UTF-8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("redirection", "words"),
+    [("<&-", "the prompt is empty"), ("Hi >&-", "standard output is closed"), ("'' 2>&-", None)],
+)
+def test_closed_streams(redirection, words):
+    command = f"{shlex.join(COMMAND)} </dev/null {redirection}"
+    child = subprocess.run(command, shell=True, capture_output=True, text=True)
+    assert (child.returncode, child.stdout) == (1, "")
+    assert child.stderr == (f"metalrt: {words}\n" if words else "")
+
+
+@pytest.mark.parametrize(
+    ("error", "line"),
+    [(MemoryError(), "out of memory"), (ValueError("a\x1b]0;title\a"), r"a\x1b]0;title\x07")],
+)
+def test_an_error_is_one_harmless_line(monkeypatch, capsys, error, line):
+    monkeypatch.setattr(models, "load", mock.Mock(side_effect=error))
+    assert main(["generate", "Hi"]) == 1
+    assert capsys.readouterr().err == f"metalrt: {line}\n"
+
+
+def test_the_usual_spellings_of_flags(monkeypatch):
+    monkeypatch.setattr(bench, "bench", run := mock.Mock())
+    for flags in (["x"], ["-m", "x"], ["--model=x"]):
+        main(["bench", *flags, "--quantize=q8_0"])
+        assert run.call_args.kwargs.items() >= {"source": "x", "quantize": "Q8_0"}.items()
 
 
 def test_it_says_why_an_answer_was_cut(run):
@@ -151,7 +206,7 @@ def test_a_chat_outlasts_its_context_and_a_message_that_is_too_long(hybrid, caps
 
 
 def test_a_closed_pipe_ends_it_quietly():
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*COMMAND, STORY], **pipes) as child:
         assert child.stdout.read(1)
         child.stdout.close()
