@@ -81,6 +81,8 @@ def test_an_entry_point_is_described_and_lines_stay(start):
         ("void g() { threadgroup float x; }", "must be declared in a kernel function"),
         ("kernel void f() { threadgroup float x = 0; }", "cannot be initialised"),
         ("kernel void f() { DECLARE(threadgroup, x); }", "through a macro"),
+        ("kernel void f() { using T = threadgroup float; T x[4]; }", "type that is no pointer"),
+        ("kernel void f() { typedef threadgroup float T; T x[4]; }", "type that is no pointer"),
         ("kernel void f() { double x; }", "'double' is not supported"),
         ("kernel void f() {", "never closed"),
     ],
@@ -102,3 +104,40 @@ def test_what_is_outside_the_subset_is_refused_with_its_line(source, message):
 def test_a_threadgroup_variable_cannot_hide_behind_a_macro(macros, statement):
     with pytest.raises(CompileError, match="through a macro"):
         translate(f"{macros}\nkernel void f() {{ {statement} }}")
+
+
+_SHARING_MACROS = "#define SHARED threadgroup\n#define POINTER threadgroup float *\n"
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "threadgroup float *p, a[32];",
+        "threadgroup float a[32], *p;",
+        "threadgroup float a[32], (&r)[32] = a;",
+        "threadgroup vec<float, 4> *p = g<1, 2>(x, y), *q, a;",
+        "threadgroup float *p = i < 3 ? x : y, a[4], *q = i > 3 ? x : y;",
+        "threadgroup float (*p)[4], a[4];",
+        "threadgroup float *p{x}, a[4];",
+        "for (threadgroup float *p = x, a[4];;) {}",
+        "SHARED float *p, a[4];",
+        "POINTER p, a[4];",
+    ],
+)
+def test_threadgroup_pointers_and_variables_do_not_share_a_statement(statement):
+    with pytest.raises(CompileError, match="in separate statements"):
+        translate(f"{_SHARING_MACROS}kernel void f() {{ {statement} }}")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "void f(threadgroup float *p, int n); int a, b;",
+        "threadgroup float *f(int a, int b) { return 0; } int c, d;",
+        "void f() { threadgroup float *p = g<A, B, C>(x, y), *q = i < 2 ? x : y, &r = *p; }",
+        "void f() { auto p = static_cast<threadgroup float *>(x), q = y; }",
+        "void f(POINTER p, int n) { POINTER q = p, *r; }",
+    ],
+)
+def test_other_commas_after_a_threadgroup_pointer_are_left_alone(source):
+    assert "MSL_SHARED" not in translate(_SHARING_MACROS + source).code

@@ -94,7 +94,8 @@ def rewrite(tokens: Tokens) -> tuple[Entry, ...]:
     """Translates in place, for a caller that goes on to rewrite more."""
     entries: list[Entry] = []
     body, depth = range(0), 0
-    aliases: set[str] = set()  # macros that end before what their `threadgroup` applies to
+    # Macros that end before what their `threadgroup` applies to, and whether they end in a pointer.
+    aliases: dict[str, bool] = {}
     for index, word in enumerate(tokens.words):
         if tokens.output[index] != word:
             continue
@@ -139,7 +140,7 @@ def _qualified(tokens: Tokens, index: int, start: int) -> tuple[int, str]:
     return stop, "unclear"
 
 
-def _rewrite_space(tokens: Tokens, index: int, entry: int | None, aliases: set[str]) -> None:
+def _rewrite_space(tokens: Tokens, index: int, entry: int | None, aliases: dict[str, bool]) -> None:
     """Rewrites one address space, which stands in the body of `entry` or outside any."""
     start, (stop, kind) = index, _qualified(tokens, index, index + 1)
     while tokens[start - 1] in ("const", "constexpr", "static", "volatile"):
@@ -150,23 +151,47 @@ def _rewrite_space(tokens: Tokens, index: int, entry: int | None, aliases: set[s
     elif tokens[index] == "threadgroup" and kind == "variable":
         if entry is None or tokens.in_directive[index]:
             tokens.refuse(index, "a threadgroup variable must be declared in a kernel function")
+        if tokens[start - 1] in ("typedef", "=", "<"):
+            tokens.refuse(index, f"a threadgroup type that is no pointer {_SUBSET}")
+        _check_alike(tokens, stop, pointer=False)
         _declare_shared(tokens, index, entry)
-    elif tokens[index] == "threadgroup" and kind == "unclear" and tokens[stop] != "{":
+    elif tokens[index] == "threadgroup" and kind == "pointer":
+        _check_alike(tokens, stop, pointer=True)
+        if tokens.in_directive[index] and tokens.directive_start(stop + 1) == stop + 1:
+            _note_alias(tokens, index, aliases, pointer=True)
+    elif tokens[index] == "threadgroup" and tokens[stop] != "{":
         _note_alias(tokens, index, aliases)  # with a brace, it qualifies a member function
 
 
-def _note_alias(tokens: Tokens, index: int, aliases: set[str]) -> None:
+def _check_alike(tokens: Tokens, index: int, pointer: bool) -> None:
+    """Refuses `threadgroup float *p, a[32];`, given a position in its first declarator.
+
+    Each thread has its own pointer, but all share the array. One C++ declaration cannot say both.
+    """
+    for start in tokens.later_declarators(index):
+        if (tokens[start + (tokens[start] == "(")] in ("*", "&")) != pointer:
+            tokens.refuse(
+                index, "declare threadgroup pointers and variables in separate statements"
+            )
+
+
+def _note_alias(
+    tokens: Tokens, index: int, aliases: dict[str, bool], pointer: bool = False
+) -> None:
     """Without its address space a variable would be each thread's own, so no doubt may remain."""
     if not tokens.in_directive[index]:
         tokens.refuse(index, f"a threadgroup variable declared through a macro {_SUBSET}")
     start = tokens.directive_start(index)
     if tokens[start + 1] == "define":
-        aliases.add(tokens[start + 2])
+        aliases[tokens[start + 2]] = pointer
 
 
-def _check_alias(tokens: Tokens, index: int, aliases: set[str]) -> None:
+def _check_alias(tokens: Tokens, index: int, aliases: dict[str, bool]) -> None:
     after = tokens.closer(index + 1) + 1 if tokens[index + 1] == "(" else index + 1
-    if _qualified(tokens, index, after)[1] != "pointer":
+    stop, kind = (after, "pointer") if aliases[tokens[index]] else _qualified(tokens, index, after)
+    if kind == "pointer":
+        _check_alike(tokens, stop, pointer=True)
+    else:
         _note_alias(tokens, index, aliases)
 
 

@@ -79,6 +79,32 @@ class Tokens:
         if start < stop:
             yield range(start, stop)
 
+    def later_declarators(self, index: int) -> list[int]:
+        """Where the declarators start that follow the one at `index` in the same statement.
+
+        There are none if it is a parameter, a cast, a template's argument or a function.
+        """
+        starts, assigned = [], False
+        while (word := self[index]) != ";":
+            if word in ("", ")", "}", "#") or (word == ">" and not assigned):
+                return []
+            if word == "{" and self[self.closer(index) + 1] not in (",", ";"):
+                return []
+            assigned |= word == "="
+            if word == ",":
+                starts.append(index + 1)
+            if word in ("(", "[", "{") or (word == "<" and self._opens_template(index)):
+                index = self.closer(index)
+            index += 1
+        return starts
+
+    def _opens_template(self, index: int) -> bool:
+        """Whether a `<` is closed before its expression ends, which a comparison is not."""
+        depth = 1
+        while depth and self[index := index + 1] not in ("", ";", "=", "?"):
+            depth += (self[index] == "<") - (self[index] == ">")
+        return not depth
+
     def refuse(self, index: int, reason: str) -> NoReturn:
         """Raises an error in the form of a compiler's."""
         before = zip(self._gaps[: index + 1], self.words, strict=False)
