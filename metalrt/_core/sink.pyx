@@ -1,9 +1,11 @@
 """Where dispatches go: a device's queue, or the graph that this thread is capturing."""
 
+import gc
 import threading
 
 cdef object _thread = threading.local()
 cdef int _captures = 0  # on all threads, so that most calls need not look at their own
+cdef Sink _paused = None  # by the garbage collector, which runs on one thread at a time
 
 
 cdef Sink capture():
@@ -31,6 +33,25 @@ def outside_capture(function, *arguments):
         return function(*arguments)
     finally:
         set_capture(sink)
+
+
+def _around_collection(phase, info):
+    """Suspends this thread's capture while the garbage collector runs.
+
+    The collector calls finalisers in the middle of unrelated code. Their work must be done now, and
+    not be recorded, and their waits must not be refused.
+    """
+    global _paused
+    if phase == "start":
+        _paused = capture()
+        if _paused is not None:
+            set_capture(None)
+    elif _paused is not None:
+        set_capture(_paused)
+        _paused = None
+
+
+gc.callbacks.append(_around_collection)
 
 
 cdef class Sink:

@@ -1,3 +1,4 @@
+import gc
 import threading
 import tracemalloc
 
@@ -190,3 +191,27 @@ def test_any_schedule_gives_the_bytes_of_running_in_order(dev, seed):
             assert block.numpy().tobytes() == expected.numpy().tobytes()
     stages = graph._stage_names()
     assert len(stages) < sum(map(len, stages))
+
+
+def test_a_finaliser_that_the_collector_calls_is_no_part_of_a_capture(dev):
+    cleaned, recorded, seen = dev.zeros(4), dev.zeros(4), []
+
+    def stream():
+        try:
+            yield
+        finally:
+            cleaned.copy_from(1)
+            dev.synchronize()
+            seen.append(cleaned.tolist())
+
+    cycle = [stream()]
+    next(cycle[0])
+    cycle.append(cycle)
+    with dev.capture() as graph:
+        del cycle
+        gc.collect()
+        recorded.copy_from(2)
+    assert seen == [[1] * 4] and recorded.tolist() == [0] * 4
+    cleaned.copy_from(0)
+    graph.replay()
+    assert cleaned.tolist() == [0] * 4 and recorded.tolist() == [2] * 4
