@@ -9,6 +9,7 @@ from metalrt import _dtypes
 from metalrt._core.buffer import Buffer
 from metalrt._core.sink import outside_capture
 from metalrt._core.view import is_masked
+from metalrt._core.watch import check_storage
 from metalrt._op import op
 from metalrt._plan import kernels
 from metalrt._plan.declaration import Takes
@@ -51,6 +52,7 @@ def as_numpy(data: object) -> np.ndarray:
     """PyTorch and MLX cannot hand bfloat16 to NumPy, so it goes as its bits."""
     torch, mlx = sys.modules.get("torch"), sys.modules.get("mlx.core")
     if torch and isinstance(data, torch.Tensor):
+        check_storage(data, "the data")
         tensor = data.detach().resolve_neg().cpu()
         if tensor.dtype != torch.bfloat16:
             return np.asarray(tensor)

@@ -13,6 +13,7 @@ ctypedef int (*_Export)(PyObject *, DLTensor *) noexcept
 
 cdef const char *_CAPSULE = "dlpack_exchange_api"
 cdef double _ORDINARY = 2.0**48  # elements; anything larger is left to the checks for overflow
+cdef uint64_t _LARGEST_OFFSET = 1ULL << 40
 
 
 # The start of DLPackExchangeAPI, in major version 1.
@@ -66,4 +67,6 @@ cdef class TensorReader:
         view.offset = view.address = <uint64_t>found.data + found.byte_offset
         view.writable = True
         measure(view, "")
-        return True
+        # A view of a freed storage has its offset for an address. Asking every tensor for its
+        # storage would add a quarter to a small call, so only those with low addresses are asked.
+        return view.address > _LARGEST_OFFSET or tensor.untyped_storage().nbytes() >= view.high

@@ -7,10 +7,25 @@ if TYPE_CHECKING:
     import torch
 
 
+def check_storage(tensor: "torch.Tensor", subject: str = "") -> None:
+    """Refuses a tensor that reaches past its storage, as after `untyped_storage().resize_(0)`."""
+    span = tensor.numel()
+    if not tensor.is_contiguous():
+        span = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    needed = (tensor.storage_offset() + span) * tensor.element_size()
+    size = tensor.untyped_storage().nbytes()
+    if size < needed and tensor.numel():
+        state = f"has {size} of the {needed} bytes that it needs" if size else "is empty"
+        raise ValueError(f"{subject} must have memory, got a tensor whose storage {state}".lstrip())
+
+
 class TensorWatch:
     """For a tensor whose address is kept beyond one call, by a graph or a Buffer."""
 
     def __init__(self, tensor: "torch.Tensor") -> None:
+        check_storage(tensor, "the array")
         self._tensor = tensor
         self._storage = tensor.untyped_storage()  # held, so that nothing else gets its address
         self._address, self._size = tensor.data_ptr(), self._storage.nbytes()

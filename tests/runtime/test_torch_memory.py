@@ -87,3 +87,24 @@ def test_bfloat16_is_copied_from_torch_and_mlx(torch, cpu):
         assert copy.dtype.name == "bfloat16"
         assert copy.tolist() == target.tolist() == np.transpose(rows).tolist()
         assert cpu.array(data[0, 0]) == 1.5
+
+
+@pytest.mark.parametrize("kept", [0, 4, 2 * 4096 - 4])
+@pytest.mark.parametrize("index", [1, slice(None), (slice(None), -1)], ids=["row", "all", "column"])
+def test_a_tensor_that_reaches_past_its_storage_is_refused(torch, cpu, kept, index):
+    base, target = torch.zeros(2, 1024), cpu.zeros((2, 1024))[index]
+    view, whole = base[index], torch.zeros(2, 1024)[index]
+    base.untyped_storage().resize_(kept)
+
+    def captured():
+        with cpu.capture():
+            ops.topk(view, 1)
+
+    uses = [captured, lambda: cpu.wrap(view), lambda: cpu.array(view)]
+    uses += [lambda: target.copy_from(view), lambda: ops.Weight.from_array(base)]
+    if not kept:  # an eager op, like PyTorch's own, trusts the size of a storage that has memory
+        uses.append(lambda: ops.topk(view, 1))
+        uses.append(lambda: ops.topk(whole, whole.shape[-1], out=(view, None)))
+    for use in uses:
+        with pytest.raises(ValueError, match="must have memory, got a tensor whose storage"):
+            use()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from metalrt._core.watch import check_storage
 from metalrt._dtypes import NAMES
 from metalrt._plan.plan import Target
 
@@ -64,8 +65,7 @@ class TorchHost:
             raise TypeError(f"must be one of {', '.join(NAMES)}, got {array.dtype}") from None
         except RuntimeError as error:
             raise TypeError(f"must be a dense tensor with memory of its own ({error})") from None
-        if not described[0] and array.numel():
-            raise ValueError("must have memory, got a tensor whose storage is empty")
+        check_storage(array)
         return described
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:

@@ -11,6 +11,7 @@ from metalrt._plan.checks import refuse
 from metalrt._plan.declaration import Takes
 from metalrt._plan.layout import Layout
 from metalrt._plan.planner import Planner
+from metalrt._transfer import as_numpy
 from metalrt.ops._linear import kernels
 from metalrt.ops._linear.layout import BLOCK, Encoding, arrange
 
@@ -69,7 +70,7 @@ class Source(NamedTuple):
 
 
 def _matrix(name: str, value: ArrayLike, dtypes: tuple[str, ...]) -> NDArray[np.generic]:
-    found = np.asarray(value)
+    found = as_numpy(value)
     if found.dtype.name not in dtypes or not found.dtype.isnative:
         raise TypeError(f"{name} must be {' or '.join(dtypes)}, got {found.dtype}")
     if found.ndim not in (2, 3) or not found.size:
