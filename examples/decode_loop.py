@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which the checkpoint holds)
 import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.extras import named_in, run_with
+
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 _BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -15,10 +17,24 @@ def _name(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if _BLOCK.search(p.read_text())], ids=_name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(), {}
-    for block in _BLOCK.finditer(text):
-        padding = "\n" * text.count("\n", 0, block.start(1))  # so that errors give the page's line
-        exec(compile(padding + block[1], page, "exec"), names)
+    text, code = page.read_text(), ""
+    for block in _BLOCK.finditer(text):  # on the page's own lines, which errors then give
+        code += "\n" * (text.count("\n", 0, block.start(1)) - code.count("\n")) + block[1]
+    Path(f"{page.name}.py").write_text(code)
+    run_with(named_in(text), f"{page.name}.py")
+
+
+def test_code_finds_only_the_extras_that_its_text_names():
+    code = "from importlib.util import find_spec as f; print(*map(bool, map(f, {})))"
+    probe = ("-c", code.format(["ml_dtypes", "tokenizers", "torch", "pytest"]))
+    assert run_with(named_in("It needs no extra."), *probe) == "True False False False\n"
+    assert run_with(named_in("It needs the `models`\nextra."), *probe) == "True True False False\n"
+
+
+def test_some_test_runs_each_example_as_a_user_would():
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    run = set(re.findall(r'run_example\(\s*"(.+?)"', tests))
+    assert run == {path.name for path in ROOT.glob("examples/*.py")}
 
 
 def _anchors(page):

@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from bridge.build import ROOT
 from metalrt import models
+from tests.support.extras import run_example
 
 CONFIG = {
     "model_type": "llama",
@@ -56,6 +57,6 @@ def test_it_takes_the_best_tokens_with_one_replay_and_wait_each(example, dev, rn
     assert (logits.max(axis=1) - logits[range(6), tokens] < 0.1 * logits.std()).all()
 
 
-def test_the_command_answers(example, capsys):
-    example.main(["What is the capital of France?", "--temperature=0.2", "--tokens=12"])
-    assert "Paris" in capsys.readouterr().out
+def test_the_command_answers():
+    question = "What is the capital of France?"
+    assert "Paris" in run_example("decode_loop.py", question, "--temperature=0.2", "--tokens=12")

@@ -1,20 +1,20 @@
 """examples/serve.py, on SmolLM2."""
 
-import importlib
 import re
+import runpy
 
 from bridge.build import ROOT
+from tests.support.extras import run_example
 
 
-def test_batched_speculative_answers_are_those_of_each_request_alone(monkeypatch, capsys):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    serve = importlib.import_module("serve")
+def test_batched_speculative_answers_are_those_of_each_request_alone():
+    prompts = runpy.run_path(ROOT / "examples" / "serve.py")["PROMPTS"][:3]
 
     def run(*flags):
-        serve.main([*serve.PROMPTS[:3], "--tokens=16", *flags])
-        out, err = capsys.readouterr()
-        rounds, accepted = re.search(r"(\d+) rounds; (\d+) of", err).groups()
-        return sorted(re.split("^> ", out, flags=re.MULTILINE)[1:]), int(rounds), int(accepted)
+        output = run_example("serve.py", *prompts, "--tokens=16", *flags)
+        report = re.search(r"^.*?(\d+) rounds; (\d+) of", output, re.MULTILINE)
+        answers = re.split("^> ", output[: report.start()], flags=re.MULTILINE)[1:]
+        return sorted(answers), int(report[1]), int(report[2])
 
     answers, rounds, accepted = run("--sequences=2")
     alone, plain_rounds, _ = run("--sequences=1", "--draft=none")

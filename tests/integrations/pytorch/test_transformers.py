@@ -9,6 +9,7 @@ import pytest
 
 from tests.integrations.pytorch import models
 from tests.integrations.pytorch.models import QWEN, assert_close, dispatches, new_cache
+from tests.support.extras import run_example
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -221,3 +222,6 @@ def test_the_example_streams_the_stock_text(place, tmp_path, monkeypatch, capsys
     assert patched.out == stock.out
     assert len(patched.out.split()) >= 10
     assert "prompt: 3 tokens" in patched.err and "11 tokens at" in patched.err
+    if place == "cpu":
+        alone = run_example("generate.py", tmp_path, "w5 w9 w77", "--tokens=12", "--device=cpu")
+        assert alone.startswith(stock.out)
