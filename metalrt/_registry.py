@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 from metalrt._core.context import Context
 from metalrt._core.pipeline import Pipeline
@@ -39,7 +40,12 @@ class Library:
 
 
 class Registry:
-    """The built-in kernels. Each is a library of its own, so one refusal spares the rest."""
+    """The built-in kernels. Each is a library of its own, so one refusal spares the rest.
+
+    Attributes:
+        seconds: How long callers of `pipelines` have waited for compilers, for timings to leave out.
+        progress: Hears how many kernels of a batch are done, from 0 on, and how many it has.
+    """
 
     def __init__(self, context: Context) -> None:
         facts = context.facts()
@@ -47,6 +53,8 @@ class Registry:
         self.target = Target(context.kind, cores, facts["has_matrix"])
         self._context = context
         self._pipelines: dict[Kernel, Pipeline] = {}
+        self.seconds = 0.0
+        self.progress: Callable[[int, int], None] | None = None
 
     def __len__(self) -> int:
         return len(self._pipelines)
@@ -54,14 +62,22 @@ class Registry:
     def pipelines(self, kernels: Sequence[Kernel]) -> list[Pipeline]:
         """Compiles the new ones side by side. The compilers run without the GIL."""
         missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._pipelines]
-        if len(missing) > 1 and self._context.kind != "cpu":
+        if missing and not self.target.is_cpu:
+            start = time.perf_counter()
             # No pool starts once the main thread has ended. A refused kernel raises again below.
             with contextlib.suppress(RuntimeError):
-                from concurrent.futures import ThreadPoolExecutor
-
-                with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as executor:
-                    list(executor.map(self.pipeline, missing))
+                self._compile(missing)
+            self.seconds += time.perf_counter() - start
         return [self.pipeline(kernel) for kernel in kernels]
+
+    def _compile(self, kernels: list[Kernel]) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        report = self.progress or (lambda done, total: None)
+        report(0, len(kernels))
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as executor:
+            for done, _ in enumerate(executor.map(self.pipeline, kernels), 1):
+                report(done, len(kernels))
 
     def pipeline(self, kernel: Kernel) -> Pipeline:
         # Of two threads that compile at once, both get the pipeline that stays here: queued work

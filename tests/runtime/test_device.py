@@ -72,3 +72,16 @@ def test_the_reference_can_read_the_signatures_of_cython_methods(kind):
 def test_free_memory_leaves_out_buffers_that_nothing_has_touched(dev):
     untouched = dev.empty(64 << 20, "uint8", storage="local")
     assert 0 < dev._free_bytes() <= dev._memory_bytes - untouched.nbytes
+
+
+def test_compiling_is_reported_and_timed_once(gpu):
+    dev, heard = metalrt.Device(gpu.kind), []
+    dev._registry.progress = lambda *counts: heard.append(counts)
+    x, spent = dev.zeros((2, 64)), []
+    for _ in range(2):
+        with dev.capture():
+            metalrt.ops.topk(x.astype("float16"), 2)
+        spent.append(dev._registry.seconds)
+    total = len(dev._registry)
+    assert total > 1 and heard == [(done, total) for done in range(total + 1)]
+    assert spent[0] == spent[1] > 0
