@@ -1,12 +1,17 @@
 """The models that the benchmarks time: SmolLM2's real files, and Qwen3.5's shapes."""
 
 import re
+from functools import partial
 
+import metalrt
 from metalrt._cli.shapes import QWEN3_5_0_8B
-from metalrt.models._checkpoints.config import read_config
-from metalrt.models._checkpoints.gguf import _GGUF
-from metalrt.models._checkpoints.random import random_checkpoint
+from metalrt.models._architectures import built_in
+from metalrt.models._checkpoints.gguf import gguf_name
+from metalrt.models._checkpoints.random import RandomTensors
+from metalrt.models._checkpoints.safetensors import text_model
 from metalrt.models._checkpoints.settings import Settings
+from metalrt.models._checkpoints.tensors import ALL
+from metalrt.models._checkpoints.weights import check
 from scripts import fetch
 from tests.models import checkpoints
 
@@ -68,18 +73,21 @@ def _write_random(path, config, kind):
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_tokenizer_model("none")
 
-    names = _GGUF(None, hybrid=True)
-    tensors = random_checkpoint(read_config(Settings(path, config)), kind, seed=0).tensors
-    for name, tensor in tensors.items():
+    (architecture, text), tensors = (
+        text_model(Settings(path, config), built_in()),
+        RandomTensors(kind),
+    )
+    check(partial(architecture.build, text), text, tensors, metalrt.device("cpu"))
+    for name, tensor in tensors.taken.items():
+        called = gguf_name(name, architecture.gguf)
         if tensor.format == kind:
-            raw = gguf.GGMLQuantizationType[kind]
-            writer.add_tensor(names._name(name), *tensor.read(), raw_dtype=raw)
+            writer.add_tensor(called, *tensor.read(ALL), raw_dtype=gguf.GGMLQuantizationType[kind])
         else:
             values = tensor.floats()
             if layer := re.search(r"layers\.(\d+)\..*norm", name):
                 # Layers of equal weight would magnify any engine's 8-bit rounding to 15%.
                 values = values / (int(layer[1]) + 1) ** 0.25
-            writer.add_tensor(names._name(name), -np.exp(values) if "A_log" in name else values)
+            writer.add_tensor(called, -np.exp(values) if "A_log" in name else values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

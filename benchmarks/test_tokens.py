@@ -10,11 +10,12 @@ import numpy as np
 
 from benchmarks.checkpoints import SHAPES, gguf_file
 from benchmarks.harness import Case, Row, Timed, assert_close, compare
-from metalrt import models, ops
+from metalrt import models
 from metalrt._cases import relative_error
 from metalrt.models._load import random_network
 from scripts import fetch
 from tests.models import checkpoints
+from tests.models.loading.support import weights_in
 
 _SMOL = "SmolLM2-135M"
 _GROWTH = 256  # tokens, after which a sequence starts again
@@ -32,10 +33,9 @@ def _model(dev, name, kind, from_file):
 
 def _layer_weights(network):
     """The sizes of the matrices that a token meets, before the head."""
-    for half in itertools.chain.from_iterable(network.layers):
-        for weight in (*vars(half).values(), *getattr(half, "shared", ())):
-            if isinstance(weight, ops.Weight):
-                yield math.prod(weight.shape[-2:]) * (half.k if weight.shape[2:] else 1)
+    for half in (half for block in network.blocks for half in block.sublayers):
+        for weight in weights_in(half):
+            yield math.prod(weight.shape[-2:]) * (half.k if weight.shape[2:] else 1)
 
 
 class Tokens(Case):
@@ -51,7 +51,7 @@ class Tokens(Case):
         self.ids = self.rng.integers(100, 40_000, keys + rows).tolist()
         self.prefix, self.context = self.ids[:keys], keys + max(_GROWTH, rows) + 1
         self.bytes = network.token_bytes
-        heads = sequences * (rows if rows <= 16 else 1) * math.prod(network.output.shape)
+        heads = sequences * (rows if rows <= 16 else 1) * network.vocabulary * network.width
         self.flops = 2 * (sequences * rows * sum(_layer_weights(network)) + heads)
 
     @functools.cached_property

@@ -6,13 +6,14 @@ They come from PyPI and conda-forge. Nothing fetched here is shipped.
 """
 
 import asyncio
+import contextlib
 import fcntl
 import subprocess
 import sys
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -21,11 +22,18 @@ PYTHON = "{}.{}".format(*sys.version_info)
 _MAC = ("--platform=macosx_14_0_arm64", "--platform=macosx_11_0_universal2")
 
 
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Lets one process at a time work on a path."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{path}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def once(folder: Path, make: Callable[[Path], None]) -> Path:
     """Has one process make a folder, whole or not at all, while any others wait."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{folder}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(folder):
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 make(Path(scratch, "files"))

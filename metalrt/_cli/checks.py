@@ -1,21 +1,21 @@
 """Checks of a whole model, for `demo` and `doctor`."""
 
 import math
-from typing import cast
+from collections.abc import Callable, Sequence
+from typing import Unpack, cast
 
 import numpy as np
 
 from metalrt import Buffer, models, reference
-from metalrt._cases import map_arrays, relative_error
+from metalrt._cases import relative_error
 from metalrt._cli.runs import random_tokens
-from metalrt.models._architectures.llama import MLP, Attention, Transformer
-from metalrt.models._architectures.qwen3_5 import GatedDeltaNet
-from metalrt.models._context import BareCaches
+from metalrt.models._context import AttentionOptions, BareCaches, Context, Paged, State
+from metalrt.models._layers import Transformer
 from metalrt.models._network import Network
 
 # The bounds of `swiglu` and of two products, which may round their inputs to 8 bits.
 LAYER_TOLERANCE = 4e-2
-_PREFILL = 40  # enough rows for the kernels of a long prompt
+_PREFILL = 150  # rows for the kernels of a long prompt, and keys on more than two pages
 _TAIL = 8
 
 
@@ -44,53 +44,42 @@ def decoding_error(
 
 
 def layer_errors(network: Network) -> tuple[float, float]:
-    """The first layer of each kind against the float64 twins, in a prefill and in the next step."""
+    """A sublayer of each kind against itself in float64, in a prefill and in the next step.
+
+    What each adds is compared alone, since the residual stream or an MLP would hide its errors.
+    """
     assert isinstance(network, Transformer)
-    tokens, bare = (
-        random_tokens(network, _PREFILL + 1),
-        BareCaches(network.device, network.caches, _PREFILL + 1),
-    )
-    kinds = [type(mixer) for mixer, _ in network.layers]
-    chosen = {kinds.index(kind) for kind in kinds}
-    streams = {-1: [np.array(network.embed(bare.ints([tokens])))]}
-
-    def tap(layer: int, x: Buffer) -> None:
-        if {layer, layer + 1} & chosen:
-            streams.setdefault(layer, []).append(np.array(x))
-
-    network.forward(bare.ints([tokens[:-1]]), bare.at(0, tap=tap))
-    network.forward(bare.ints([tokens[-1:]]), bare.at(_PREFILL, tap=tap))
-    errors = []
-    for layer in chosen:
-        x, y = (np.concatenate(streams[i], axis=1, dtype=np.float64) for i in (layer - 1, layer))
-        mixer, mlp = network.layers[layer]
-        assert isinstance(mixer, Attention | GatedDeltaNet) and isinstance(mlp, MLP)
-        mixed = _twin_attention(mixer, x) if isinstance(mixer, Attention) else _twin_delta(mixer, x)
-        # What the layer adds is compared, since the residual stream would hide its errors.
-        added, expected = y - x, mixed + _twin_mlp(mlp, x + mixed)
-        errors.append([relative_error(added[0, i], expected[0, i]) for i in (slice(-1), -1)])
-    prefill, step = np.max(errors, axis=0)
-    return prefill, step
+    kinds = {type(x): x for block in reversed(network.blocks) for x in block.sublayers}
+    caches = [cache for sublayer in kinds.values() for cache in sublayer.caches]
+    bare = BareCaches(network.device, caches, _PREFILL + 1)
+    x = network.embed(bare.ints([random_tokens(network, _PREFILL + 1)]))
+    wide, errors = np.array(x, np.float64), []
+    for sublayer in kinds.values():
+        expected = np.asarray(sublayer(cast(Buffer, wide), cast(Context, _Float64Context())))
+        for part in slice(0, _PREFILL), slice(_PREFILL, None):
+            y = sublayer(x[:, part], bare.at(part.start), x[:, part])
+            errors.append(relative_error(np.array(y) - wide[:, part], expected[:, part]))
+    return max(errors[::2]), max(errors[1::2])
 
 
-def _twin_attention(layer: Attention, x: np.ndarray) -> np.ndarray:
-    rows, rope = x.shape[:2], map_arrays(np.array, layer.rope)
-    heads = reference.linear(x, layer.qkv, norm=np.array(layer.norm), eps=layer.eps)
-    q, k, v, gate = layer.split(cast(Buffer, heads.reshape(*rows, -1, layer.head_size)))
-    keys, values = np.zeros(k.shape), np.zeros(v.shape)
-    y = reference.attention(q, k, v, keys, values, [0], rope=rope, gate=gate)
-    return reference.linear(np.asarray(y).reshape(*rows, -1), layer.out)
+class _Float64Context:
+    """Stands for a `Context` when a layer runs one whole sequence, as NumPy arrays."""
 
+    method = "auto"
 
-def _twin_delta(layer: GatedDeltaNet, x: np.ndarray) -> np.ndarray:
-    rows, weights, heads = x.shape[:2], map_arrays(np.array, layer.weights), layer.state_shape[0]
-    projected = reference.linear(x, layer.inputs, norm=np.array(layer.norm), eps=layer.eps)
-    qkv, z, b, a = np.split(projected, [weights.conv.shape[0], -2 * heads, -heads], axis=2)
-    conv, state = np.zeros((1, *weights.conv.shape)), np.zeros((1, *layer.state_shape))
-    y = reference.gdn_layer(qkv, z.reshape(*rows, heads, -1), a, b, weights, conv, state)
-    return reference.linear(np.asarray(y).reshape(*rows, -1), layer.out)
+    def attend(
+        self,
+        q: np.ndarray,
+        k: np.ndarray,
+        v: np.ndarray,
+        keys: Paged,
+        values: Paged,
+        **options: Unpack[AttentionOptions],
+    ) -> np.ndarray | None:
+        options.setdefault("window", keys.window)
+        return reference.attention(q, k, v, np.zeros(k.shape), np.zeros(v.shape), [0], **options)
 
-
-def _twin_mlp(layer: MLP, x: np.ndarray) -> np.ndarray:
-    hidden = reference.swiglu(x, layer.gate, layer.up, norm=np.array(layer.norm), eps=layer.eps)
-    return reference.linear(hidden, layer.down)
+    def recur(
+        self, op: Callable[..., np.ndarray], inputs: Sequence[np.ndarray], states: Sequence[State]
+    ) -> np.ndarray:
+        return op(*inputs, *(np.zeros((1, *x.shape)) for x in states), batch=None, outputs=True)

@@ -1,17 +1,18 @@
 """From a source, or from a config alone, to a network on a device."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import metalrt
 from metalrt import Device
-from metalrt.models._checkpoints.assemble import assemble
-from metalrt.models._checkpoints.config import read_config
+from metalrt.models._architectures import built_in
 from metalrt.models._checkpoints.gguf import read_gguf
-from metalrt.models._checkpoints.random import random_checkpoint
-from metalrt.models._checkpoints.safetensors import read_folder, read_settings
+from metalrt.models._checkpoints.random import RandomTensors
+from metalrt.models._checkpoints.safetensors import read_folder, read_settings, text_model
 from metalrt.models._checkpoints.settings import Settings
+from metalrt.models._checkpoints.weights import assemble, check
 from metalrt.models._network import Network
 from metalrt.models._source import Source, locate
 
@@ -38,14 +39,17 @@ def load_network(
         raise ValueError(f"quantize must be None, 'Q8_0' or 'Q4_0', got {quantize!r}")
     if not isinstance(device := metalrt.device() if device is None else device, Device):
         raise TypeError(f'device must be a Device, such as metalrt.device("cpu"), got {device!r}')
-    path = locate(source, tensors=False)
-    if not path.is_file():
-        read_config(read_settings(path))  # before a download of gigabytes
+    path, known = locate(source, tensors=False), built_in()
+    if not path.is_file() and path != Path(source).expanduser():
+        # The config is checked alone first, before a download of gigabytes.
+        architecture, config = text_model(read_settings(path), known)
+        check(partial(architecture.build, config), config, RandomTensors(), device)
     path = locate(source)
-    checkpoint = read_gguf(path) if path.is_file() else read_folder(path)
-    network = assemble(checkpoint, device, quantize, str(path))
-    stops = frozenset(x for x in checkpoint.stop_tokens if 0 <= x < network.vocabulary)
-    return Loaded(network, stops, checkpoint.sampling, path)
+    read = read_gguf if path.is_file() else read_folder
+    architecture, config, tensors, stops, sampling = read(path, known)
+    network = assemble(partial(architecture.build, config), config, tensors, device, quantize)
+    stops = frozenset(x for x in stops if 0 <= x < network.vocabulary)
+    return Loaded(network, stops, sampling, path)
 
 
 def random_network(
@@ -56,5 +60,6 @@ def random_network(
     seed: int = 0,
 ) -> Network:
     """`config` is as in config.json. `format` is a GGUF type, or one of "MLX4" to "MLX8"."""
-    checkpoint = random_checkpoint(read_config(Settings(Path("config"), config)), format, seed)
-    return assemble(checkpoint, device or metalrt.device(), None, "random weights")
+    architecture, text = text_model(Settings(Path("config"), config), built_in())
+    build, tensors = partial(architecture.build, text), RandomTensors(format, seed)
+    return assemble(build, text, tensors, device or metalrt.device())

@@ -53,7 +53,7 @@ class Judge:
     def __init__(self, model, target):
         self.model, self.cache, self.position = model, dflash._make_cache(model.config), 0
         self.table = torch.from_numpy(target.table.dequantize())
-        self.head = torch.from_numpy(target.output.dequantize())
+        self.head = torch.from_numpy(target.output.weight.dequantize())
 
     def round(self, features, anchor):
         """The block's hidden states, [1, R, D]."""
@@ -162,7 +162,7 @@ def test_bfloat16_is_near_the_dflash_package(dev, tmp_path, rng):
     hidden = lanes.drafter.hidden(lanes.ints([5, 6]), lanes.step)
     # About ten products follow one another, and on a GPU each may round its inputs to 16 bits.
     assert_close(get(hidden)[0], judge.round(contexts[0], 5)[0].numpy(), 3e-2)
-    assert lanes.drafter.selector.successor.dtype.name == "bfloat16"
+    assert lanes.drafter.successor.dtype.name == "bfloat16"
 
 
 @pytest.fixture(scope="module")
@@ -181,13 +181,13 @@ def test_quantize_rounds_the_matrices(tmp_path, target):
 @pytest.mark.parametrize("causal", [False, True])
 def test_reads_the_spellings_of_other_exporters(tmp_path, target, causal):
     write(tmp_path, num_target_layers=target.depth + 1, dflash_config={"causal": causal})
-    assert [layer.causal for layer in load_drafter(tmp_path, target).layers] == [causal] * 2
+    assert [x.options["causal"] for x in load_drafter(tmp_path, target).attentions] == [causal] * 2
 
 
 def test_loads_what_save_pretrained_writes(tmp_path, target):
     model = write(tmp_path / "released")
     model.save_pretrained(tmp_path / "saved")
-    successor = load_drafter(tmp_path / "saved", target).selector.successor
+    successor = load_drafter(tmp_path / "saved", target).successor
     np.testing.assert_array_equal(
         get(successor), model.candidate_selector.successor_codebook.weight
     )
@@ -210,7 +210,7 @@ def test_loads_what_save_pretrained_writes(tmp_path, target):
         ({"own": {"output_multiplier": 0.5}}, "output_multiplier must be 1.0"),
         ({"own": {"shift_labels": True}}, "shift_labels must be absent from dflash_config"),
         ({"own": {"block_size": 1}}, "block_size must leave room for a draft"),
-        ({"own": {"mask_token_id": 90}}, "mask_token_id must be a token below 90"),
+        ({"own": {"mask_token_id": 90}}, "mask_token_id must be an integer in 0..89"),
         ({"own": {"target_layer_ids": [0, 6]}}, "must name some of the target's 6 layers"),
         ({"own": {"target_layer_ids": [0]}}, "fc.weight must have shape [64, 64], got [64, 128]"),
         ({"own": {"conv_group_size": 24}}, "conv_group_size must divide the 64 channels"),

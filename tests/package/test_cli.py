@@ -1,5 +1,6 @@
 """`metalrt demo`, `bench` and `doctor`. `generate` has test_generate.py."""
 
+import functools
 import json
 import re
 import shutil
@@ -54,6 +55,7 @@ def _spoil(monkeypatch, name, when):
     """Negates an op's result, for some shapes of its first argument."""
     true = getattr(ops, name)
 
+    @functools.wraps(true)
     def spoilt(x, *args, **kwargs):
         y = true(x, *args, **kwargs)
         if when(x.shape):
@@ -65,11 +67,23 @@ def _spoil(monkeypatch, name, when):
 
 @pytest.mark.usefixtures("tiny")
 @pytest.mark.parametrize("op", ["swiglu", "attention", "gdn_layer"])
-@pytest.mark.parametrize(("phase", "rows"), [("prefill", 40), ("decode", 1)])
+@pytest.mark.parametrize(("phase", "rows"), [("prefill", 150), ("decode", 1)])
 def test_the_demo_fails_on_a_wrong_op(monkeypatch, capsys, op, phase, rows):
     _spoil(monkeypatch, op, lambda shape: shape[1] == rows)
     assert main(["demo", "--layers", "2", *SMALL]) == 1
     assert f"FAILED, {phase} in each kind of layer" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("tiny")
+def test_the_demo_fails_when_decode_sees_only_its_last_128_keys(monkeypatch, capsys):
+    true = ops.attention
+
+    def short_sighted(q, *args, window, **options):
+        return true(q, *args, window=128 if q.shape[1] == 1 else window, **options)
+
+    monkeypatch.setattr(ops, "attention", short_sighted)
+    assert main(["demo", "--layers", "2", *SMALL]) == 1
+    assert "FAILED, decode in each kind of layer" in capsys.readouterr().out
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
-"""From files to a network.
+"""From files to a network. Nothing here names an architecture.
 
-A container (`safetensors`, `gguf` or `random`) gives a `Config`, and the tensors that `shapes`
-lists for it, with that container's habits undone. Nothing is allocated until `assemble` packs them.
+A reader (`safetensors`, `gguf` or `random`) gives the settings and the tensors of a checkpoint
+under transformers' names. An architecture's builder asks for them through `Settings` and `Weights`,
+and `assemble` checks the whole before it allocates anything.
 """

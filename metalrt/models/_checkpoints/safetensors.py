@@ -2,36 +2,32 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Literal
 
 import numpy as np
 
-from metalrt.models._checkpoints.config import Config, read_config
+from metalrt.models._checkpoints.architecture import Architecture, Checkpoint
 from metalrt.models._checkpoints.defaults import sampling_defaults
-from metalrt.models._checkpoints.gather import BA, GATE_UP, QKVZ, Fusion, gather
 from metalrt.models._checkpoints.settings import Settings
-from metalrt.models._checkpoints.shapes import Shape
-from metalrt.models._checkpoints.tensors import (
-    FLOATS,
-    Checkpoint,
-    Inventory,
-    Stored,
-    Tensor,
-    map_file,
-)
+from metalrt.models._checkpoints.tensors import FLOATS, File, Inventory, Shape, Stored, Tensor
 from metalrt.models._extra import models_extra
 from metalrt.models._source import read_json, refuse_pointer
 
 _PREFIX = re.compile(r"^(model\.|language_model\.)+")
-_SKIPPED = re.compile(r"(visual|vision_tower|mtp)\.|.*\.rotary_emb\.inv_freq$")
+# Text needs no other modality, no head for multi-token prediction, and no stored table of RoPE.
+_SPARE = re.compile(
+    r"(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|multi_modal_projector|mtp)\."
+    r"|(.*\.)?rotary_emb\w*\.\w+$"
+)
 _FOR_GGUF = "For GGUF, give the file itself: its path, or owner/name:file.gguf on the hub"
 _MLX_BITS, _MLX_GROUPS = (2, 3, 4, 5, 6, 8), (32, 64, 128)
+_TIED = "tie_word_embeddings"
 
 
 def read_settings(folder: Path) -> Settings:
-    """The folder's config.json, if that is of a model that can run."""
+    """The folder's config.json, unless its weights are in a form that cannot be read."""
     path = folder / "config.json"
     if not path.exists():
         raise ValueError(f"{folder}: there is no config.json. {_FOR_GGUF}")
@@ -43,37 +39,107 @@ def read_settings(folder: Path) -> Settings:
     return settings
 
 
-def read_folder(folder: Path) -> Checkpoint:
-    settings = read_settings(folder)
-    config, inventory = read_config(settings), read_inventory(folder)
-    # Some tied checkpoints hold the head as well. transformers then uses it, if it differs.
-    twice = config.tied and "lm_head.weight" in inventory
-    tensors = gather(
-        config._replace(tied=config.tied and not twice), _Safetensors(config, inventory)
-    )
-    inventory.finish()
-    if twice and _equal(tensors["lm_head.weight"], tensors["embed_tokens.weight"]):
-        del tensors["lm_head.weight"]
+def text_model(top: Settings, known: Sequence[Architecture]) -> tuple[Architecture, Settings]:
+    """The architecture that a config.json names, and the settings of its text model."""
+    by_name = {name: architecture for architecture in known for name in architecture.model_types}
+    name = str(top.get("model_type")).removesuffix("_text")
+    if name not in by_name:
+        top.refuse("model_type", f"be a known architecture ({', '.join(by_name)})")
+    if "dflash_config" in top:
+        raise ValueError(f"{top.path}: this is a draft model; give it as the draft of its target")
+    values = top.values
+    if "text_config" in top:
+        top.check_unread()
+        values = top.section("text_config").values
+        if top.choice(_TIED, None, False, True) or _TIED not in values:
+            values |= {_TIED: top.get(_TIED)}
+    return by_name[name], Settings(top.path, values | {"model_type": name})
+
+
+def read_folder(folder: Path, known: Sequence[Architecture]) -> Checkpoint:
+    top = read_settings(folder)
+    (architecture, config), tensors = text_model(top, known), Safetensors(folder)
+    if config.choice(_TIED, None, False, True) is not False and tensors.drop_tied_head():
+        config.values[_TIED] = True
 
     path = folder / "generation_config.json"
     generation = Settings(path, read_json(path) if path.exists() else {})
-    stops = [
-        token
-        for part in (settings, settings.section("text_config"), generation)
-        for token in part.items("eos_token_id", int)
-    ]
-    return Checkpoint(config, tensors, frozenset(stops), sampling_defaults(generation))
+    stops = [x for part in (top, config, generation) for x in part.items("eos_token_id", int)]
+    sampling = sampling_defaults(generation)
+    return Checkpoint(architecture, config, tensors, frozenset(stops), sampling)
 
 
-def read_inventory(folder: Path) -> Inventory:
-    """The folder's tensors, without the prefixes that differ between writers."""
-    inventory = Inventory(folder)
-    for path in _shards(folder):
-        for full_name, stored in _read_shard(path):
-            name = _PREFIX.sub("", full_name)
-            if not _SKIPPED.match(name):
-                inventory.add(name, stored)
-    return inventory
+class Safetensors:
+    """A `Container`. It leaves out the prefixes that differ between writers."""
+
+    kind: Literal["safetensors", "gguf", "random"] = "safetensors"
+
+    def __init__(self, folder: Path) -> None:
+        self.path, self._inventory = folder, Inventory(folder, _SPARE.match)
+        self.check_untaken = self._inventory.check_untaken
+        for path in _shards(folder):
+            for name, stored in _read_shard(path):
+                self._inventory.add(_PREFIX.sub("", name), stored)
+
+    def drop_tied_head(self) -> bool:
+        """Leaves one table where a tied model stored its head twice, or only as the head.
+
+        A head that differs stays, since transformers then uses it.
+        """
+        stored, moved = self._inventory.stored, dict[str, Stored]()
+        for name in (name for name in stored if name.startswith("lm_head.")):
+            moved[name.replace("lm_head", "embed_tokens")] = stored[name]
+        if not moved or not all(_equal(x, stored.get(name, x)) for name, x in moved.items()):
+            return False
+        for name in moved:
+            stored[name] = stored.pop(name.replace("embed_tokens", "lm_head"))
+        return True
+
+    def _name(self, name: str) -> str:
+        """mlx-lm has a name of its own for stacked experts, and a bare parameter has no suffix."""
+        others = name.replace(".experts.", ".switch_mlp."), name.removesuffix(".weight")
+        return next((x for x in (name, *others) if x in self._inventory), name)
+
+    def shape(self, name: str) -> Shape | None:
+        return self._inventory.shape(self._name(name))
+
+    def error(self, name: str, cause: str) -> ValueError:
+        return self._inventory.error(self._name(name), cause)
+
+    def take(self, name: str, shape: Shape) -> Tensor:
+        """Floats, or MLX's quantised form. The config can be wrong about that; shapes cannot."""
+        inventory, name = self._inventory, self._name(name)
+        module = name.removesuffix(".weight")
+        if name not in inventory and ".experts." in name and len(shape) == 3:
+            return self._stack(name, shape)
+        if f"{module}.scales" not in inventory:
+            return inventory.take(name, shape, list(FLOATS))
+        data, scales = inventory.peek(name), inventory.peek(f"{module}.scales")
+        if scales.type == "U8":
+            raise self.error(name, "is mxfp4, nvfp4 or mxfp8; of MLX's modes only affine loads")
+        *outer, width = shape
+        bits = next((n for n in _MLX_BITS if data.shape == (*outer, width * n / 32)), None)
+        if not bits or scales.shape not in [(*outer, width / group) for group in _MLX_GROUPS]:
+            raise self.error(
+                name,
+                f"must hold {list(shape)} weights of {_MLX_BITS} bits in groups of {_MLX_GROUPS}, "
+                f"got {list(data.shape)} words and {list(scales.shape)} scales",
+            )
+        planes = [
+            inventory.take(name, data.shape, ["U32"]),
+            inventory.take(f"{module}.scales", scales.shape, list(FLOATS)),
+            inventory.take(f"{module}.biases", scales.shape, [scales.type]),
+        ]
+        return Tensor(shape, f"MLX{bits}", lambda part: [x.read(part)[0] for x in planes])
+
+    def _stack(self, name: str, shape: Shape) -> Tensor:
+        """Experts that were written one by one."""
+        names = (name.replace(".experts.", f".experts.{i}.") for i in range(shape[0]))
+        experts = [self.take(expert, shape[1:]) for expert in names]
+        kinds = {(x.format, *((y.dtype, y.shape) for y in x.read(slice(0)))) for x in experts}
+        if len(kinds) > 1:
+            raise self.error(name, "must have one type for all its experts")
+        return Tensor.stack(experts)
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -103,90 +169,27 @@ def _read_shard(path: Path) -> Iterator[tuple[str, Stored]]:
         import safetensors
 
     refuse_pointer(path)
-    # The library checks the header against the file. Its tensors are copies, so we map our own.
+    file = File(path)
+    # The library checks the header against the file. It gives only whole tensors, so we read ours.
     try:
         safetensors.safe_open(path, "numpy")
     except (safetensors.SafetensorError, OSError) as error:
         raise ValueError(f"{path}: truncated or damaged safetensors file: {error}") from None
-    data = map_file(path)
-    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
-    for name, entry in json.loads(data[8:start].tobytes()).items():
+    size = int.from_bytes(file.read(0, 8).tobytes(), "little")
+    for name, entry in json.loads(file.read(8, size).tobytes()).items():
         if name != "__metadata__":
-            first, last = entry["data_offsets"]
-            shape = tuple(entry["shape"])
-            yield name, Stored(path, shape, entry["dtype"], data[start + first : start + last])
+            (first, last), shape = entry["data_offsets"], tuple(entry["shape"])
+            yield name, Stored(file, shape, entry["dtype"], 8 + size + first, last - first)
 
 
-def _equal(first: Tensor, second: Tensor) -> bool:
-    def pieces(tensor: Tensor) -> list[np.ndarray]:
-        return [x for array in tensor.read() for x in np.array_split(array.view(np.uint16), 256)]
-
-    return first.format == second.format and all(map(np.array_equal, pieces(first), pieces(second)))
-
-
-def take_tensor(inventory: Inventory, name: str, shape: Shape) -> Tensor:
-    """Floats, or MLX's quantised form. The config can be wrong about that, but shapes cannot."""
-    module = name.removesuffix(".weight")
-    if f"{module}.scales" not in inventory:
-        return inventory.take(name, shape, list(FLOATS))
-    data, scales = inventory.peek(name), inventory.peek(f"{module}.scales")
-    if scales.type == "U8":
-        raise inventory.error(name, "is mxfp4, nvfp4 or mxfp8; of MLX's modes only affine loads")
-    *outer, width = shape
-    bits = next((n for n in _MLX_BITS if data.shape == (*outer, width * n / 32)), None)
-    if not bits or scales.shape not in [(*outer, width / group) for group in _MLX_GROUPS]:
-        raise inventory.error(
-            name,
-            f"must hold {list(shape)} weights of {_MLX_BITS} bits in groups of {_MLX_GROUPS}, "
-            f"got {list(data.shape)} words and {list(scales.shape)} scales",
+def _equal(first: Stored, second: Stored) -> bool:
+    if (first.shape, first.type) != (second.shape, second.type):
+        return False
+    step = 1 << 20
+    spans = ((at, min(step, first.nbytes - at)) for at in range(0, first.nbytes, step))
+    return first is second or all(
+        np.array_equal(
+            first.file.read(first.start + at, count), second.file.read(second.start + at, count)
         )
-    parts = [
-        inventory.take(name, data.shape, ["U32"]),
-        inventory.take(f"{module}.scales", scales.shape, list(FLOATS)),
-        inventory.take(f"{module}.biases", scales.shape, [scales.type]),
-    ]
-    nbytes = sum(part.nbytes for part in parts)
-    return Tensor(shape, f"MLX{bits}", nbytes, lambda: [part.read()[0] for part in parts])
-
-
-class _Safetensors:
-    fusions: ClassVar[Mapping[str, Fusion]] = {
-        "linear_attn.in_proj_qkvz.weight": Fusion(QKVZ, by_key_head=True),
-        "linear_attn.in_proj_ba.weight": Fusion(BA, by_key_head=True),
-        "mlp.experts.gate_up_proj": Fusion(GATE_UP),
-    }
-
-    def __init__(self, config: Config, inventory: Inventory) -> None:
-        self.inventory = inventory
-        # A hybrid's norms multiply by 1 + weight. mlx-lm adds the 1 when it converts, and the only
-        # sure sign of that is that it also turns the conv's weight from [C, 1, W] to [C, W, 1].
-        convs = [x.shape for name, x in inventory.stored.items() if name.endswith("conv1d.weight")]
-        self.from_mlx = any(shape[-1:] == (1,) for shape in convs)
-        self.add_one = config.hybrid and not self.from_mlx
-        if config.hybrid and not any(layer.delta for layer in config.layers):
-            raise ValueError(f"{inventory.path}: {config.architecture} needs a recurrent layer")
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.inventory
-
-    def take(self, name: str, shape: Shape) -> Tensor:
-        if name.endswith("conv1d.weight"):
-            stored = (*shape, 1) if self.from_mlx else (shape[0], 1, shape[1])
-            return Tensor.of(take_tensor(self.inventory, name, stored).floats().reshape(shape))
-        if ".switch_mlp." in name and name not in self:
-            return self._experts(name, shape)
-        tensor = take_tensor(self.inventory, name, shape)
-        if self.add_one and name.endswith("norm.weight") and ".linear_attn." not in name:
-            return Tensor.of(tensor.floats() + 1)
-        return tensor
-
-    def _experts(self, name: str, shape: Shape) -> Tensor:
-        """transformers writes them stacked, or one by one."""
-        stacked = name.replace("switch_mlp", "experts").removesuffix(".weight")
-        if stacked in self:
-            return take_tensor(self.inventory, stacked, shape)
-        names = (name.replace("switch_mlp", f"experts.{i}") for i in range(shape[0]))
-        experts = [take_tensor(self.inventory, expert, shape[1:]) for expert in names]
-        if len({(expert.format, expert.nbytes) for expert in experts}) > 1:
-            raise self.inventory.error(stacked, "must have one type for all its experts")
-        return Tensor.stack(experts)
+        for at, count in spans
+    )

@@ -1,19 +1,23 @@
 """Tensors that still lie in their files, and the account of which have been taken."""
 
 import dataclasses
-import mmap
+import os
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from metalrt import _dtypes, device, ops
-from metalrt.models._checkpoints.config import Config
-from metalrt.models._checkpoints.shapes import Shape
 from metalrt.ops._linear import sources
+from metalrt.ops._linear.layout import TILE_ROWS
 
+Shape = tuple[int, ...]
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+ALL = slice(None)
+_DTYPES = FLOATS | {"U32": "uint32", "I32": "int32", "I64": "int64"}  # other types are bytes
+_PIECE_BYTES = 4 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,41 +26,57 @@ class Tensor:
 
     Attributes:
         format: One of FLOATS, a GGUF type, or MLX's affine format with its bits, as in "MLX4".
-        read: Gives the floats, or GGUF's bytes, or MLX's data, scales and biases. They differ from
-            `shape` only in their last axis.
+        read: Gives a range of the first axis: the floats, or GGUF's bytes, or MLX's data, scales
+            and biases. In the last axis they may differ from `shape`. A vector comes whole.
     """
 
     shape: Shape
     format: str
-    nbytes: int
-    read: Callable[[], Sequence[np.ndarray]]
+    read: Callable[[slice], Sequence[np.ndarray]]
 
     @staticmethod
     def of(values: np.ndarray) -> "Tensor":
-        return Tensor(values.shape, "F32", 4 * values.size, lambda: [np.asarray(values, "float32")])
+        return Tensor(values.shape, "F32", lambda part: [np.asarray(values[part], "float32")])
 
     @staticmethod
     def stack(parts: Sequence["Tensor"]) -> "Tensor":
         """Tensors of one shape and format, along a new first axis."""
 
-        def read() -> list[np.ndarray]:
-            return [np.stack(arrays) for arrays in zip(*(p.read() for p in parts), strict=True)]
+        def read(part: slice) -> list[np.ndarray]:
+            if not parts[part]:
+                return [np.empty((0, *x.shape), x.dtype) for x in parts[0].outline()]
+            planes = zip(*(tensor.read(ALL) for tensor in parts[part]), strict=True)
+            return [np.stack(arrays) if arrays[1:] else arrays[0][None] for arrays in planes]
 
-        first = parts[0]
-        return Tensor((len(parts), *first.shape), first.format, len(parts) * first.nbytes, read)
+        return Tensor((len(parts), *parts[0].shape), parts[0].format, read)
 
     def rows(self, index: slice | np.ndarray) -> "Tensor":
-        *outer, before, width = self.shape
-        after = len(np.arange(before)[index])
+        """Some rows of a matrix, or of each expert."""
+        *experts, before, width = self.shape
+        chosen = np.arange(before)[index]
 
-        def read() -> list[np.ndarray]:
-            return [array[..., index, :] for array in self.read()]
+        def read(part: slice) -> Sequence[np.ndarray]:
+            if experts:
+                return [array[:, index] for array in self.read(part)]
+            wanted = chosen[part]
+            first, last = int(wanted.min(initial=before)), int(wanted.max(initial=-1))
+            return [array[wanted - first] for array in self.read(slice(first, last + 1))]
 
-        return Tensor((*outer, after, width), self.format, self.nbytes // before * after, read)
+        return Tensor((*experts, len(chosen), width), self.format, read)
 
-    def source(self, quantize: str | None = None) -> sources.Source:
-        """What a Weight is packed from."""
-        arrays = self.read()
+    def outline(self) -> list[np.ndarray]:
+        """Arrays like those of `read(ALL)`, with no values behind them."""
+        rows = [np.empty(x.shape[-1], x.dtype) for x in self.read(slice(0))]
+        return [np.broadcast_to(row, (*self.shape[:-1], len(row))) for row in rows]
+
+    def pieces(self) -> list[slice]:
+        """Ranges of a few MB that cover the first axis, in whole experts or tiles of rows."""
+        unit = TILE_ROWS if len(self.shape) == 2 else 1
+        step = unit * max(_PIECE_BYTES // (unit * self.outline()[0][0].nbytes), 1)
+        return [slice(first, first + step) for first in range(0, self.shape[0], step)]
+
+    def source(self, arrays: Sequence[np.ndarray], quantize: str | None = None) -> sources.Source:
+        """What a Weight is packed from, given arrays from `read` or `outline`."""
         if self.format in FLOATS:
             return sources.array(arrays[0], quantize)
         if self.format.startswith("MLX"):
@@ -64,48 +84,81 @@ class Tensor:
             return sources.mlx(data, scales, biases, int(self.format[3:]))
         return sources.gguf(arrays[0], self.format)
 
-    def floats(self) -> np.ndarray:
+    def floats(self, part: slice = ALL) -> np.ndarray:
+        """The values in a range of the first axis, as float32."""
+        arrays = self.read(part)
         if self.format in FLOATS:
-            return self.read()[0].astype(np.float32)
-        arrays = [np.atleast_2d(array) for array in self.read()]
-        matrix = dataclasses.replace(self, read=lambda: arrays)
-        return ops.Weight._pack([matrix.source()], device("cpu")).dequantize().reshape(self.shape)
+            return arrays[0].astype(np.float32)
+        weight = ops.Weight._pack([self.source([np.atleast_2d(x) for x in arrays])], device("cpu"))
+        return weight.dequantize().reshape(-1, *self.shape[1:])
 
 
-class Checkpoint(NamedTuple):
-    """`tensors` has the names and shapes of `shapes(config)`."""
+class File:
+    """An open file, which is read and never mapped.
 
-    config: Config
-    tensors: dict[str, Tensor]
-    stop_tokens: frozenset[int]
-    sampling: dict[str, float]
+    Page faults are several times slower than reads, and a mapped file that is cut short kills the
+    process. It stays open while a tensor of it lives, even if its name is removed.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self.size = os.fstat(self._descriptor).st_size
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        data, done = np.empty(count, np.uint8), 0
+        while done < count:
+            if not (more := os.preadv(self._descriptor, [data[done:].data], start + done)):
+                raise ValueError(f"{self.path}: truncated: it was cut short while it was in use")
+            done += more
+        return data
 
 
 class Stored(NamedTuple):
-    """A tensor as its file describes it. `data` is its bytes, mapped."""
+    """A tensor as its file describes it."""
 
-    path: Path
+    file: File
     shape: Shape
     type: str
-    data: np.ndarray
+    start: int
+    nbytes: int
 
     def tensor(self) -> Tensor:
-        dtype = FLOATS.get(self.type, "uint32" if self.type == "U32" else "uint8")
-        array = self.data.view(_dtypes.to_numpy(dtype)).reshape(*self.shape[:-1], -1)
-        return Tensor(self.shape, self.type, array.nbytes, lambda: [array])
+        dtype = _dtypes.to_numpy(_DTYPES.get(self.type, "uint8"))
+
+        def read(part: slice) -> list[np.ndarray]:
+            if len(self.shape) < 2:
+                return [self.file.read(self.start, self.nbytes).view(dtype)]
+            chosen, each = range(self.shape[0])[part], self.nbytes // self.shape[0]
+            data = self.file.read(self.start + chosen.start * each, len(chosen) * each)
+            row = each // int(np.prod(self.shape[1:-1])) // dtype.itemsize
+            return [data.view(dtype).reshape(len(chosen), *self.shape[1:-1], row)]
+
+        return Tensor(self.shape, self.type, read)
 
 
-def map_file(path: Path) -> np.ndarray:
-    """A file's bytes. They stay mapped for as long as a view of them lives."""
-    with open(path, "rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+class Container(Protocol):
+    """A checkpoint's tensors, under transformers' names without "model."."""
+
+    kind: Literal["safetensors", "gguf", "random"]
+    path: Path
+
+    def shape(self, name: str) -> Shape | None:
+        """As it is stored, or None if it is absent."""
+
+    def take(self, name: str, shape: Shape) -> Tensor: ...
+
+    def error(self, name: str, cause: str) -> ValueError: ...
+
+    def check_untaken(self) -> None:
+        """Refuses a tensor that has not been taken, unless text needs none of its kind."""
 
 
 class Inventory:
-    """The tensors of a checkpoint. Each must be taken, in the shape that the config gives it."""
+    """The tensors in some files, by the files' names. Each must be taken, or be `spare`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, spare: Callable[[str], object]) -> None:
+        self.path, self._spare = path, spare
         self.stored: dict[str, Stored] = {}
         self._taken: set[str] = set()
 
@@ -113,12 +166,16 @@ class Inventory:
         return name in self.stored
 
     def add(self, name: str, stored: Stored) -> None:
-        if name in self:
-            raise ValueError(f"{stored.path}: tensor {name} is also in {self.stored[name].path}")
+        if name in self and not self._spare(name):
+            other = self.stored[name].file.path
+            raise ValueError(f"{stored.file.path}: tensor {name} is also in {other}")
         self.stored[name] = stored
 
+    def shape(self, name: str) -> Shape | None:
+        return self.stored[name].shape if name in self else None
+
     def error(self, name: str, cause: str) -> ValueError:
-        path = self.stored[name].path if name in self else self.path
+        path = self.stored[name].file.path if name in self else self.path
         return ValueError(f"{path}: tensor {name} {cause}")
 
     def peek(self, name: str) -> Stored:
@@ -132,14 +189,10 @@ class Inventory:
             raise self.error(name, f"has type {stored.type}; it must be one of {', '.join(types)}")
         if stored.shape != shape:
             raise self.error(name, f"must have shape {list(shape)}, got {list(stored.shape)}")
-        tensor = stored.tensor()
-        # Only vectors are checked: the matrices would take as long as loading them.
-        if len(shape) == 1 and stored.type in FLOATS and not np.isfinite(tensor.floats()).all():
-            raise self.error(name, "is damaged: it holds NaN or infinity")
         self._taken.add(name)
-        return tensor
+        return stored.tensor()
 
-    def finish(self) -> None:
-        if left := [name for name in self.stored if name not in self._taken]:
+    def check_untaken(self) -> None:
+        if left := [x for x in self.stored if x not in self._taken and not self._spare(x)]:
             others = f", and so are {len(left) - 1} more" if left[1:] else ""
             raise self.error(left[0], f"is unexpected in this architecture{others}")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import metalrt
-from metalrt import models
+from metalrt import models, ops
 from tests.models import checkpoints
 
 
@@ -14,6 +14,16 @@ def logits_of(source, tokens, dev=None, *, turns=(20, 1, 5), **options):
     ends = np.cumsum(turns)
     parts = [tokens[end - count : end] for count, end in zip(turns, ends, strict=True)]
     return np.concatenate([sequence.feed(part, all_logits=True) for part in parts])
+
+
+def weights_in(value):
+    """The Weights that a network or a layer holds."""
+    if isinstance(value, ops.Weight):
+        return [value]
+    if not isinstance(value, list | tuple):
+        ours = type(value).__module__.startswith("metalrt.models")
+        value = vars(value).values() if ours else ()
+    return [weight for item in value for weight in weights_in(item)]
 
 
 def relative_error(found, expected):

@@ -8,43 +8,51 @@ import pytest
 from metalrt import ops
 from metalrt.models._load import load_network
 from tests.models import checkpoints
-from tests.models.checkpoints import ARCHITECTURES, converted, tiny
-from tests.models.checkpoints.configs import CONFIGS
+from tests.models.checkpoints import converted, tiny
+from tests.models.checkpoints.configs import MODELS
 from tests.models.checkpoints.editing import edit_folder
-from tests.models.loading.support import assert_matches, logits_of, relative_error
+from tests.models.loading.support import assert_matches, logits_of, relative_error, weights_in
 
 # Rounding the activations to 8 bits, and nothing else, moves these models' logits by up to 3.4e-2.
 # That could hide a small fault, so the weights themselves are compared too.
 QUANTISED = 5e-2
+WITH_MLX = [name for name, model in MODELS.items() if model.mlx]
+QUANTISED_FORMS = [(name, "mlx-quantised") for name in WITH_MLX]
+QUANTISED_FORMS += [(name, form) for name, model in MODELS.items() for form in model.quantised]
 
 
 def matrices(source, dev=None, **options):
     network = load_network(source, device=dev, **options).network
-    halves = [half for layer in network.layers for half in layer]
-    fields = [value for owner in (network, *halves) for value in vars(owner).values()]
-    found = [x for value in fields for x in (value if isinstance(value, tuple) else [value])]
-    return np.concatenate([x.dequantize().ravel() for x in found if isinstance(x, ops.Weight)])
+    return np.concatenate([x.dequantize().ravel() for x in weights_in(network)])
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", MODELS)
 def test_prefill_steps_and_further_turns(dev, name):
     assert_matches(tiny(name), name, dev, turns=(20, 1, 1, 5, 18))  # both sides of 16 rows
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", [name for name in MODELS if MODELS[name].source == "released"])
 def test_released_layout(name):
-    folder = checkpoints.released(name)
-    stored = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    assert_matches(checkpoints.released(name), name)
+
+
+def test_qwens_released_layout_has_tensors_that_text_does_not_need():
+    index = checkpoints.released("qwen3_5") / "model.safetensors.index.json"
+    stored = json.loads(index.read_text())["weight_map"]
     assert {"mtp.fc.weight", "model.visual.pos_embed.weight"} < stored.keys()
-    assert_matches(folder, name)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_gguf(dev, name):
+@pytest.mark.parametrize("name", [name for name in MODELS if MODELS[name].gguf is not None])
+def test_gguf(name):
+    assert_matches(converted(name, "f32.gguf"), name)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_ggufs_orders_of_rows_and_heads_on_each_device(dev, name):
     assert_matches(converted(name, "f32.gguf"), name, dev)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", WITH_MLX)
 def test_mlx(name):
     assert_matches(converted(name, "mlx"), name)
 
@@ -54,21 +62,37 @@ def test_gguf_with_fused_tensors_and_in_several_files():
     assert_matches(converted("qwen3_5_moe", "fused-00001-of-00002.gguf"), "qwen3_5_moe")
 
 
-@pytest.mark.parametrize(
-    ("name", "form"),
-    [
-        *((name, "mlx-quantised") for name in ARCHITECTURES),
-        ("qwen3", "q8_0.gguf"),
-        ("qwen3_5", "q8_0.gguf"),
-        ("qwen3_5_moe", "mixed.gguf"),
-    ],
-)
-def test_quantised_files_match_their_dequantised_weights(dev, name, form):
+def assert_matches_its_dequantised_weights(name, form, dev=None):
     tokens, _ = checkpoints.expected(name)
     source, exact = converted(name, form), converted(name, f"exact-{form}")
     np.testing.assert_allclose(matrices(source, dev), matrices(exact), rtol=0, atol=1e-6)
     found = logits_of(source, tokens, dev, turns=(20, 1))
     assert relative_error(found, logits_of(exact, tokens, turns=(21,))) < QUANTISED
+
+
+@pytest.mark.parametrize(("name", "form"), QUANTISED_FORMS)
+def test_quantised_files(name, form):
+    assert_matches_its_dequantised_weights(name, form)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("qwen3_next", "mlx-quantised"), ("qwen3", "q8_0.gguf"), ("qwen3_5_moe", "mixed.gguf")],
+)
+def test_quantised_files_on_each_device(dev, name, form):
+    assert_matches_its_dequantised_weights(name, form, dev)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("qwen3_next", "mlx-quantised"), ("qwen3_5_moe", "fused-00001-of-00002.gguf")],
+)
+def test_matrices_that_are_read_in_many_pieces(monkeypatch, name, form):
+    sources = converted(name, form), tiny(name)
+    whole = [matrices(source) for source in sources]
+    monkeypatch.setattr("metalrt.models._checkpoints.tensors._PIECE_BYTES", 1)
+    for source, expected in zip(sources, whole, strict=True):
+        assert np.array_equal(matrices(source), expected)
 
 
 @pytest.mark.parametrize("quantize", ["Q8_0", "Q4_0"])

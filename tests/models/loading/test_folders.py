@@ -124,7 +124,7 @@ def test_sampling_defaults(sharded, generation, expected):
 @pytest.mark.parametrize(
     ("name", "settings", "cause"),
     [
-        ("llama", {"model_type": "gemma3"}, "known architecture .* got 'gemma3'"),
+        ("llama", {"model_type": "rwkv7"}, "known architecture .* got 'rwkv7'"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act must be 'silu'"),
         ("llama", {"attention_bias": True}, "attention_bias must be False"),
         ("llama", {"hidden_size": None}, "hidden_size must .* missing"),

@@ -4,11 +4,15 @@ import os
 import shutil
 import struct
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 
+import metalrt
+from metalrt.models._architectures import built_in
 from metalrt.models._checkpoints.gguf import read_gguf
+from metalrt.models._checkpoints.weights import check
 from metalrt.models._gguf import read_header
 from metalrt.models._load import load_network
 from scripts import fetch
@@ -39,7 +43,7 @@ def test_the_header_is_what_the_gguf_package_reads():
         x.name: (tuple(x.shape[::-1]), x.tensor_type, x.data_offset) for x in theirs.tensors
     }
     mixed = {"Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q5_0"}
-    assert mixed < {x.format for x in read_gguf(path).tensors.values()}
+    assert mixed < {x.tensor_type.name for x in theirs.tensors}
 
 
 def test_a_real_vocabulary():
@@ -119,19 +123,17 @@ def test_qwen3_next_with_the_older_ssm_in_and_a_flat_shared_gate(edited):
 
 def test_ssm_a_is_not_exponentiated_again_and_only_qwen3_5_has_tiled_heads(edited):
     path = edited("qwen3_5", lambda _, x: x.update({"blk.0.ssm_a": (np.full(6, -0.04, "f4"), F32)}))
-    checkpoint = read_gguf(path)
-    a_log = checkpoint.tensors["layers.0.linear_attn.A_log"].floats()
-    assert np.exp(-np.exp(a_log)) == pytest.approx(0.96, abs=1e-3)
-    assert checkpoint.config.layers[0].delta.head_map == "tiled"
-    assert (
-        read_gguf(converted("qwen3_next", "f32.gguf")).config.layers[0].delta.head_map == "grouped"
-    )
+    layer = load_network(path).network.blocks[0].sublayers[0]
+    assert np.exp(-np.exp(layer.weights.a_log.numpy())) == pytest.approx(0.96, abs=1e-3)
+    assert layer.head_map == "tiled"
+    other = load_network(converted("qwen3_next", "f32.gguf")).network
+    assert other.blocks[0].sublayers[0].head_map == "grouped"
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"general.architecture": "gemma3"}, "general.architecture must be .* got 'gemma3'"),
+        ({"general.architecture": "rwkv7"}, "general.architecture must be .* got 'rwkv7'"),
         ({"general.type": "adapter"}, "general.type must be 'model'"),
         ({"llama.attention.sliding_window": 8}, "llama.attention.sliding_window must be absent"),
         ({"llama.attention.causal": False}, "llama.attention.causal must be True"),
@@ -238,7 +240,8 @@ def test_fuzzed_headers_are_read_or_refused_in_bounded_memory(tmp_path, name, fo
             with open(path, "r+b") as file:
                 file.write(_mutate(rng, bytearray(header), spots)[: len(header)])
             try:
-                read_gguf(path)
+                architecture, config, tensors, *_ = read_gguf(path, built_in())
+                check(partial(architecture.build, config), config, tensors, metalrt.device("cpu"))
             except ValueError as error:
                 assert str(error).startswith(str(path))
                 refusals += 1

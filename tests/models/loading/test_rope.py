@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from metalrt.models._checkpoints.config import read_config
 from metalrt.models._checkpoints.settings import Settings
+from metalrt.models._layers.rope import from_settings
 from tests.models.checkpoints.configs import CONFIGS
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -31,7 +31,8 @@ def config_of(name, settings):
 
 
 def rotation_of(name, settings):
-    return read_config(Settings(Path("config.json"), config_of(name, settings))).rotation
+    config = Settings(Path("config.json"), config_of(name, settings))
+    return from_settings(config, 128, 0.25 if name == "qwen3_next" else None)
 
 
 @pytest.mark.parametrize(("name", "settings"), CASES)

@@ -42,8 +42,8 @@ def test_a_split_gguf_on_the_hub(hub):
 
 
 def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(hub, tmp_path):
-    hub.files = edit_folder(checkpoints.tiny("llama"), tmp_path, model_type="gemma3")
-    with pytest.raises(ValueError, match="gemma3"):
+    hub.files = edit_folder(checkpoints.tiny("llama"), tmp_path, model_type="rwkv7")
+    with pytest.raises(ValueError, match="rwkv7"):
         models.load("owner/name")
     assert hub.asked == ["*.json", "*.jinja"]
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrt.models._checkpoints.settings import Settings
+from metalrt.models._checkpoints.weights import Weights
 
 # Text has equal positions on all of mRoPE's axes, so its sections change nothing.
 _COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
@@ -17,20 +18,32 @@ _KINDS = {
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "attention_factor", "attn_factor", "beta_fast", "beta_slow", "truncate"},
 }
+_DIVISORS = "rope_freqs.weight"  # which is how GGUF says Llama 3's scaling
 
 
 class Rotation(NamedTuple):
-    """The arguments of an `ops.Rope` that all layers share."""
+    """The arguments of an `ops.Rope` that layers share."""
 
     frequencies: NDArray[np.float64]
     scale: float = 1.0
     interleaved: bool = False
 
+    @staticmethod
+    def read(
+        config: Settings, weights: Weights, head_size: int, share: float | None = None
+    ) -> "Rotation":
+        """`share` is the part of a head that turns by default, where only a part may."""
+        frequencies, scale, _ = from_settings(config, head_size, share)
+        if _DIVISORS in weights:
+            divisors = weights.values(_DIVISORS, len(frequencies))
+            if not (divisors > 0).all():
+                raise weights.error(_DIVISORS, "must be positive")
+            frequencies = frequencies / divisors
+        return Rotation(frequencies, scale, config.choice("gguf_interleaved", False, True))
 
-def rotation(
-    config: Settings, head_size: int, context: int, share: float | None = None
-) -> Rotation:
-    """`share` is the part of a head that turns by default, where the architecture allows a part."""
+
+def from_settings(config: Settings, head_size: int, share: float | None = None) -> Rotation:
+    context = config.size("max_position_embeddings")
     outer = {key: value for key, value in config.values.items() if key in _COMMON}
     # Before transformers 5 the scaling stood apart, and model cards still say to add it so. It then
     # wins, but the base that the newer section gives must not be lost.

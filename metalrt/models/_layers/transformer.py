@@ -1,0 +1,87 @@
+"""A stack of blocks between an embedding and a head."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from metalrt import Buffer, ops
+from metalrt.models._checkpoints.settings import Settings
+from metalrt.models._checkpoints.weights import Weights
+from metalrt.models._context import Cache, Context
+from metalrt.models._layers.linear import Linear
+from metalrt.models._layers.sizes import Sizes
+
+
+class Sublayer(Protocol):
+    """Half of a block, such as `Attention` or `MLP`."""
+
+    @property
+    def caches(self) -> Sequence[Cache]: ...
+
+    def __call__(self, x: Buffer, ctx: Context, residual: Buffer | None = None) -> Buffer: ...
+
+
+class Block:
+    """Adds the output of each of its sublayers to the residual stream, in turn."""
+
+    def __init__(self, *sublayers: Sublayer) -> None:
+        self.sublayers = sublayers
+
+    @property
+    def caches(self) -> Sequence[Cache]:
+        return [cache for sublayer in self.sublayers for cache in sublayer.caches]
+
+    def __call__(self, x: Buffer, ctx: Context) -> Buffer:
+        for sublayer in self.sublayers:
+            x = sublayer(x, ctx, x)
+        return x
+
+
+class Transformer:
+    """A `Network`. It reads `embed_tokens`, and `lm_head` unless the two are tied.
+
+    Args:
+        norm: The gain of the final norm.
+    """
+
+    nbytes = token_bytes = 0  # the loader counts them
+
+    def __init__(
+        self,
+        config: Settings,
+        sizes: Sizes,
+        weights: Weights,
+        blocks: Sequence[Block],
+        norm: Buffer | None,
+    ) -> None:
+        self.device, self.blocks = weights.device, blocks
+        self.width, self.depth = sizes.hidden, len(blocks)
+        self.vocabulary = config.size("vocab_size")
+        self.context = config.size("max_position_embeddings")
+        tied = config.choice("tie_word_embeddings", False, True) and "lm_head.weight" not in weights
+        table = weights.tensor("embed_tokens.weight", self.vocabulary, self.width)
+        head = table if tied else weights.tensor("lm_head.weight", *table.shape)
+        self.output = Linear(weights.pack(head), None, norm, sizes.eps)
+        self.table = self.output.weight if tied else weights.pack(table, share=0)
+
+    @property
+    def caches(self) -> list[Cache]:
+        return list(dict.fromkeys(cache for block in self.blocks for cache in block.caches))
+
+    def embed(self, tokens: Buffer) -> Buffer:
+        # Results take their first argument's storage, so every later activation takes this one's.
+        x = self.device.empty((*tokens.shape, self.width), storage="local")
+        return ops.embedding(tokens, self.table, out=x)
+
+    def forward(self, tokens: Buffer, ctx: Context) -> Buffer:
+        x = self.embed(tokens)
+        for i, block in enumerate(self.blocks):
+            x = block(x, ctx)
+            if ctx.tap:
+                ctx.tap(i, x)
+        return x
+
+    def logits(self, x: Buffer, out: Buffer | None = None) -> Buffer:
+        return self.output(x, out=out)
+
+    def head(self, x: Buffer) -> Buffer:
+        return ops.linear(x, self.output.weight)
