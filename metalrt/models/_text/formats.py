@@ -4,8 +4,9 @@ import contextlib
 import json
 import math
 import re
+import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Tool = Mapping[str, object]
 Schemas = Mapping[str, Mapping[str, object]]
@@ -31,10 +32,11 @@ _GEMMA_WORD = re.compile(
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A call of one of the tools that the model was offered."""
+    """A call of one of the tools that the model was offered. Its result refers to it by `id`."""
 
     name: str
     arguments: dict[str, object]
+    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}", compare=False)
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,23 @@ class AnswerFormat:
         reserved: Whether those markers are control tokens, which count anywhere. Otherwise only
             the start of an answer can open the reasoning, and later text may quote them.
         channels: Whether an answer is several messages, each with a header, as gpt-oss's is.
+        text_before_calls: Whether the template can write an earlier answer's text before its calls.
     """
 
     thinking: tuple[str, str] | None = None
     calls: CallFormat | None = None
     reserved: bool = False
     channels: bool = False
+    text_before_calls: bool = True
+
+    def message(self, text: str, reasoning: str, calls: Sequence[ToolCall]) -> dict[str, object]:
+        """An answer as a message of a chat's history, in the form that the template takes."""
+        if calls and not self.text_before_calls:
+            text, reasoning = "", "\n\n".join(filter(None, [reasoning, text]))
+        functions = [(call.id, {"name": call.name, "arguments": call.arguments}) for call in calls]
+        tool_calls = [{"type": "function", "id": id, "function": f} for id, f in functions]
+        rest = {"reasoning_content": reasoning, "tool_calls": tool_calls}
+        return {"role": "assistant", "content": text} | {k: v for k, v in rest.items() if v}
 
 
 def _finite(text: str) -> float:
@@ -116,19 +129,19 @@ def _read_xml(text: str, schemas: Schemas) -> ToolCall:
     root, arguments, at = schemas.get(name, {}), {}, 0
     while parameter := _XML_PARAMETER.match(body, at):
         key, at = parameter[1], parameter.end()
-        arguments[key] = _typed(parameter[2], _types(_at(root, ["properties", key]), root))
+        arguments[key] = _typed(parameter[2], json_types(at_path(root, ["properties", key]), root))
     if body[at:].strip():
         raise ValueError("a parameter is malformed")
     return _call(name, arguments)
 
 
-def _at(schema: object, path: Sequence[str]) -> object:
+def at_path(schema: object, path: Sequence[str]) -> object:
     for key in path:
         schema = schema.get(key) if isinstance(schema, Mapping) else None
     return schema
 
 
-def _types(schema: object, root: object) -> set[str]:
+def json_types(schema: object, root: object) -> set[str]:
     """The JSON types that a schema names, through its unions and references."""
     types, waiting, seen = set[str](), [schema], set[int]()
     while waiting:
@@ -144,7 +157,7 @@ def _types(schema: object, root: object) -> set[str]:
             elif key in ("anyOf", "oneOf", "allOf"):
                 waiting += items
             elif key == "$ref":
-                waiting.append(_at(root, str(value).split("/")[1:]))
+                waiting.append(at_path(root, str(value).split("/")[1:]))
     return types
 
 
@@ -181,12 +194,14 @@ GEMMA = AnswerFormat(
     ("<|channel>thought", "<channel|>"),
     CallFormat("<|tool_call>", ("call:",), "<tool_call|>", _read_gemma),
     reserved=True,
+    text_before_calls=False,
 )
 HARMONY = AnswerFormat(
     ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
     CallFormat("", ("",), "", _read_harmony),
     reserved=True,
     channels=True,
+    text_before_calls=False,
 )
 
 
@@ -209,6 +224,8 @@ def answer_format(template: str) -> AnswerFormat:
 
 def schemas_of(tools: Sequence[Tool]) -> Schemas:
     """The schema of each tool's arguments, by its name. A tool may be wrapped as OpenAI's are."""
-    functions = [_at(tool, ["function"]) or tool for tool in tools]
-    pairs = [(_at(function, ["name"]), _at(function, ["parameters"])) for function in functions]
+    functions = [at_path(tool, ["function"]) or tool for tool in tools]
+    pairs = [
+        (at_path(function, ["name"]), at_path(function, ["parameters"])) for function in functions
+    ]
     return {str(name): schema if isinstance(schema, Mapping) else {} for name, schema in pairs}

@@ -34,6 +34,10 @@ class Content:
 Part = Reasoning | Content | ToolCall
 
 
+def text_of(parts: Sequence[Part], kind: type[Reasoning | Content]) -> str:
+    return "".join(part.text for part in parts if isinstance(part, kind))
+
+
 def _may_begin(text: str, beginnings: Sequence[str]) -> bool:
     """Whether the text starts with one of them after white space, or still could."""
     text = text.lstrip()
@@ -90,17 +94,9 @@ class AnswerParser:
 
     def message(self) -> dict[str, object]:
         """The parts so far, as a message for the history of a chat."""
-        content, reasoning = (
-            "".join(part.text for part in self._parts if isinstance(part, kind))
-            for kind in (Content, Reasoning)
-        )
-        calls = [
-            {"type": "function", "function": {"name": part.name, "arguments": part.arguments}}
-            for part in self._parts
-            if isinstance(part, ToolCall)
-        ]
-        rest = {"reasoning_content": reasoning, "tool_calls": calls}
-        return {"role": "assistant", "content": content} | {k: v for k, v in rest.items() if v}
+        parts = self._parts
+        calls = [part for part in parts if isinstance(part, ToolCall)]
+        return self._form.message(text_of(parts, Content), text_of(parts, Reasoning), calls)
 
     # Each of the methods below consumes some held text, or returns False to wait for more.
 

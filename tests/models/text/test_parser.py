@@ -3,6 +3,7 @@
 import itertools
 import random
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -112,7 +113,9 @@ def test_text_is_held_only_while_it_could_be_markup():
         "role": "assistant",
         "content": "A <tool_call> tag",
         "reasoning_content": "Hm",
-        "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"days": 3}}}],
+        "tool_calls": [
+            {"type": "function", "id": ANY, "function": {"name": "f", "arguments": {"days": 3}}}
+        ],
     }
 
 
