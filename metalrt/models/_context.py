@@ -46,6 +46,9 @@ class AttentionOptions(TypedDict, total=False):
     causal: bool
     window: int | None
     gate: Buffer | None
+    sinks: Buffer | None
+    blocks: Buffer | None
+    block_size: int
     outputs: bool
 
 
@@ -85,13 +88,16 @@ class Context:
     def attend(
         self,
         q: Buffer,
-        k: Buffer,
-        v: Buffer,
+        k: Buffer | None,
+        v: Buffer | None,
         keys: Paged,
         values: Paged,
         **options: Unpack[AttentionOptions],
     ) -> Buffer:
-        """`ops.attention` over these caches. The window is by default theirs."""
+        """`ops.attention` over these caches. The window is by default theirs.
+
+        With None for k and v, it reads what an earlier layer has stored in them.
+        """
         options.setdefault("window", keys.window)
         return ops.attention(
             q,

@@ -1,4 +1,4 @@
-// One head of q, k or v, spread over a SIMD group: its norm, its rotation, and its store.
+// One head of q, k or v, spread over a SIMD group: its RMS norm, its RoPE, and its store.
 //
 // A decode step's time is that of its longest chain of instructions, so the usual layouts move four
 // elements at a time, and rolled loops serve the rest.
@@ -7,83 +7,109 @@
 #include "common/tile.h"
 #include "visible.h"
 
-#define HALF_HEAD (MAX_HEAD_DIM / 2)
 #define LARGEST_HALF 65504.0f
 
-// A lane's share: the elements of pairs 4 * lane to 4 * lane + 3, which RoPE turns without
-// shuffles.
-struct Head {
+// A lane's share of SLICE elements: those of four pairs, which RoPE turns without shuffles.
+struct Slice {
     float4 low, high;
 };
 
-// The elements of a pair. The first `apart` pairs are that far apart, and the others share out what
-// is left of MAX_HEAD_DIM.
-inline int2 elements_of(int pair, int apart) {
-    return pair < apart ? int2(pair, pair + apart) : int2(pair + apart, pair + HALF_HEAD);
+template <int Slices>
+struct Head {
+    Slice slice[Slices];
+};
+
+// Which elements are in a lane's Slice. The first `apart` pairs of a head are that far apart, and
+// the others share out what is left of its 2 * `pairs` elements.
+struct Pairs {
+    int first, pairs, apart;
+};
+
+template <int Slices>
+inline Pairs pairs_of(int slice, int apart, Place at) {
+    const Pairs own = {slice * SLICE / 2 + 4 * int(at.lane), Slices * SLICE / 2, apart};
+    return own;
 }
 
 // Element n of a lane's eight.
-inline int element_of(int n, int apart, Place at) {
-    const int2 both = elements_of(4 * int(at.lane) + n % 4, apart);
-    return n < 4 ? both.x : both.y;
+inline int element_of(Pairs own, int n) {
+    const int pair = own.first + n % 4;
+    if (n < 4)
+        return pair < own.apart ? pair : pair + own.apart;
+    return pair + (pair < own.apart ? own.apart : own.pairs);
 }
 
 // Moves a lane's elements down by one, so that a rolled loop can visit them all.
-inline Head shifted(Head x, float last) {
-    const Head moved = {float4(x.low.y, x.low.z, x.low.w, x.high.x),
-                        float4(x.high.y, x.high.z, x.high.w, last)};
+inline Slice shifted(Slice x, float last) {
+    const Slice moved = {float4(x.low.y, x.low.z, x.low.w, x.high.x),
+                         float4(x.high.y, x.high.z, x.high.w, last)};
     return moved;
 }
 
 template <typename T>
-inline Head load_quads(const device T *from, int2 first, int count) {
-    const Head x = {first.x < count ? load4(from + first.x) : float4(0.0f),
-                    first.y < count ? load4(from + first.y) : float4(0.0f)};
+inline Slice load_quads(const device T *from, Pairs own, int count) {
+    const int low = element_of(own, 0), high = element_of(own, 4);
+    const Slice x = {low < count ? load4(from + low) : float4(0.0f),
+                     high < count ? load4(from + high) : float4(0.0f)};
     return x;
 }
 
-// The head from element `first` on, with zeros past its end.
-inline Head load_head(constant AttentionParams &p, const device uchar *base,
-                      constant Operand &array, long first, int apart, Place at) {
-    const int2 quads = elements_of(4 * int(at.lane), apart);
+inline Slice load_slice(constant AttentionParams &p, const device uchar *base,
+                        constant Operand &array, long first, Pairs own) {
     if (array.aligned && p.whole_quads) {
         if (array.dtype == FLOAT32)
-            return load_quads((const device float *)base + first, quads, p.dim);
+            return load_quads((const device float *)base + first, own, p.dim);
         if (array.dtype == FLOAT16)
-            return load_quads((const device half *)base + first, quads, p.dim);
-        return load_quads((const device bf16 *)base + first, quads, p.dim);
+            return load_quads((const device half *)base + first, own, p.dim);
+        return load_quads((const device bf16 *)base + first, own, p.dim);
     }
-    Head x = {float4(0.0f), float4(0.0f)};
+    Slice x = {float4(0.0f), float4(0.0f)};
     ROLLED for (int n = 0; n < 8 && array.present; ++n) {
-        const int element = element_of(n, apart, at);
+        const int element = element_of(own, n);
         x = shifted(x, element < p.dim ? load_any(base, array.dtype, first + element) : 0.0f);
     }
     return x;
 }
 
-template <typename T>
-inline void store_quads(device T *to, int2 first, int count, Head x) {
-    if (first.x < count)
-        store4(to + first.x, x.low);
-    if (first.y < count)
-        store4(to + first.y, x.high);
+// The head from element `first` on, with zeros past its end.
+template <int Slices>
+inline Head<Slices> load_head(constant AttentionParams &p, const device uchar *base,
+                              constant Operand &array, long first, int apart, Place at) {
+    Head<Slices> x;
+    UNROLL for (int s = 0; s < Slices; ++s) {
+        x.slice[s] = load_slice(p, base, array, first, pairs_of<Slices>(s, apart, at));
+    }
+    return x;
 }
 
-inline void store_head(constant AttentionParams &p, device uchar *base, constant Operand &cache,
-                       long first, int apart, Head x, Place at) {
-    const int2 quads = elements_of(4 * int(at.lane), apart);
-    if (!cache.aligned || !p.whole_quads) {
-        ROLLED for (int n = 0; n < 8; ++n, x = shifted(x, 0.0f)) {
-            const int element = element_of(n, apart, at);
-            if (element < p.dim)
-                store_any(base, cache.dtype, first + element * cache.stride[3], x.low.x);
+template <typename T>
+inline void store_quads(device T *to, Pairs own, int count, Slice x) {
+    const int low = element_of(own, 0), high = element_of(own, 4);
+    if (low < count)
+        store4(to + low, x.low);
+    if (high < count)
+        store4(to + high, x.high);
+}
+
+template <int Slices>
+inline void store_head(constant AttentionParams &p, device uchar *base, constant Operand &array,
+                       long first, int apart, Head<Slices> head, Place at) {
+    UNROLL for (int s = 0; s < Slices; ++s) {
+        const Pairs own = pairs_of<Slices>(s, apart, at);
+        Slice x = head.slice[s];
+        if (!array.aligned || !p.whole_quads) {
+            ROLLED for (int n = 0; n < 8; ++n, x = shifted(x, 0.0f)) {
+                const int element = element_of(own, n);
+                if (element < p.dim)
+                    store_any(base, array.dtype, first + element * array.stride[3], x.low.x);
+            }
+        } else if (array.dtype == FLOAT32) {
+            store_quads((device float *)base + first, own, p.dim, x);
+        } else if (array.dtype == FLOAT16) {
+            store_quads((device half *)base + first, own, p.dim, x);
+        } else {
+            store_quads((device bf16 *)base + first, own, p.dim, x);
         }
-    } else if (cache.dtype == FLOAT32) {
-        store_quads((device float *)base + first, quads, p.dim, x);
-    } else if (cache.dtype == FLOAT16) {
-        store_quads((device half *)base + first, quads, p.dim, x);
-    } else {
-        store_quads((device bf16 *)base + first, quads, p.dim, x);
     }
 }
 
@@ -99,28 +125,60 @@ inline float4 rounded(float4 x, int dtype) {
 }
 
 // A head as a cache holds it.
-inline Head rounded(Head x, int dtype) {
-    const Head kept = {rounded(x.low, dtype), rounded(x.high, dtype)};
-    return kept;
+template <int Slices>
+inline Head<Slices> rounded(Head<Slices> x, int dtype) {
+    UNROLL for (int s = 0; s < Slices; ++s) {
+        x.slice[s].low = rounded(x.slice[s].low, dtype);
+        x.slice[s].high = rounded(x.slice[s].high, dtype);
+    }
+    return x;
 }
 
-inline float head_dot(Head a, Head b) {
-    const float4 parts = fma(a.low, b.low, a.high * b.high);
+template <int Slices>
+inline Head<Slices> scaled(Head<Slices> x, float factor) {
+    UNROLL for (int s = 0; s < Slices; ++s) {
+        x.slice[s].low *= factor;
+        x.slice[s].high *= factor;
+    }
+    return x;
+}
+
+template <int Slices>
+inline float head_dot(Head<Slices> a, Head<Slices> b) {
+    float4 parts = float4(0.0f);
+    UNROLL for (int s = 0; s < Slices; ++s) {
+        parts = fma(a.slice[s].low, b.slice[s].low, fma(a.slice[s].high, b.slice[s].high, parts));
+    }
     return simd_sum((parts.x + parts.y) + (parts.z + parts.w));
 }
 
-// The pairs that a lane turns. Interleaved ones lie within the quads of a head with none apart.
-inline int4 turned_pairs(constant AttentionParams &p, Place at) {
-    const int lane = int(at.lane);
-    return p.interleaved ? 2 * lane + int4(0, 1, HALF_HEAD / 2, HALF_HEAD / 2 + 1)
-                         : 4 * lane + int4(0, 1, 2, 3);
+template <int Slices>
+inline float inverse_rms(constant AttentionParams &p, Head<Slices> x) {
+    return rsqrt(fma(head_dot(x, x), p.inverse_dim, p.eps));
 }
 
-inline float4 load_frequencies(constant AttentionParams &p, const device float *frequencies,
-                               Place at) {
-    const int4 pairs = turned_pairs(p, at);
-    float4 own;
-    UNROLL for (int i = 0; i < 4; ++i) own[i] = pairs[i] < p.turned ? frequencies[pairs[i]] : 0.0f;
+// The pairs that a lane turns. Interleaved ones lie within the quads of a head with none apart.
+inline int4 turned_pairs(constant AttentionParams &p, Pairs own) {
+    return p.interleaved ? own.first / 2 + int4(0, 1, own.pairs / 2, own.pairs / 2 + 1)
+                         : own.first + int4(0, 1, 2, 3);
+}
+
+// Those of a lane's pairs, apart from their use so that they can be loaded early.
+template <int Slices>
+struct Frequencies {
+    float4 slice[Slices];
+};
+
+template <int Slices>
+inline Frequencies<Slices> load_frequencies(constant AttentionParams &p,
+                                            const device float *frequencies, Place at) {
+    Frequencies<Slices> own;
+    UNROLL for (int s = 0; s < Slices; ++s) {
+        const int4 pairs = turned_pairs(p, pairs_of<Slices>(s, 0, at));
+        UNROLL for (int i = 0; i < 4; ++i) {
+            own.slice[s][i] = pairs[i] < p.turned ? frequencies[pairs[i]] : 0.0f;
+        }
+    }
     return own;
 }
 
@@ -151,8 +209,8 @@ inline Rotation rotation_at(constant AttentionParams &p, float4 frequencies, int
     return by;
 }
 
-inline Head turned(constant AttentionParams &p, Head x, Rotation by, Place at) {
-    const int4 pairs = turned_pairs(p, at);
+inline Slice turned(constant AttentionParams &p, Slice x, Rotation by, Pairs own) {
+    const int4 pairs = turned_pairs(p, own);
     float4 a = p.interleaved ? float4(x.low.x, x.low.z, x.high.x, x.high.z) : x.low;
     float4 b = p.interleaved ? float4(x.low.y, x.low.w, x.high.y, x.high.w) : x.high;
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -168,47 +226,21 @@ inline Head turned(constant AttentionParams &p, Head x, Rotation by, Place at) {
 }
 
 // The norm, if there is one, and then the rotation. The result is multiplied by `scale`.
-inline Head roped(constant AttentionParams &p, Head x, constant Operand &norm, Head gains,
-                  Rotation by, float scale, Place at) {
+template <int Slices>
+inline Head<Slices> roped(constant AttentionParams &p, Head<Slices> x, constant Operand &norm,
+                          Head<Slices> gains, Frequencies<Slices> frequencies, int position,
+                          float scale, Place at) {
     if (norm.present) {
-        scale *= rsqrt(fma(head_dot(x, x), p.inverse_dim, p.eps));
-        x.low *= gains.low;
-        x.high *= gains.high;
+        scale *= inverse_rms(p, x);
+        UNROLL for (int s = 0; s < Slices; ++s) {
+            x.slice[s].low *= gains.slice[s].low;
+            x.slice[s].high *= gains.slice[s].high;
+        }
     }
-    x.low *= scale;
-    x.high *= scale;
-    return turned(p, x, by, at);
-}
-
-// One token's key and value as the caches are to hold them. The value has no pairs apart.
-struct Entry {
-    Cell cell;
-    Head key, value;
-};
-
-// That of the chunk's token i.
-inline Entry entry_at(constant AttentionParams &p, const device uchar *k, const device uchar *v,
-                      const device uchar *k_norm, const device int *page_table, float4 frequencies,
-                      Chunk chunk, int i, int kv_head, Place at) {
-    const int row = chunk.tokens.row, token = chunk.tokens.start + i;
-    const Head gains = load_head(p, k_norm, p.k_norm, 0, p.apart, at);
-    const Head key = load_head(p, k, p.k, head_at(p.k, row, token, kv_head), p.apart, at);
-    const Head value = load_head(p, v, p.v, head_at(p.v, row, token, kv_head), 0, at);
-    const Cell cell = cell_at(p, page_table, chunk, chunk.start + i, p.capacity);
-    const Rotation by = rotation_at(p, frequencies, chunk.start + i);
-    const Entry entry = {cell,
-                         rounded(roped(p, key, p.k_norm, gains, by, 1.0f, at), p.key_cache.dtype),
-                         rounded(value, p.value_cache.dtype)};
-    return entry;
-}
-
-inline void store_entry(constant AttentionParams &p, device uchar *key_cache,
-                        device uchar *value_cache, Entry entry, int kv_head, Place at) {
-    const int page = entry.cell.page, row = entry.cell.row;
-    if (page < 0)
-        return;
-    store_head(p, key_cache, p.key_cache, head_at(p.key_cache, page, row, kv_head), p.apart,
-               entry.key, at);
-    store_head(p, value_cache, p.value_cache, head_at(p.value_cache, page, row, kv_head), 0,
-               entry.value, at);
+    x = scaled(x, scale);
+    UNROLL for (int s = 0; s < Slices; ++s) {
+        const Rotation by = rotation_at(p, frequencies.slice[s], position);
+        x.slice[s] = turned(p, x.slice[s], by, pairs_of<Slices>(s, 0, at));
+    }
+    return x;
 }

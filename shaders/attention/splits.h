@@ -1,95 +1,109 @@
-// How threadgroups share a pass's queries and keys. A row is one query head of one token, and the
-// rows of a KV head are numbered with the heads of a token adjacent. The splits take turns at the
-// keys, 2^split_shift at a time, so a short cache leaves the later ones with nothing to do.
+// How threadgroups share the queries and the keys, after Dao et al.'s Flash-Decoding.
+//
+// A row is one query head of one token. The splits take turns at the keys, 2^split_shift at a time,
+// so a short cache leaves the later ones with nothing to do.
 #pragma once
 
-#include "head.h"
+#include "entry.h"
 
 // The top score before any key. It is finite, so that a hidden key's -inf always weighs 0.
 #define NO_SCORE (-3.0e38f)
-#define LOG2_E 1.44269504f
 
 // x / n, given the inverse ceil(2^31 / n), if x * n < 2^31.
 inline int divided(int x, uint inverse) {
     return int(mulhi(2u * uint(x), inverse));
 }
 
-// A chunk's part of this pass.
-struct Splits {
-    int first, last; // its tokens, counted within the chunk; `last` is one past them
-    int end;         // of the keys that the splits cover
-    int count;       // of the splits that leave a partial result; at least 1
-};
-
-inline Splits splits_of(constant AttentionParams &p, Chunk chunk) {
-    Splits splits;
-    splits.first = max(p.first_token - chunk.tokens.start, 0);
-    splits.last = min(p.first_token + p.span - chunk.tokens.start, chunk.tokens.length);
-    splits.end = min(chunk.start + (p.stepping ? 0 : chunk.tokens.length), p.capacity);
-    const int keys = splits.end - max(chunk.start - p.window + 1, 0);
-    splits.count = min(((max(keys, 1) - 1) >> p.split_shift) + 1, p.splits);
-    return splits;
+// One past the last key that the splits cover for the chunk's token i.
+inline int cached_end(constant AttentionParams &p, Chunk chunk, int i) {
+    const int end = visible_keys(p, chunk, i).end;
+    return p.stepping ? min(end, chunk.start) : end;
 }
 
-// A chunk's row among all those of the pass. The planner keeps its partial results within 31 bits.
-inline int row_at(constant AttentionParams &p, Chunk chunk, int kv_head, int i, int member) {
-    const int token = chunk.tokens.start + i - p.first_token;
-    return ((chunk.tokens.row * p.kv_heads + kv_head) * p.span + token) * p.group + member;
+// How many partial results each row of a live chunk has. A step's own key gives the first.
+inline int partials_of(constant AttentionParams &p, Chunk chunk) {
+    const int keys =
+        cached_end(p, chunk, chunk.tokens.length - 1) - visible_keys(p, chunk, 0).begin;
+    return min(((max(keys, 1) - 1) >> p.split_shift) + 1, p.splits) + p.stepping;
 }
 
-// A threadgroup's rows and keys, in a grid of [sequences, row groups * kv_heads, splits].
+// A row's number among all those of the call. The planner keeps its partial results within 31 bits.
+inline int row_number(constant AttentionParams &p, Span span, int token, int head) {
+    return (span.row * p.batch.tokens + span.token + token) * p.heads + head;
+}
+
+// What a softmax is divided by: the total of the weights, and the sink's.
+inline float with_sink(constant AttentionParams &p, const device uchar *sinks, int head, float top,
+                       float total) {
+    if (!p.sinks.present)
+        return total;
+    return total + exp2(fma(load_any(sinks, p.sinks.dtype, head), LOG2_E, -top));
+}
+
+// The gate's sigmoid.
+inline float opening(float logit) {
+    return fast::divide(1.0f, 1.0f + exp2(-LOG2_E * logit));
+}
+
+// A threadgroup's rows and keys, in a grid of [spans, kv_heads * parts, splits + stepping].
 struct Work {
+    Span span;
     Chunk chunk;
-    int kv_head;
-    int first_token, first_row; // the pass's first in the chunk, and its own first from there
-    int rows;                   // at most 0, if it has nothing to do
-    Keys keys;                  // from its first turn to the last key that any of its rows sees
-    int origin;                 // its first row, as row_at counts
+    int kv_head, first_head;
+    int rows;  // at most 0, if it has nothing to do
+    Keys keys; // from its first turn to the last key that any of its rows sees
 };
 
-// The token of the threadgroup's row. A row that it lacks stands for its last.
+// The token of a threadgroup's row, counted within the span. A row that it lacks stands for its
+// last.
 inline int token_of(constant AttentionParams &p, Work work, int row) {
-    return work.first_token + divided(work.first_row + min(row, work.rows - 1), p.group_inverse);
+    return divided(min(row, work.rows - 1), p.members_inverse);
 }
 
-inline Work work_at(constant AttentionParams &p, Chunk chunk, int most_rows, Place at) {
-    const Splits splits = splits_of(p, chunk);
-    const int row_group = divided(int(at.group.y), p.kv_heads_inverse), split = int(at.group.z);
-    Work work = {chunk, int(at.group.y) - row_group * p.kv_heads, splits.first};
-    // Later rows see more keys, so they go first.
-    work.first_row = (p.row_groups - 1 - row_group) * most_rows;
-    const int tokens = split < splits.count ? max(splits.last - splits.first, 0) : 0;
-    work.rows = min(tokens * p.group - work.first_row, most_rows);
-    if (work.rows > 0) {
-        work.keys.begin = visible_keys(p, chunk, token_of(p, work, 0)).begin;
-        work.keys.begin += split << p.split_shift;
-        work.keys.end = min(visible_keys(p, chunk, token_of(p, work, most_rows)).end, splits.end);
-        work.origin = row_at(p, chunk, work.kv_head, splits.first, work.first_row);
+inline int head_of(constant AttentionParams &p, Work work, int row) {
+    return work.first_head + min(row, work.rows - 1) - token_of(p, work, row) * p.members;
+}
+
+inline Keys keys_of(constant AttentionParams &p, Work work, int row) {
+    return visible_keys(p, work.chunk, work.span.first + token_of(p, work, row));
+}
+
+inline int number_of(constant AttentionParams &p, Work work, int row) {
+    return row_number(p, work.span, token_of(p, work, row), head_of(p, work, row));
+}
+
+// The index in `stats` of the threadgroup's result for a row.
+inline int partial_of(constant AttentionParams &p, Work work, int row, Place at) {
+    return number_of(p, work, row) * (p.splits + p.stepping) + int(at.group.z);
+}
+
+inline Work work_at(constant AttentionParams &p, const device int *start_pos,
+                    const device int *offsets, const device int *lengths, const device int *slots,
+                    Place at) {
+    Work work;
+    // Later tokens see more keys, so they go first.
+    work.span =
+        span_at(p.batch, offsets, p.spans - 1 - int(at.group.x), p.span, p.spans_per_row, at);
+    work.chunk = chunk_at(p, start_pos, offsets, lengths, slots, work.span.sequence, int(at.lane));
+    work.kv_head = divided(int(at.group.y), p.parts_inverse);
+    const int member = (int(at.group.y) - work.kv_head * p.parts) * p.members;
+    const int first = work.span.first, tokens = min(work.chunk.tokens.length - first, p.span);
+    work.first_head = work.kv_head * p.group + member;
+    work.rows = 0;
+    work.keys.begin = work.keys.end = 0;
+    if (first >= 0 && tokens > 0 && int(at.group.z) < partials_of(p, work.chunk)) {
+        work.rows = tokens * min(p.members, p.group - member);
+        work.keys.begin = visible_keys(p, work.chunk, first).begin;
+        work.keys.begin += max(int(at.group.z) - p.stepping, 0) << p.split_shift;
+        work.keys.end = cached_end(p, work.chunk, first + tokens - 1);
     }
     return work;
 }
 
-// The index in `stats` of the threadgroup's result for a row.
-inline int partial_at(constant AttentionParams &p, Work work, int row, Place at) {
-    return (work.origin + row) * p.splits + int(at.group.z);
-}
-
-inline Head load_query(constant AttentionParams &p, const device uchar *q, Work work, int row,
-                       Place at) {
-    const int i = token_of(p, work, row), number = work.first_row + min(row, work.rows - 1);
-    const int head = (work.kv_head + work.first_token - i) * p.group + number;
-    const long first = head_at(p.q, work.chunk.tokens.row, work.chunk.tokens.start + i, head);
-    return load_head(p, q, p.q, first, p.apart, at);
-}
-
-// A row's query, scaled so that its scores are powers of 2, and rounded to `dtype`.
-inline Head query_of(constant AttentionParams &p, Head x, Head gains, Rotation by, int dtype,
-                     Work work, int row, device float *queries, Place at) {
-    x = rounded(roped(p, x, p.q_norm, gains, by, p.scale * LOG2_E, at), dtype);
-    if (p.stepping && at.group.z == 0u && row < work.rows)
-        store_quads(queries + long(work.origin + row) * MAX_HEAD_DIM,
-                    elements_of(4 * int(at.lane), 0), MAX_HEAD_DIM, x);
-    return x;
+// The cell of one of the threadgroup's keys. With lists of blocks, a span is one token.
+inline Cell cell_of(constant AttentionParams &p, const device int *page_table,
+                    const device int *blocks, Work work, int key) {
+    return key_cell(p, page_table, blocks, work.chunk, work.span.first, key, work.keys.end);
 }
 
 // Where a cell's head starts in both caches, in units of 16 bytes.

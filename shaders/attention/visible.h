@@ -39,9 +39,14 @@ struct Keys {
     int begin, end;
 };
 
-// What the chunk's token i sees. Neither bound falls as i rises.
+// What the chunk's token i sees. Neither bound falls as i rises. With lists of blocks these are not
+// positions, but places in the token's own list of keys, which key_cell reads.
 inline Keys visible_keys(constant AttentionParams &p, Chunk chunk, int i) {
     const int position = chunk.start + i;
+    if (p.blocks.present) {
+        const Keys places = {0, (1 + min(p.listed, (position + 1) / p.block_size)) * p.block_size};
+        return places;
+    }
     const int end = position + (p.causal ? 1 : min(chunk.tokens.length - i, p.window));
     const Keys keys = {min(max(position - p.window + 1, 0), p.capacity), min(end, p.capacity)};
     return keys;
@@ -70,6 +75,22 @@ inline Cell cell_at(constant AttentionParams &p, const device int *page_table, C
 // Where a head starts in a cache, or in q, k, v, gate or y.
 inline long head_at(constant Operand &array, int outer, int inner, int head) {
     return along(array, 0, outer) + along(array, 1, inner) + along(array, 2, head);
+}
+
+// The cell of one of the visible_keys of the chunk's token i, if it is below `end`. A token's list
+// of keys starts with its unfinished block.
+inline Cell key_cell(constant AttentionParams &p, const device int *page_table,
+                     const device int *blocks, Chunk chunk, int i, int key, int end) {
+    if (p.blocks.present && key < end) {
+        const int position = chunk.start + i, finished = (position + 1) / p.block_size;
+        const int entry = key / p.block_size - 1, token = chunk.tokens.start + i;
+        const int block =
+            entry < 0 ? finished : blocks[head_at(p.blocks, chunk.tokens.row, token, entry)];
+        const bool valid = entry < 0 || (block >= 0 && block < finished);
+        end = valid ? min(position + 1, p.capacity) : 0;
+        key = valid ? block * p.block_size + key % p.block_size : 0;
+    }
+    return cell_at(p, page_table, chunk, key, end);
 }
 
 #ifndef KERNEL

@@ -11,7 +11,8 @@
 //   right_transposed(from, stride)      B[k][n] = from[n * stride + k]
 //   left(tile)                          A = tile, which may be rounded to T
 //   multiply_add(sum, left, right)      sum += A B
-//   row_sums(tile)                      each element replaced by the sum of its row
+//   row_sums(tile), row_maxima(tile)    each element replaced by the sum or maximum of its row
+//   PAIRED                              whether elements 2 * n and 2 * n + 1 are known neighbours
 //
 // Member functions here and in the kernels are qualified `thread`: from Metal 4.1 on, the members
 // of an unqualified one cannot be passed as `thread` references.
@@ -86,6 +87,7 @@ struct TileProbe {
 // The layout of mma.sync, which the shuffles use too: four lanes to a row, two columns to a lane.
 template <bool Matrix>
 struct TileUnit {
+    enum { PAIRED = 1 };
     int lane;
 
     void start(threadgroup TileProbe &, Place at) thread { lane = int(at.lane); }
@@ -119,6 +121,16 @@ struct TileUnit {
         }
         return x;
     }
+
+    Tile row_maxima(Tile x) const thread {
+        UNROLL for (int i = 0; i < 4; i += 2) {
+            float most = max(max(x.e[i], x.e[i + 1]), max(x.e[i + 4], x.e[i + 5]));
+            most = max(most, simd_shuffle_xor(most, ushort(1)));
+            most = max(most, simd_shuffle_xor(most, ushort(2)));
+            x.e[i] = x.e[i + 1] = x.e[i + 4] = x.e[i + 5] = most;
+        }
+        return x;
+    }
 };
 
 #ifndef __CUDACC_RTC__
@@ -126,6 +138,7 @@ struct TileUnit {
 // Operands are widened to float, as in MLX's matrix products, so no GPU needs the bfloat type.
 template <>
 struct TileUnit<true> {
+    enum { PAIRED = 0 };
     int cell[2];
 
     // Apple does not specify which elements a lane holds, so load a block that names its cells.
@@ -173,6 +186,23 @@ struct TileUnit<true> {
         }
         return x;
     }
+
+    // Products with permutations exchange the columns, so the elements must be finite.
+    Tile row_maxima(Tile x) const thread {
+        UNROLL for (int i = 0; i < 4; i += 2) {
+            float2 most = float2(max(x.e[i], x.e[i + 4]), max(x.e[i + 1], x.e[i + 5]));
+            UNROLL for (int distance = 1; distance < 8; distance *= 2) {
+                simdgroup_float8x8 own = block(most.x, most.y), other = block(0.0f, 0.0f);
+                simdgroup_float8x8 exchange = block(float((row(0) ^ column(0)) == distance),
+                                                    float((row(1) ^ column(1)) == distance));
+                simdgroup_multiply_accumulate(other, own, exchange, other);
+                most = max(most, float2(other.thread_elements()[0], other.thread_elements()[1]));
+            }
+            x.e[i] = x.e[i + 4] = most.x;
+            x.e[i + 1] = x.e[i + 5] = most.y;
+        }
+        return x;
+    }
 };
 
 #endif
@@ -180,6 +210,7 @@ struct TileUnit<true> {
 template <typename T, bool Matrix>
 struct Tiles {
     typedef Tile Factor;
+    enum { PAIRED = TileUnit<Matrix>::PAIRED };
 
     TileUnit<Matrix> unit;
 
@@ -209,6 +240,7 @@ struct Tiles {
         unit.multiply_add(sum, a, b);
     }
     Tile row_sums(Tile tile) const thread { return unit.row_sums(tile); }
+    Tile row_maxima(Tile tile) const thread { return unit.row_maxima(tile); }
 };
 
 #ifdef __CUDACC_RTC__

@@ -24,13 +24,12 @@ HELD = {
     ),
     # The keys, their products and totals, and a factor of heads.
     "indexer_scores": lambda t: t["KeyTiles"] * (t["Steps"] + 2) * TILE + TILE,
-    # The queries, their sums, a tile of scores, and two factors.
-    "attention_tiles": lambda t: (
-        (2 * t["Steps"] + 3) * TILE + 8 * t["Width"] * t["Steps"] * t["Ahead"]
-    ),
-    # Four rows' queries, sums and scores, and the keys and values in flight.
+    # The queries, their sums, the scores, and two factors.
+    "attention_tiles": lambda t: (2 * t["Steps"] + t["KeyTiles"] + 2) * TILE + 32 * t["Ahead"],
+    # The rows' queries, sums and scores, and the keys and values in flight.
     "attention_vector": lambda t: (
-        4 * (16 + t["Depth"]) + t["Depth"] * (8 if "16" in t["Type"] else 16)
+        t["Rows"] * (16 * t["Slices"] + t["Depth"])
+        + t["Depth"] * t["Slices"] * (8 if "16" in t["Type"] else 16)
     ),
 }
 
@@ -52,6 +51,8 @@ def calls(dim, dtype, rows, tokens):
         yield ops.gdn_layer, (*layer, state), {"method": method}
     yield ops.indexer_scores, (heads, packed(rows, 999, dim, dtype=dtype), gates), {}
     yield ops.attention, (heads, heads, heads, cache, cache, 0), {}
+    wide, cache = shaped(32, 2 * dim), packed(rows, 99, 32, 2 * dim, dtype=dtype)
+    yield ops.attention, (wide, wide, wide, cache, cache, 0), {}
 
 
 @pytest.mark.parametrize("has_matrix", [True, False])

@@ -48,7 +48,12 @@ def test_the_sweep_varies_every_template_argument():
             for argument, value in zip(signature.template, kernel.template, strict=True):
                 values[f"{name}.{argument}"].add(value)
     assert {argument for argument, taken in values.items() if len(taken) == 1} == {
-        *("attention_tiles.Steps", "attention_tiles.Ahead", "delta_scan.Ahead"),
+        *(
+            "attention_tiles.Steps",
+            "attention_tiles.Ahead",
+            "attention_tiles.RowTiles",
+            "delta_scan.Ahead",
+        ),
         *("indexer_scores.KeyTiles", "indexer_scores.Threads", "product_bands.Span"),
     }
 

@@ -29,13 +29,14 @@ kernel void products(const device T *factors [[buffer(0)]], device float *result
         a[i / TILE * stride + i % TILE] = factors[i];
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
-    Tile tile[4] = {zero_tile(), zero_tile(), zero_tile(), zero_tile()};
+    Tile tile[5] = {zero_tile(), zero_tile(), zero_tile(), zero_tile()};
     tiles.multiply_add(tile[0], tiles.left(a, stride), tiles.right(b, stride));
     tiles.multiply_add(tile[1], tiles.left(a, stride), tiles.right_transposed(b, stride));
     tile[2] = tile[1];
     tiles.multiply_add(tile[2], tiles.left(tile[0]), tiles.right(b, stride));
     tile[3] = tiles.row_sums(tile[0]);
-    for (int n = 0; n < 4; ++n)
+    tile[4] = tiles.row_maxima(tile[0]);
+    for (int n = 0; n < 5; ++n)
         for (int i = 0; i < 8; ++i)
             results[(n * TILE + tiles.row(i)) * TILE + tiles.column(i)] = tile[n].e[i];
 }
@@ -49,8 +50,8 @@ def pipeline(gpu, dtype, matrix):
 
 
 def products(gpu, factors, matrix):
-    """A B, A B^T, A B^T + (A B) B, and the row sums of A B."""
-    results = gpu.array(np.full((4, 16, 16), np.nan, np.float32))
+    """A B, A B^T, A B^T + (A B) B, and the row sums and maxima of A B."""
+    results = gpu.array(np.full((5, 16, 16), np.nan, np.float32))
     kernel = pipeline(gpu, factors.dtype.name, matrix)
     with gpu.encoder() as encoder:
         encoder.dispatch(kernel, [gpu.array(factors), results], groups=(1,), threads=(32,))
@@ -63,7 +64,8 @@ class TestTiles:
     def test_small_integers_are_exact(self, gpu, rng, dtype, matrix):
         a, b = factors = rng.integers(-3, 4, (2, 16, 16))
         sums = np.broadcast_to((a @ b).sum(1, keepdims=True), (16, 16))
-        expected = [a @ b, a @ b.T, a @ b.T + a @ b @ b, sums]
+        maxima = np.broadcast_to((a @ b).max(1, keepdims=True), (16, 16))
+        expected = [a @ b, a @ b.T, a @ b.T + a @ b @ b, sums, maxima]
         np.testing.assert_array_equal(products(gpu, cast(factors, dtype), matrix), expected)
 
     def test_products_have_float32_accuracy(self, gpu, rng, dtype, matrix):

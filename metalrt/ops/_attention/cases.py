@@ -24,13 +24,22 @@ def _case(
     frequencies = np.geomspace(1, 1e-5, dim // 4, dtype=np.float32)
     options = {
         "page_table": np.array([[2, 0, 3, 1]], np.int32),
-        "rope": Rope(frequencies, q_norm=drawn(dim), k_norm=drawn(dim)),
+        "rope": Rope(frequencies, q_norm=drawn(dim), k_norm=drawn(dim), v_norm=dim > 256),
         "gate": gate,
+        "sinks": drawn(group),
         "batch": Batch(slots=np.array([-1, 0], np.int32)),
     }
     label = f"{' and '.join(dict.fromkeys(dtypes))}, T = {tokens}, d = {dim}"
     arguments = q, k, v, *caches, np.array([0, 37], np.int32)
     return Case("attention", label, arguments, options, 1e-5 if "float32" in dtypes else 1e-2)
+
+
+def _sparse(case: Case, rng: np.random.Generator) -> Case:
+    """The same call of two tokens with lists of blocks, which only reads the caches."""
+    q, _, _, *others = case.args
+    blocks = rng.integers(-1, 10, (2, 2, 5), np.int32)
+    options = {**case.kwargs, "blocks": blocks, "block_size": 4}
+    return Case(case.op, f"{case.label}, sparse", (q, None, None, *others), options, case.tolerance)
 
 
 def cases() -> Iterator[Case]:
@@ -43,3 +52,6 @@ def cases() -> Iterator[Case]:
         for dim in (128, 256):
             yield _case(rng, (dtype, dtype), 2, 3, dim)
             yield _case(rng, (dtype, dtype), 17, 256 // dim, dim)
+    for tokens in (1, 9):
+        yield _case(rng, ("float16", "float16"), tokens, 2, 512)
+    yield _sparse(_case(rng, ("float16", "float16"), 2, 12, 256), rng)

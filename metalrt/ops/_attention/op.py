@@ -45,13 +45,15 @@ def _check_caches(
 def _attention(
     p: Planner,
     q: Floats,
-    k: Floats,
-    v: Floats,
+    k: Floats | None,
+    v: Floats | None,
     key_cache: State,
     value_cache: State,
     start_pos: SmallInts,
     page_table: SmallInts | None,
     gate: Floats | None,
+    sinks: Floats | None,
+    blocks: SmallInts | None,
     frequencies: _Frequencies | None,
     q_norm: Floats | None,
     k_norm: Floats | None,
@@ -62,23 +64,32 @@ def _attention(
     scale: float | None,
     causal: bool,
     window: int | None,
+    block_size: int,
     method: Method,
     outputs: bool,
     max_tokens: int | None,
     interleaved: bool,
     rope_scale: float,
     eps: float,
+    v_norm: bool,
 ) -> None:
     _, _, heads, dim = p.match(q, "B", "T", "H", "d")
     if not 1 <= dim <= kernels.MAX_HEAD_DIM or heads > kernels.MAX_HEADS:
         limits = f"have d in 1..{kernels.MAX_HEAD_DIM} and H up to {kernels.MAX_HEADS}"
         refuse(q, limits, list(q.shape))
-    kv_heads = p.match(k, "B", "T", "Hkv", "d")[2]
-    if not kv_heads or not heads or heads % kv_heads:
-        refuse(q, f"have H a positive multiple of Hkv = {kv_heads} (from k)", list(q.shape))
+    if (k is None) != (v is None):
+        refuse("k and v", "both be given or both be None", "one of them")
+    p.match(k, "B", "T", "Hkv", "d")
     p.match(v, "B", "T", "Hkv", "d")
     p.match(gate, "B", "T", "H", "d")
-    capacity = _check_caches(p, key_cache, value_cache, page_table)
+    p.match(sinks, "H")
+    capacity, kv_heads = _check_caches(p, key_cache, value_cache, page_table), key_cache.shape[2]
+    if not kv_heads or not heads or heads % kv_heads:
+        refuse(q, f"have H a positive multiple of Hkv = {kv_heads}", list(q.shape))
+    listed = 0 if blocks is None else p.match(blocks, "B", "T", "K")[2]
+    within("block_size", block_size, 1, MAX_AXIS // (listed + 1))
+    if blocks is not None and (window is not None or not causal):
+        refuse("blocks", "come with causal=True and no window", f"{causal} and {window}")
     arrays = BatchArrays(offsets, lengths, slots, None, None)
     batch = check_batch(p, arrays, max_tokens, q, page_table or key_cache)
     sequences = q.shape[0] if offsets is None else offsets.size - 1
@@ -93,14 +104,14 @@ def _attention(
         refuse("eps", "not be negative", eps)
     window = INT32_MAX if window is None else within("window", window, 1, INT32_MAX)
 
-    y = p.output((q.shape, q.dtype), outputs, [key_cache, value_cache])
+    y = p.output((q.shape, q.dtype), outputs, [key_cache, value_cache] if k else [])
     pool, page_size = key_cache.shape[:2]
     params = kernels.AttentionParams(
         q=y and p.dense_rows(q),
         gate=y and gate and p.dense_rows(gate),
         y=y and p.dense_rows(y),
-        k=p.dense_rows(k),
-        v=p.dense_rows(v),
+        k=k and p.dense_rows(k),
+        v=v and p.dense_rows(v),
         key_cache=key_cache,
         value_cache=value_cache,
         start_pos=start_pos if sequences else None,
@@ -108,6 +119,8 @@ def _attention(
         frequencies=frequencies and p.dense_rows(frequencies),
         q_norm=q_norm and p.dense_rows(q_norm),
         k_norm=k_norm and p.dense_rows(k_norm),
+        sinks=sinks and p.dense_rows(sinks),
+        blocks=blocks,
         batch=batch,
         heads=heads,
         kv_heads=kv_heads,
@@ -121,6 +134,9 @@ def _attention(
         causal=causal,
         stepping=method == "auto",
         window=window,
+        listed=listed,
+        block_size=block_size,
+        v_norm=v_norm,
         turned=turned,
         interleaved=interleaved,
         scale=dim**-0.5 if scale is None else scale,
@@ -135,8 +151,8 @@ def _attention(
 
 def attention(
     q: A,
-    k: Array,
-    v: Array,
+    k: Array | None,
+    v: Array | None,
     key_cache: Array,
     value_cache: Array,
     start_pos: Ints,
@@ -147,6 +163,9 @@ def attention(
     causal: bool = True,
     window: int | None = None,
     gate: Array | None = None,
+    sinks: Array | None = None,
+    blocks: Ints | None = None,
+    block_size: int = 1,
     method: Method = "auto",
     batch: Batch | None = None,
     outputs: bool = True,
@@ -159,8 +178,8 @@ def attention(
     visible keys, so with `start_pos` in a buffer one captured call serves every length.
 
     Args:
-        q: [B, T, H, d], with d up to 256. Head h reads KV head h // (H / Hkv).
-        k, v: [B, T, Hkv, d].
+        q: [B, T, H, d], with d up to 512. Head h reads KV head h // (H / Hkv).
+        k, v: [B, T, Hkv, d]. With None for both, the caches are only read.
         key_cache, value_cache: [slots, N, Hkv, d], or with `page_table` [pool, page size, Hkv, d].
             They are updated in place. A float16 cache saturates at 65504.
         start_pos: A number, or one for each sequence. In an array, a negative one is padding.
@@ -170,23 +189,27 @@ def attention(
         causal: A row sees the keys up to its own position. Otherwise it sees all of this call's.
         window: It sees only the keys that are less than this many positions away.
         gate: Like `q`. The result is multiplied by its sigmoid.
-        method: "auto" takes the decode kernels for up to 16 tokens. "chunked" never does, so on
-            the CPU a sequence gives the same bits however it is split into calls.
+        sinks: [H], one more logit in each head's softmax, which has no value and is not scaled.
+        blocks: [B, T, K], for sparse attention, as from `indexer_topk`. A token that ends n whole
+            blocks of `block_size` positions sees the positions after them, and those blocks that
+            the first n entries of its list name. Entries outside 0..n - 1 are skipped.
+        method: On the CPU, "auto" takes the decode kernels for up to 16 tokens. "chunked" never
+            does, so a sequence gives the same bits however it is split into calls.
         batch: How sequences share the call. Its `keep` and `fresh` are ignored.
         outputs: False only stores, and returns None.
     """
     batch = WHOLE_ROWS if batch is None else as_batch("attention", batch)
-    if batch._shares_slots:
+    if batch._shares_slots and k is not None:
         raise ValueError(f"attention: slots must not repeat, as all store keys, got {batch.slots}")
     if rope is None:
         turning: tuple[object, object, object] = None, None, None
-        turning_options = False, 1.0, 0.0
+        turning_options = False, 1.0, 0.0, False
     elif isinstance(rope, Rope):
         turning = rope.frequencies, rope.q_norm, rope.k_norm
-        turning_options = rope.interleaved, rope.scale, rope.eps
+        turning_options = rope.interleaved, rope.scale, rope.eps, rope.v_norm
     else:
         refuse_type("attention", "rope", "a metalrt.ops.Rope", rope)
     offsets, lengths, slots, _, _ = batch._arrays
-    others = (k, v, key_cache, value_cache, start_pos, page_table, gate, *turning)
-    options = (scale, causal, window, method, outputs, batch._bound, *turning_options)
+    others = (k, v, key_cache, value_cache, start_pos, page_table, gate, sinks, blocks, *turning)
+    options = (scale, causal, window, block_size, method, outputs, batch._bound, *turning_options)
     return _attention.run((q, *others, offsets, lengths, slots), options, out)

@@ -10,10 +10,14 @@ from metalrt.ops._shared.reference import deliver, live_sequences, wide
 _MAX_START = 2**30 - 1
 
 
+def _normed(x: np.ndarray, rope: Rope) -> np.ndarray:
+    return wide(x / np.sqrt((x * x).mean(-1, keepdims=True) + rope.eps))
+
+
 def _roped(x: np.ndarray, rope: Rope, gains: object, position: int) -> np.ndarray:
     """x is [heads, d]."""
     if gains is not None:
-        x = wide(gains) * x / np.sqrt((x * x).mean(-1, keepdims=True) + rope.eps)
+        x = wide(gains) * _normed(x, rope)
     angles = position * wide(np.asarray(rope.frequencies, np.float32))
     pairs = np.arange(len(angles))
     first, second = (2 * pairs, 2 * pairs + 1) if rope.interleaved else (pairs, pairs + len(pairs))
@@ -27,10 +31,18 @@ def _saturated(x: np.ndarray, cache: np.ndarray) -> np.ndarray:
     return x.clip(-65504, 65504) if cache.dtype == np.float16 else x
 
 
+def _listed(blocks: np.ndarray, size: int, position: int) -> np.ndarray:
+    """The positions that a token sees through its list of blocks."""
+    finished = (position + 1) // size
+    chosen = [block for block in blocks[:finished] if 0 <= block < finished]
+    listed = (size * np.array([*chosen, finished])[:, None] + np.arange(size)).ravel()
+    return np.extract(listed <= position, listed)
+
+
 def attention(
     q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
+    k: ArrayLike | None,
+    v: ArrayLike | None,
     key_cache: np.ndarray,
     value_cache: np.ndarray,
     start_pos: ArrayLike,
@@ -41,18 +53,23 @@ def attention(
     causal: bool = True,
     window: int | None = None,
     gate: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    blocks: ArrayLike | None = None,
+    block_size: int = 1,
     method: str = "auto",
     batch: Batch | None = None,
     outputs: bool = True,
     out: np.ndarray | None = None,
 ) -> np.ndarray | None:
     """The twin of `metalrt.ops.attention`. It reads this call's keys back from the caches too."""
-    q, k, v = wide(q), wide(k), wide(v)
-    rope = rope or Rope([])
+    storing, rope = k is not None, rope or Rope([])
+    q, k, v = wide(q), wide(k if storing else q), wide(v if storing else q)
+    v = _normed(v, rope) if rope.v_norm else v
     rows, tokens, heads, dim = q.shape
     pool, page_size, kv_heads, _ = key_cache.shape
     table = np.arange(pool)[:, None] if page_table is None else np.asarray(page_table, np.int64)
     starts = np.asarray(start_pos, np.int64)
+    sinks = wide(np.full(heads, -np.inf) if sinks is None else sinks).reshape(kv_heads, -1, 1)
     y = np.zeros(q.shape)
 
     for sequence in live_sequences(batch, rows, tokens, len(table)):
@@ -63,7 +80,7 @@ def attention(
         own = dict(enumerate(range(span.start, span.stop), start))  # the token at each position
         pages = np.repeat(table[sequence.slot], page_size)
         positions = np.flatnonzero((pages >= 0) & (pages < pool))  # those that have a cell
-        for position in positions[(positions >= start) & (positions < start + len(own))]:
+        for position in positions[storing & (positions >= start) & (positions < start + len(own))]:
             token, cell = own[position], (pages[position], position % page_size)
             key = _roped(k[row, token], rope, rope.k_norm, position)
             key_cache[cell] = _saturated(key, key_cache)
@@ -72,14 +89,18 @@ def attention(
         for position, token in own.items() if outputs else ():
             seen = positions[positions < (position + 1 if causal else start + len(own))]
             seen = seen if window is None else seen[abs(seen - position) < window]
+            if blocks is not None:
+                listed = _listed(np.asarray(blocks, np.int64)[row, token], block_size, position)
+                seen = listed[np.isin(listed, seen)]
             if not len(seen):
                 continue
             keys = wide(key_cache[pages[seen], seen % page_size])  # [seen, Hkv, d]
             values = wide(value_cache[pages[seen], seen % page_size])
             query = _roped(q[row, token], rope, rope.q_norm, position).reshape(kv_heads, -1, dim)
             scores = query @ keys.transpose(1, 2, 0) * (dim**-0.5 if scale is None else scale)
-            weights = np.exp(scores - scores.max(-1, keepdims=True))  # [Hkv, H / Hkv, seen]
-            weights /= weights.sum(-1, keepdims=True)
+            top = np.maximum(scores.max(-1, keepdims=True), sinks)
+            weights = np.exp(scores - top)  # [Hkv, H / Hkv, seen]
+            weights /= weights.sum(-1, keepdims=True) + np.exp(sinks - top)
             y[row, token] = (weights @ values.swapaxes(0, 1)).reshape(heads, dim)
             if gate is not None:
                 y[row, token] *= np.exp(-np.logaddexp(0, -wide(np.asarray(gate)[row, token])))

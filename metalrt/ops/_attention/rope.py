@@ -11,11 +11,13 @@ class Rope:
 
     Attributes:
         frequencies: [F], a list or a float32 array on the op's device. Pair i of a head's first
-            2 * F elements is turned by position * frequencies[i] radians.
+            2 * F elements is turned by position * frequencies[i] radians, so zeros leave
+            pairs as they are.
         interleaved: Pair i is elements 2 * i and 2 * i + 1, rather than i and i + F.
         scale: Multiplies the turned elements, as YaRN asks.
         q_norm, k_norm: [d], the gains of the norms, or None for no norm.
         eps: Added to the mean square in the norms.
+        v_norm: Each head of v is normed too, without gains.
     """
 
     frequencies: Numbers
@@ -24,3 +26,4 @@ class Rope:
     q_norm: Array | None = None
     k_norm: Array | None = None
     eps: float = 1e-6
+    v_norm: bool = False

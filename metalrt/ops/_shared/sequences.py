@@ -72,6 +72,11 @@ def is_uniform(batch: BatchParams) -> bool:
     return not (batch.offsets or batch.lengths or batch.slots) and batch.pool > 0
 
 
+def count_spans(batch: BatchParams, length: int, per_row: int) -> int:
+    """How many threadgroups cover the tokens in spans of `length`, as in shaders/common/spans.h."""
+    return batch.tokens // length + batch.sequences if batch.offsets else batch.sequences * per_row
+
+
 def check_state_out(p: Planner, state: Layout | None, target: Layout | None) -> None:
     """Checks that the array which receives a state is like it, if both were given."""
     if state is not None and target is not None:

@@ -1,8 +1,18 @@
 import numpy as np
+import pytest
 
 from metalrt import ops, reference
 from metalrt._cases import map_arrays
 from tests.support.arrays import assert_close, get, normal
+
+# These reach a step, a window of drafts and a prefill, with and without the matrix kernel.
+every_form = pytest.mark.parametrize(
+    ("tokens", "dtype"), [(1, "float16"), (5, "bfloat16"), (20, "float16"), (19, "float32")]
+)
+
+
+def ints(*values):
+    return np.array(values, np.int32)
 
 
 def inputs(rng, tokens, heads, dim, cache, dtype="float32", rows=1, activations="float32"):

@@ -1,20 +1,10 @@
-"""Lengths of 1, 5 and 20 tokens reach the vector kernel, the tiles of a step, and a prefill."""
-
 import numpy as np
 import pytest
 
 from metalrt import Batch, ops, reference
 from metalrt._cases import map_arrays
-from tests.ops.attention.support import check, inputs, rope
+from tests.ops.attention.support import check, every_form, inputs, ints, rope
 from tests.support.arrays import FLOATS, assert_close, assert_same_bits, cast, get, normal
-
-every_form = pytest.mark.parametrize(
-    ("tokens", "dtype"), [(1, "float16"), (5, "bfloat16"), (20, "float16"), (19, "float32")]
-)
-
-
-def ints(*values):
-    return np.array(values, np.int32)
 
 
 def test_a_worked_example(put):

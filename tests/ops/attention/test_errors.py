@@ -18,9 +18,14 @@ def arguments():
 SHARED = zeros(2, 9, 2, 8)
 BAD = [
     ({"q": zeros(2, 3, 32)}, ValueError, r"q must have shape \[B, T, H, d\]"),
-    ({"q": zeros(2, 3, 4, 257)}, ValueError, r"q must have d in 1\.\.256"),
+    ({"q": zeros(2, 3, 4, 513)}, ValueError, r"q must have d in 1\.\.512"),
     ({"q": zeros(2, 3, 3, 8)}, ValueError, "q must have H a positive multiple of Hkv = 2"),
     ({"v": zeros(2, 3, 2, 4)}, ValueError, "v must have shape"),
+    ({"v": None}, ValueError, "k and v must both be given or both be None"),
+    ({"sinks": zeros(2)}, ValueError, "sinks must have shape"),
+    ({"blocks": [[0]]}, ValueError, r"blocks must have shape \[B, T, K\]"),
+    ({"blocks": [[[0]] * 3] * 2, "window": 4}, ValueError, "blocks must come with causal=True"),
+    ({"block_size": 0}, ValueError, "block_size must be in 1"),
     ({"gate": zeros(2, 3, 2, 8)}, ValueError, "gate must have shape"),
     ({"value_cache": zeros(2, 8, 2, 8)}, ValueError, "value_cache must have shape .* N = 9"),
     ({"key_cache": SHARED[:1], "value_cache": SHARED[1:]}, ValueError, "a slot for each of 2"),

@@ -1,3 +1,5 @@
+import itertools
+import math
 import os
 from unittest import mock
 
@@ -8,9 +10,8 @@ import metalrt
 from metalrt import Batch, ops
 from metalrt._cases import map_arrays
 from metalrt._plan.plan import Target
-from metalrt.ops._attention import gpu as planning
 from tests.ops.attention.support import check, inputs, rope
-from tests.support.arrays import Guarded, assert_same_bits, normal
+from tests.support.arrays import assert_same_bits, normal
 from tests.support.instruction_sets import SETS
 from tests.support.layouts import garbage, relaid
 from tests.support.plans import packed, plan_of, scratch_bytes
@@ -51,33 +52,44 @@ def test_garbage_indices_stay_in_bounds(put, seed):
     assert np.isfinite(np.array(y)).all()
 
 
-@pytest.mark.parametrize("offsets", [None, [1, 30, 33, 50]])
-def test_a_long_chunk_goes_in_passes(gpu, rng, monkeypatch, offsets):
-    monkeypatch.setattr(planning, "_PASS_BYTES", 0)
-    put, batch = Guarded(gpu), Batch(offsets=offsets) if offsets else Batch(lengths=[37])
-    before = gpu.counters.dispatches
-    arrays = inputs(rng, 53, (3, 1), 8, (3, 61), "float16")
-    check(put, arrays, 5, batch=batch, causal=False, window=21)
-    assert gpu.counters.dispatches - before >= 9
-    put.check()
-
-
-def model_plan(target, tokens, sequences=1, pages=512):
-    q, k = (packed(sequences, tokens, heads, 256, dtype="float32") for heads in (24, 4))
-    cache, ints = packed(pages, 64, 4, 256), np.zeros(sequences, np.int32)
+def model_plan(target, tokens, sequences=1, pages=512, heads=(24, 4)):
+    q, k = (packed(sequences, tokens, n, 256, dtype="float32") for n in heads)
+    cache, ints = packed(pages, 64, heads[1], 256), np.zeros(sequences, np.int32)
     table, batch = packed(sequences, pages, dtype="int32"), Batch(slots=ints, lengths=ints)
     turning = ops.Rope(packed(32, dtype="float32"), q_norm=packed(256), k_norm=packed(256))
     options = {"page_table": table, "batch": batch, "rope": turning, "gate": q}
     return plan_of(target, ops.attention, q, k, k, cache, cache, ints, **options)
 
 
+def names(plan):
+    return [dispatch.kernel.name.removeprefix("attention_") for dispatch in plan.dispatches]
+
+
 @pytest.mark.parametrize("target", TARGETS, ids=str)
-def test_a_step_takes_two_dispatches_and_scratch_is_bounded(target):
-    for tokens, sequences in ((1, 1), (16, 1), (16, 32)):
-        assert len(model_plan(target, tokens, sequences).dispatches) == 2
-    assert model_plan(target, 1).dispatches[0].groups[2] > 1  # the splits of a long cache
+def test_a_long_cache_is_split_and_scratch_is_no_more_than_the_result(target):
+    assert model_plan(target, 1).dispatches[-2].groups[2] > 1
     for tokens in (1, 512, 32768):
-        assert scratch_bytes(model_plan(target, tokens, pages=4096)) < 33 << 20
+        result = tokens * 24 * 256 * 4
+        assert scratch_bytes(model_plan(target, tokens, pages=4096)) < 1.01 * result + (16 << 20)
+
+
+@pytest.mark.parametrize("heads", [(24, 4), (16, 2)])
+def test_without_tensor_cores_a_token_takes_the_vector_kernel_in_many_splits(heads):
+    plan = model_plan(TARGETS[0], 1, heads=heads)
+    assert names(plan) == ["vector", "finish"]
+    assert math.prod(plan.dispatches[0].groups) * 4 > 2000  # SIMD groups
+
+
+@pytest.mark.parametrize("target", TARGETS[::2], ids=str)
+def test_a_long_chunk_needs_no_merge(target):
+    assert names(model_plan(target, 2048)) == ["prepare", "tiles"]
+
+
+def test_the_grid_of_a_packed_batch_follows_its_tokens():
+    q, cache = packed(1, 1536, 32, 128, dtype="float32"), packed(32, 2048, 32, 128)
+    batch = Batch(offsets=np.arange(0, 1537, 48, dtype=np.int32))
+    plan = plan_of(TARGETS[2], ops.attention, q, q, q, cache, cache, 0, batch=batch)
+    assert plan.dispatches[1].groups[0] <= 1536 // 16 + 32
 
 
 @pytest.mark.parametrize("isa", SETS)
@@ -104,3 +116,27 @@ def test_on_the_cpu_a_rows_bits_are_its_own(isa, rng, dim, dtype, window):
     expected = run(1, *steps, *alone)
     for threads in (1, 2, 7):
         assert_same_bits(run(threads, (slice(3), slice(40), Batch(lengths=lengths))), expected)
+
+
+@pytest.mark.parametrize("isa", SETS)
+@pytest.mark.parametrize("sight", ["all", "window", "blocks"])
+def test_on_the_cpu_chunked_calls_give_the_same_bits_however_they_are_cut(isa, rng, sight):
+    with mock.patch.dict(os.environ, METALRT_ISA=isa):
+        dev = metalrt.Device("cpu")
+    arrays = inputs(rng, 230, (6, 2), 40, (1, 300), "float16")
+    lists = rng.integers(-1, 60, (1, 230, 45), np.int32)
+    options = {"rope": rope(rng, 40), "sinks": normal(rng, 6), "method": "chunked", "block_size": 4}
+    options = map_arrays(dev.array, options | {"window": 75 if sight == "window" else None})
+
+    def run(*cuts):
+        q, k, v, *caches, blocks = map_arrays(dev.array, (*arrays, lists))
+        y = dev.zeros(q.shape)
+        for first, end in itertools.pairwise((0, *cuts, 230)):
+            *new, own, out = (x[:, first:end] for x in (q, k, v, blocks, y))
+            own = own if sight == "blocks" else None
+            ops.attention(*new, *caches, 53 + first, blocks=own, **options, out=out)
+        return np.array(y)
+
+    expected = run()
+    for cuts in ((11, 75), (1, 2, 19, 100, 101, 229), range(1, 230)):
+        assert_same_bits(run(*cuts), expected)

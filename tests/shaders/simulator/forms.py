@@ -33,7 +33,7 @@ def _transposed(*shape, dtype="float32"):
 
 
 def _attention():
-    for dtype, dim, tokens, heads in product(FLOATS, (21, 64, 128, 256), (1, 8, 64), (2, 128)):
+    for dtype, dim, tokens, heads in product(FLOATS, (21, 64, 128, 256, 512), (1, 8, 64), (2, 128)):
         x, cache = _floats(1, tokens, heads, dim), packed(1, 99, heads, dim, dtype=dtype)
         yield _call(ops.attention, x, x, x, cache, cache, 0)
 

@@ -31,8 +31,8 @@ struct Attention {
     const AttentionParams &p;
     const void *q, *k, *v, *gate;
     const float *frequencies;
-    const void *q_norm, *k_norm;
-    const int32_t *page_table;
+    const void *q_norm, *k_norm, *sinks;
+    const int32_t *page_table, *blocks;
     void *key_cache, *value_cache, *y;
 
     // Whole turns are taken off in double, so the angle is as accurate at every position.
@@ -63,14 +63,23 @@ struct Attention {
         });
     }
 
+    float inverse_rms(const float *x) const {
+        F32 squares = {};
+        for (int d = 0; d < p.dim; d += LANES)
+            squares = mul_add(load(x + d), load(x + d), squares);
+        return 1 / __builtin_sqrtf(reduce_sum(squares) / float(p.dim) + p.eps);
+    }
+
+    void scale(float *x, float factor) const {
+        for (int d = 0; d < p.dim; d += LANES)
+            store(x + d, load(x + d) * factor);
+    }
+
     MRT_NOINLINE void rope(float *__restrict x, const void *gains, int gains_dtype,
                            const Rotation &by) const {
         const int dim = p.dim, turned = p.turned;
         if (gains) {
-            F32 squares = {};
-            for (int d = 0; d < dim; d += LANES)
-                squares = mul_add(load(x + d), load(x + d), squares);
-            const float factor = 1 / __builtin_sqrtf(reduce_sum(squares) / float(dim) + p.eps);
+            const float factor = inverse_rms(x);
             for (int d = 0; d < dim; d += LANES)
                 store(x + d, load(x + d) * factor * load_any(gains, gains_dtype, d, dim - d),
                       dim - d);
@@ -90,8 +99,7 @@ struct Attention {
     void query(const Chunk &chunk, int i, int head, const Rotation &by, float *to) const {
         widen(q, p.q, head_at(p.q, chunk.tokens.row, chunk.tokens.start + i, head), to);
         rope(to, q_norm, p.q_norm.dtype, by);
-        for (int d = 0; d < p.dim; d += LANES)
-            store(to + d, load(to + d) * p.scale);
+        scale(to, p.scale);
     }
 
     // float16 saturates, since one infinite key or value would spoil the rest of its sequence.
@@ -108,24 +116,27 @@ struct Attention {
         const Cell cell = cell_at(p, page_table, chunk, chunk.start + i, p.capacity);
         const int row = chunk.tokens.row, token = chunk.tokens.start + i;
         float x[MAX_HEAD_DIM];
-        for (int head = 0; cell.page >= 0 && head < p.kv_heads; ++head) {
+        for (int head = 0; k && cell.page >= 0 && head < p.kv_heads; ++head) {
             widen(k, p.k, head_at(p.k, row, token, head), x);
             rope(x, k_norm, p.k_norm.dtype, by);
             narrow(x, key_cache, p.key_cache, head_at(p.key_cache, cell.page, cell.row, head));
             widen(v, p.v, head_at(p.v, row, token, head), x);
+            if (p.v_norm)
+                scale(x, inverse_rms(x));
             narrow(x, value_cache, p.value_cache,
                    head_at(p.value_cache, cell.page, cell.row, head));
         }
     }
 
-    // The keys from `first` to the end of its block, or to `end`.
+    // The keys from `first` to the end of its block, or to `end`. With lists of blocks, a chunk is
+    // one token.
     MRT_NOINLINE void locate(const Chunk &chunk, int first, int end, Block &block) const {
         end = min(end, first / BLOCK * BLOCK + BLOCK);
         Cell cell = {-1, p.page_size};
         int count = 0;
         for (int position = first; position < end; ++position, ++cell.row) {
-            if (cell.row == p.page_size)
-                cell = cell_at(p, page_table, chunk, position, end);
+            if (cell.row == p.page_size || p.blocks.present)
+                cell = key_cell(p, page_table, blocks, chunk, 0, position, end);
             block.positions[count] = position;
             block.cells[count] = cell;
             count += cell.page >= 0;
@@ -141,10 +152,13 @@ struct Attention {
         }
     }
 
-    // Writes sum / total, gated. A row without keys is zero.
-    MRT_NOINLINE void write(int row, int token, int head, const float *sum, float total) const {
+    // Writes sum / total, gated, where both are weighted by exp(score - top). A row without keys is
+    // zero.
+    MRT_NOINLINE void write(int row, int token, int head, const float *sum, float top,
+                            float total) const {
         const int64_t from = head_at(p.gate, row, token, head), to = head_at(p.y, row, token, head);
-        const float factor = 1 / total;
+        const float sink = sinks ? exp(load_any(sinks, p.sinks.dtype, head, 1) - top)[0] : 0;
+        const float factor = 1 / (total + sink);
         for (int d = 0; d < p.dim; d += LANES) {
             F32 x = total == 0 ? F32{} : load(sum + d) * factor;
             if (gate && total != 0)

@@ -166,7 +166,7 @@ class Prefill {
             if (row % LANES == 0)
                 transposed(heads, sums + row, true);
             call.write(chunk.tokens.row, chunk.tokens.start + token_of(row), head_of(row),
-                       heads + row % LANES * pitch, totals[row]);
+                       heads + row % LANES * pitch, tops[row], totals[row]);
         }
     }
 

@@ -8,17 +8,20 @@
 
 namespace {
 
-constexpr int SEGMENT = 4 * BLOCK; // the keys of a partial result
+// The keys of a partial result. In sparse prefill, there are tokens enough to keep all threads
+// busy.
+constexpr int STEP_SEGMENT = 4 * BLOCK, WHOLE_LIST = 1 << 30;
 
 // One chunk's steps. `memory` holds its queries, [tokens, kv_heads, quads, QUAD, pitch], and then
 // its partial results, [kv_heads, segments, tokens, quads, STATS + QUAD * pitch].
 class Steps {
   public:
-    Steps(const Attention &call, const Chunk &chunk, int threads, float *memory)
+    Steps(const Attention &call, const Chunk &chunk, int segment_keys, int threads, float *memory)
         : call(call), p(call.p), chunk(chunk), memory(memory), tokens(chunk.tokens.length),
           quads(ceil_div(p.group, QUAD)), partial_size(STATS + QUAD * p.pitch),
           keys{visible_keys(p, chunk, 0).begin, visible_keys(p, chunk, tokens - 1).end},
-          segments(ceil_div(keys.end, SEGMENT) - keys.begin / SEGMENT),
+          segment_keys(segment_keys),
+          segments(ceil_div(int64_t(keys.end), segment_keys) - keys.begin / segment_keys),
           task_heads(segments >= 4 * threads ? p.kv_heads : 1) {}
 
     int64_t tasks() const { return p.kv_heads / task_heads * segments; }
@@ -47,11 +50,11 @@ class Steps {
             for (int64_t n = 0; n < tokens * quads; ++n)
                 store(partials + n * partial_size, splat(NO_SCORE));
         }
-        const int start = int(keys.begin / SEGMENT + segment) * SEGMENT;
+        const int start = int(keys.begin / segment_keys + segment) * segment_keys;
         Block blocks[2];
         call.locate(chunk, max(start, keys.begin), keys.end, blocks[0]);
         for (int first = max(start, keys.begin / BLOCK * BLOCK), turn = 0;
-             first < min(start + SEGMENT, keys.end); first += BLOCK, turn ^= 1) {
+             first - start < min(segment_keys, keys.end - start); first += BLOCK, turn ^= 1) {
             call.locate(chunk, first + BLOCK, keys.end, blocks[turn ^ 1]);
             for (int n = 0; n < task_heads && blocks[turn].count; ++n) {
                 Heads ahead;
@@ -85,7 +88,7 @@ class Steps {
             total = across_quads(total, [](F32 a, F32 b) { return a + b; });
             for (int head = 0; head < members; ++head)
                 call.write(chunk.tokens.row, chunk.tokens.start + i,
-                           kv_head * p.group + quad * QUAD + head, sums + head * pitch,
+                           kv_head * p.group + quad * QUAD + head, sums + head * pitch, top[head],
                            total[head]);
         }
     }
@@ -162,6 +165,7 @@ class Steps {
     const int tokens;
     const int64_t quads, partial_size;
     const Keys keys;
+    const int segment_keys;
     const int64_t segments;
     const int task_heads; // all, if that leaves enough tasks, since memory is quickest in order
 };
