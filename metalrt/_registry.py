@@ -43,7 +43,7 @@ class Registry:
     """The built-in kernels. Each is a library of its own, so one refusal spares the rest.
 
     Attributes:
-        seconds: How long callers of `pipelines` have waited for compilers, for timings to leave out.
+        seconds: How long `pipelines` has waited for compilers, for timings to leave out.
         progress: Hears how many kernels of a batch are done, from 0 on, and how many it has.
     """
 
