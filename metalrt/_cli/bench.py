@@ -84,10 +84,10 @@ def _profile(network: Network, position: int, count: int) -> list[_Kernel]:
 
 def _phases(network: Network, prefill: int, decode: int) -> tuple[_Phase, _Phase]:
     decoder = models.Model(network).decoder(context=prefill + decode + 2)
-    prompt, reading, writing = random_tokens(network, prefill), [], []
+    reading, writing = [], []
     for run in range(_RUNS + 1):
         sequence = decoder.sequence()
-        reading.append(1 / time_prefill(sequence, prompt))
+        reading.append(1 / time_prefill(sequence, random_tokens(network, prefill, seed=run)))
         writing.append(1 / time_decode(sequence, decode if run else 1))
         sequence.close()
     del reading[0], writing[0]  # which compiled the kernels

@@ -13,7 +13,7 @@ import metalrt
 from metalrt import models
 from metalrt._cases import Case, all_cases, measure
 from metalrt._cli import shapes
-from metalrt._cli.checks import decoding_error, model_tolerance
+from metalrt._cli.checks import LAYER_TOLERANCE, decoding_error, layer_errors, model_tolerance
 from metalrt._cli.runs import random_tokens
 from metalrt._device import Device, open_device
 from metalrt._plan.copy import UNIT_TYPES
@@ -87,18 +87,29 @@ def _check_copies(dev: Device) -> str | None:
     return None
 
 
-def _check_model(dev: Device) -> tuple[float, str | None]:
-    """The error in a few decoded tokens of a tiny model, by the CPU's prefill, and any fault."""
+def _decoding(dev: Device) -> tuple[float, float]:
+    """The error in a few decoded tokens of a tiny model, by the CPU's prefill, and its limit."""
+    networks = [random_network(shapes.TINY, device=d) for d in (dev, open_device("cpu"))]
+    ours, judge = (models.Model(n).decoder(context=32).sequence() for n in networks)
+    tokens = list(ours.generate(random_tokens(networks[0], 20), max_tokens=_TOKENS, stop=()))
+    tolerance = model_tolerance(networks[0])
+    return decoding_error(ours, len(tokens), judge, tolerance), tolerance
+
+
+def _layers(dev: Device) -> tuple[float, float]:
+    """The error in a tiny model's layers, by the float64 reference, and its limit."""
+    return max(layer_errors(random_network(shapes.TINY, device=dev))), LAYER_TOLERANCE
+
+
+def _check_model(name: str, judge: str, measured: Callable[[], tuple[float, float]]) -> bool:
     try:
-        networks = [random_network(shapes.TINY, device=d) for d in (dev, open_device("cpu"))]
-        ours, judge = (models.Model(n).decoder(context=32).sequence() for n in networks)
-        tokens = list(ours.generate(random_tokens(networks[0], 20), max_tokens=_TOKENS, stop=()))
-        tolerance = model_tolerance(networks[0])
-        error = decoding_error(ours, len(tokens), judge, tolerance)
+        error, limit = measured()
     except (metalrt.MetalRTError, ValueError) as failure:
-        return np.inf, str(failure)
-    fault = f"the error is {error:.2g}, over the limit of {tolerance:.2g}"
-    return error, None if error <= tolerance else fault
+        _report(name, "", [str(failure)])
+        return False
+    faults = [] if error <= limit else [f"the error is {error:.2g}, over the limit of {limit:.2g}"]
+    _report(name, f"error {error:.1e} from {judge}", faults)
+    return not faults
 
 
 def _report(name: str, detail: str, faults: list[str]) -> None:
@@ -130,10 +141,10 @@ def doctor(device: str | None) -> bool:
         _report(op, detail, [f"{case}: {fault}" for fault, case in unique.items()])
         passed &= not unique
 
-    error, fault = _check_model(dev)
-    detail = f"{_TOKENS} tokens, error {error:.1e} from the CPU's"
-    _report("tiny model", detail, [fault] if fault else [])
-    passed &= fault is None
+    if dev.kind == "cpu":  # which cannot be its own judge
+        passed &= _check_model("tiny layers", "the float64 reference", lambda: _layers(dev))
+    judge = f"the CPU's prefill, in {_TOKENS} decoded tokens"
+    passed &= _check_model("tiny model", judge, lambda: _decoding(dev))
 
     verdict = "every check passed" if passed else "SOME CHECKS FAILED"
     print(f"{len(dev._registry)} kernels built; {verdict}")

@@ -10,10 +10,9 @@ from metalrt.models._network import Network
 _REPEATS = 10
 
 
-def random_tokens(network: Network, count: int) -> list[int]:
-    return [
-        int(token) for token in np.random.default_rng(0).integers(network.vocabulary, size=count)
-    ]
+def random_tokens(network: Network, count: int, seed: int = 0) -> list[int]:
+    """A timed prompt needs a seed of its own, or a decoder would find it in its prefix cache."""
+    return list(map(int, np.random.default_rng(seed).integers(network.vocabulary, size=count)))
 
 
 def time_prefill(sequence: models.Sequence, tokens: list[int]) -> float:

@@ -115,6 +115,14 @@ def test_the_bench_report(dev, capsys):
             assert len({tuple(form["kernels"]) for form in choice["forms"]}) == 2, choice
 
 
+@pytest.mark.usefixtures("tiny")
+def test_the_bench_times_no_prompt_twice(monkeypatch):
+    starts = []
+    monkeypatch.setattr(bench, "time_prefill", lambda s, ids: starts.append(ids[0]) or 1.0)
+    assert main(["bench", "--quantize", "q8_0", *SMALL]) == 0
+    assert len(set(starts)) == len(starts) > 1
+
+
 @pytest.mark.standin
 @pytest.mark.usefixtures("tiny")
 def test_a_refused_form_spares_the_rest_of_the_report():
@@ -126,7 +134,7 @@ def test_a_refused_form_spares_the_rest_of_the_report():
 
 @pytest.mark.usefixtures("tiny")
 def test_the_bench_of_a_checkpoint(capsys):
-    assert main(["bench", str(checkpoints.smollm2("Q4_0")), *SMALL]) == 0
+    assert main(["bench", "-m", str(checkpoints.smollm2("Q4_0")), *SMALL]) == 0
     assert re.search(
         r"Q4_0.gguf, 0.09 GB prefill: 20 tokens, .* decode: 3 tokens, "
         r".* \d+% of the \d+ GB/s measured .* decode, each kernel timed alone: .* 30 attention",
@@ -161,12 +169,22 @@ def test_the_doctor_names_a_kernel_that_is_wrong(monkeypatch, capsys):
 
 @pytest.mark.usefixtures("one_case")
 def test_the_doctor_compares_a_model_with_the_cpus(monkeypatch, capsys):
-    seeds = iter(range(2))
+    seeds = iter(range(3))
     monkeypatch.setattr(
         command, "random_network", lambda *args, **kw: random_network(*args, **kw, seed=next(seeds))
     )
     assert main(["doctor"]) == 1
     assert re.search("FAILED tiny model .* over the limit", _text(capsys))
+
+
+@pytest.mark.usefixtures("one_case")
+def test_the_doctor_does_not_let_the_cpu_judge_itself(monkeypatch, capsys):
+    def swiglu(x, gate, up, true=ops.swiglu, **options):  # wrong in prefill and in decode alike
+        return true(x, up, gate, **options)
+
+    monkeypatch.setattr(ops, "swiglu", swiglu)
+    assert main(["doctor"]) == 1
+    assert re.search("FAILED tiny layers .* over the limit .* ok tiny model", _text(capsys))
 
 
 def _text(capsys):
