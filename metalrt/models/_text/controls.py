@@ -7,6 +7,9 @@ The marks are lone surrogates, which no valid text holds.
 
 import re
 from collections.abc import Callable, Container, Iterable
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 _MARK = "\ud800"  # on both sides of a control token
 _ROLE_MARK = "\ud801"  # before a `<|` that the template completes with a message's role
@@ -39,9 +42,11 @@ class Controls:
         self._marked = re.compile(f"{_MARK}([^{_MARK}]*){_MARK}|{_ROLE_MARK}({roles})?")
         self.split_all: Callable[[str], list[str]] = self._any.split
 
-    def mark(self, text: str) -> str:
-        """Marks the control tokens in a piece of a template's source."""
-        text = self._any.sub(rf"{_MARK}\1{_MARK}", text)
+    def mark(self, value: _T) -> _T | str:
+        """Marks the control tokens in a string of the template's own, if they are not yet."""
+        if not isinstance(value, str):
+            return value
+        text = self._any.sub(rf"{_MARK}\1{_MARK}", re.sub(f"[{_MARK}{_ROLE_MARK}]", "", value))
         return f"{text[:-2]}{_ROLE_MARK}<|" if text.endswith("<|") else text
 
     def split_marked(self, text: str) -> list[str]:

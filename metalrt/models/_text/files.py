@@ -9,16 +9,17 @@ _NAMES = (
     *("config.json", "generation_config.json", "chat_template.jinja"),
     "additional_chat_templates/*.jinja",
 )
+_OTHER_FORMATS = ("tokenizer.model", "vocab.json", "tekken.json")
 
 
 class Files:
-    """The bytes of each file by its name, and the names of any tokenizers in older formats."""
+    """The bytes of each file by its name, and the names of any tokenizers in other formats."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         paths = (path for name in _NAMES for path in folder.glob(name))
         self.contents = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-        self.older = [x for x in ("tokenizer.model", "vocab.json") if (folder / x).exists()]
+        self.others = [x for x in _OTHER_FORMATS if (folder / x).exists()]
 
     def text(self, name: str) -> str:
         refuse_pointer(self.folder / name, self.contents[name])

@@ -17,10 +17,10 @@ Settings = Mapping[str, object]
 def read(files: Files) -> Tokenizer | None:
     folder = files.folder
     if "tokenizer.json" not in files.contents:
-        if files.older:
+        if files.others:
             raise ValueError(
-                f"{folder}: there is a {files.older[0]} but no tokenizer.json; transformers writes "
-                "one with AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
+                f"{folder}: there is a {files.others[0]} but no tokenizer.json; transformers "
+                "writes one with AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
             )
         return None
     text = files.text("tokenizer.json")

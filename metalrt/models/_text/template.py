@@ -9,9 +9,9 @@ from typing import NamedTuple, NoReturn
 
 import jinja2.ext
 import jinja2.meta
-import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+from jinja2 import nodes
 
 from metalrt.models._text.controls import Controls
 from metalrt.models._text.messages import (
@@ -81,13 +81,10 @@ class ChatTemplates:
     def _compile(self, name: str) -> _Compiled:
         if name not in self._compiled:
             sandbox = _sandbox()
+            sandbox.filters["_mark"] = self._controls.mark
             try:
                 tree = sandbox.parse(self.sources[name])
-                for constant in tree.find_all(jinja2.nodes.Const):
-                    if isinstance(constant.value, str):
-                        constant.value = self._controls.mark(constant.value)
-                for literal in tree.find_all(jinja2.nodes.TemplateData):
-                    literal.data = self._controls.mark(literal.data)
+                _mark_controls(tree, self._controls)
                 variables = jinja2.meta.find_undeclared_variables(tree)
                 self._compiled[name] = _Compiled(sandbox.from_string(tree), variables)
             except Exception as error:
@@ -97,6 +94,22 @@ class ChatTemplates:
     def _fail(self, error: Exception) -> NoReturn:
         cause = str(error).encode(errors="ignore").decode()  # without the marks
         raise ValueError(f"{self._path}: the chat template failed: {cause}") from error
+
+
+def _mark_controls(tree: nodes.Template, controls: Controls) -> None:
+    """Marks those in its literals, and in the constants that it first builds from literals."""
+    for constant in tree.find_all(nodes.Const):
+        constant.value = controls.mark(constant.value)
+    for literal in tree.find_all(nodes.TemplateData):
+        literal.data = controls.mark(literal.data)
+    stored = [name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"]
+    constants: set[str] = set()
+    for node in tree.body:
+        if isinstance(node, nodes.Assign) and isinstance(target := node.target, nodes.Name):
+            read = {name.name for name in node.find_all(nodes.Name) if name is not target}
+            if read <= constants and stored.count(target.name) == 1:
+                constants.add(target.name)
+                node.node = nodes.Filter(node.node, "_mark", [], [], None, None, lineno=node.lineno)
 
 
 def _leave_open(message: Message, field: str) -> None:
@@ -110,17 +123,16 @@ class _Generation(jinja2.ext.Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
         next(parser.stream)
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body)
+        return nodes.Scope(body)
 
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-@functools.cache
 def _sandbox() -> jinja2.Environment:
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]

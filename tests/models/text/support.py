@@ -2,6 +2,8 @@ import functools
 import json
 import shutil
 
+import gguf
+
 from metalrt.models._source import locate
 from metalrt.models._text import load_tokenizer
 from scripts import fetch
@@ -42,3 +44,24 @@ def smol_folder(folder, **settings):
 def streamed(tokenizer, ids):
     stream = tokenizer.stream()
     return [*map(stream.push, ids), stream.finish()]
+
+
+def small_file(path, architecture="unheard-of", **changes):
+    keys = {
+        "ggml.model": "gpt2",
+        "ggml.pre": "qwen2",
+        "ggml.tokens": ["a", "b", "ab", "<think>", "<s>", "<|im_end|>"],
+        "ggml.token_type": [1, 1, 1, 4, 3, 4],
+        "ggml.merges": ["a b"],
+        "ggml.bos_token_id": 4,
+    } | {f"ggml.{name}" if "." not in name else name[1:]: v for name, v in changes.items()}
+    writer = gguf.GGUFWriter(path, architecture)
+    for name, value in keys.items():
+        if type(value) is int:
+            writer.add_uint32(f"tokenizer.{name}", value)
+        elif value is not None:
+            writer.add_key_value(f"tokenizer.{name}", value, gguf.GGUFValueType.get_type(value))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path

@@ -1,10 +1,15 @@
 """GGUF vocabularies, against the ids that llama.cpp keeps beside its own test files."""
 
-import gguf
 import pytest
 
 from metalrt.models._text import load_tokenizer
-from tests.models.text.support import gguf_tokenizer, streamed, vocabulary_file
+from tests.models.text.support import (
+    gguf_tokenizer,
+    small_file,
+    streamed,
+    template,
+    vocabulary_file,
+)
 
 NAMES = ("llama-bpe", "qwen2", "qwen35", "starcoder", "gpt-2", "mpt", "llama-spm", "gemma-4")
 
@@ -27,6 +32,7 @@ def test_ids_are_llama_cpps_and_decode_to_the_text(name):
         ("llama-bpe", "<|eot_id|>", 128009, (128001, 128009)),
         ("qwen2", "<|im_end|>", 151645, (151643, 151645)),
         ("llama-spm", "</s>", 2, (2,)),
+        ("gemma-4", "<turn|>", 106, (1, 50, 106)),
     ],
 )
 def test_control_tokens(name, control, number, stop_tokens):
@@ -38,7 +44,12 @@ def test_control_tokens(name, control, number, stop_tokens):
 
 
 def test_a_document_starts_as_in_training():
-    for name, first in (("llama-bpe", [128000]), ("llama-spm", [1]), ("qwen2", [])):
+    for name, first in (
+        ("llama-bpe", [128000]),
+        ("llama-spm", [1]),
+        ("qwen2", []),
+        ("gemma-4", [2]),
+    ):
         tokenizer = gguf_tokenizer(name)
         assert tokenizer.encode("Hi", bos=True) == first + tokenizer.encode("Hi")
 
@@ -61,25 +72,6 @@ def test_streams_hold_back_parts_of_characters(name):
     assert "".join(after_damage).startswith(" a𓀀\ufffd") and after_damage[-2].endswith("next")
 
 
-def small_file(path, **changes):
-    keys = {
-        "ggml.model": "gpt2",
-        "ggml.pre": "qwen2",
-        "ggml.tokens": ["a", "b", "ab", "<think>", "<s>", "<|im_end|>"],
-        "ggml.token_type": [1, 1, 1, 4, 3, 4],
-        "ggml.merges": ["a b"],
-        "ggml.bos_token_id": 4,
-    } | {f"ggml.{name}" if "." not in name else name[1:]: v for name, v in changes.items()}
-    writer = gguf.GGUFWriter(path, "unheard-of")
-    for name, value in keys.items():
-        if value is not None:
-            writer.add_key_value(f"tokenizer.{name}", value, gguf.GGUFValueType.get_type(value))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    return path
-
-
 def test_templates_and_kinds_of_token(tmp_path):
     templates = {
         ".chat_template": "{{ bos_token + messages[0].content }}<|im_end|>",
@@ -91,6 +83,31 @@ def test_templates_and_kinds_of_token(tmp_path):
     assert tokenizer.chat(messages, tools=["b"]) == [1]
     assert tokenizer.stop_tokens == (5,)
     assert 5 not in tokenizer.encode("<|im_end|>")  # though this file calls it user-defined
+
+
+@pytest.mark.parametrize("written", ["", "{{ bos_token }}"])
+@pytest.mark.parametrize("wanted", [False, True])
+def test_a_chat_has_one_bos(tmp_path, written, wanted):
+    keys = {".chat_template": written + "{{ messages[0].content }}", "add_bos_token": wanted}
+    tokenizer = load_tokenizer(small_file(tmp_path / "a.gguf", **keys))
+    ids = tokenizer.chat([{"role": "user", "content": "ab"}])
+    assert ids == ([4, 2] if wanted or written else [2])
+
+
+def test_the_text_of_added_and_unused_tokens(tmp_path):
+    keys = {"tokens": ["a", "b", "ab", "Fähre", "[PAD4]"], "token_type": [1, 1, 1, 4, 5]}
+    tokenizer = load_tokenizer(small_file(tmp_path / "a.gguf", **keys))
+    assert tokenizer.encode("aFähre") == [0, 3]
+    assert streamed(tokenizer, [3, 4, 5, 6, 0]) == ["Fähre", "", "", "", "a", ""]
+
+
+def test_gpt_oss_goes_on_after_its_reasoning(tmp_path):
+    controls = ["<|start|>", "<|message|>", "<|end|>", "<|channel|>", "<|return|>", "<|call|>"]
+    keys = {"tokens": ["a", "b", "ab", *controls], "token_type": [1] * 3 + [3] * 6}
+    keys[".chat_template"] = template("openai-gpt-oss-120b")
+    tokenizer = load_tokenizer(small_file(tmp_path / "a.gguf", pre="gpt-4o", **keys))
+    assert tokenizer.stop_tokens == (7, 8)
+    assert tokenizer._turn_ends == {5, 7, 8}
 
 
 def test_a_file_without_a_vocabulary(tmp_path):
