@@ -6,7 +6,7 @@ from functools import partial
 import metalrt
 from metalrt._cli.shapes import QWEN3_5_0_8B
 from metalrt.models._architectures import built_in
-from metalrt.models._checkpoints.gguf import gguf_name
+from metalrt.models._checkpoints.gguf import gguf_names
 from metalrt.models._checkpoints.random import RandomTensors
 from metalrt.models._checkpoints.safetensors import text_model
 from metalrt.models._checkpoints.settings import Settings
@@ -79,7 +79,7 @@ def _write_random(path, config, kind):
     )
     check(partial(architecture.build, text), text, tensors, metalrt.device("cpu"))
     for name, tensor in tensors.taken.items():
-        called = gguf_name(name, architecture.gguf)
+        called = gguf_names(name, architecture.gguf)[0]
         if tensor.format == kind:
             writer.add_tensor(called, *tensor.read(ALL), raw_dtype=gguf.GGMLQuantizationType[kind])
         else:

@@ -4,6 +4,7 @@ from metalrt.models import _layers as layers
 
 
 def build(config: layers.Settings, weights: layers.Weights) -> layers.Transformer:
+    config.choice("num_experts", 0)  # GGUF calls Mixtral llama too
     s = layers.Sizes.read(config)
     rotation = layers.Rotation.read(config, weights, s.head_size)
     width = config.size("intermediate_size")

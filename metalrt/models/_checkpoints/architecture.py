@@ -17,7 +17,8 @@ class GGUFNames:
     Attributes:
         name: The value of `general.architecture`.
         keys: From keys of config.json to those that follow the name in the metadata.
-        tensors: From transformers' modules to GGUF's, both without the layer's prefix.
+        tensors: From transformers' modules to GGUF's, both without the layer's prefix. A tuple
+            has the names that different converters give.
         interleaved: Whether the converter reorders the rows of q and k, so that RoPE turns
             neighbours.
         settings: Gives the keys of config.json that take more than a new name, from the metadata
@@ -26,7 +27,7 @@ class GGUFNames:
 
     name: str
     keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    tensors: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    tensors: Mapping[str, str | tuple[str, ...]] = dataclasses.field(default_factory=dict)
     interleaved: bool = False
     settings: Callable[[Settings, Mapping[str, Shape]], Mapping[str, object]] | None = None
 

@@ -62,13 +62,14 @@ def read_gguf(path: Path, known: Sequence[Architecture]) -> Checkpoint:
     return Checkpoint(architecture, config, _GGUF(inventory, names), *generation)
 
 
-def gguf_name(name: str, names: GGUFNames) -> str:
-    """What GGUF calls one of transformers' tensors. A module that no table has keeps its name."""
+def gguf_names(name: str, names: GGUFNames) -> list[str]:
+    """What GGUF may call one of transformers' tensors. A module in no table keeps its name."""
     parts = _NAME.fullmatch(name)
     assert parts
     layer, module, suffix = parts.groups()
-    module = names.tensors.get(module) or _MODULES.get(module, module)
-    return f"blk.{layer}.{module}{suffix}" if layer else module + suffix
+    theirs = names.tensors.get(module) or _MODULES.get(module, module)
+    block = f"blk.{layer}." if layer else ""
+    return [block + x + suffix for x in ([theirs] if isinstance(theirs, str) else theirs)]
 
 
 class _GGUF:
@@ -82,9 +83,9 @@ class _GGUF:
 
     def _name(self, name: str) -> str:
         """Ollama leaves out the suffix of a tensor that has none in transformers."""
-        name = gguf_name(name, self._names)
-        bare = name.rpartition(".")[0]
-        return bare if name not in self._inventory and bare in self._inventory else name
+        known = gguf_names(name, self._names)
+        bare = known[0].rpartition(".")[0]
+        return next((x for x in (*known, bare) if x in self._inventory), known[0])
 
     def shape(self, name: str) -> Shape | None:
         return self._inventory.shape(self._name(name))

@@ -31,6 +31,7 @@ _ROPE_KEYS = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "truncate": "rope.scaling.yarn_truncate",
+    "attn_factor": "rope.scaling.attn_factor",
 }
 # These are not just renamed.
 _DERIVED = {"num_hidden_layers": "block_count", "partial_rotary_factor": "rope.dimension_count"}
@@ -39,6 +40,9 @@ _DERIVED = {"num_hidden_layers": "block_count", "partial_rotary_factor": "rope.d
 _HARMLESS = re.compile(
     r"vocab_size|vision[._].*|.*_token_id|.*mrope.*|rope\.dimension_sections"
     r"|rope\.scaling\.finetuned|pooling_type|n_deepstack_layers|(split|quantize)\..*"
+    # Converters write these, and llama.cpp does not read them for any architecture of ours.
+    r"|attention\.(head_dim|layer_norm_epsilon)|rope\.scaling\.yarn_(attn|ext)_factor"
+    r"|use_parallel_residual|tensor_data_layout"
 )
 _STOPS = ("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
 
@@ -64,7 +68,7 @@ def own_settings(
 
 def _for_all_layers(count: object) -> object:
     """A size may be given for each layer, and is then 0 in those that have no such part."""
-    counts = set(count) - {0} if isinstance(count, list) else set()
+    counts = {x for x in count if x} if isinstance(count, list) else set()
     return counts.pop() if len(counts) == 1 else count
 
 
@@ -77,9 +81,10 @@ def layer_count(own: Settings) -> int:
 def gguf_config(
     architecture: Architecture, names: GGUFNames, own: Settings, inventory: Inventory
 ) -> Settings:
-    keys = _KEYS | dict(names.keys)
+    keys, shapes = _KEYS | dict(names.keys), {name: x.shape for name, x in inventory.stored.items()}
     called = {key: f"{names.name}.{name}" for key, name in (keys | _ROPE_KEYS | _DERIVED).items()}
-    sizes = Settings(own.path, {x: _for_all_layers(own.get(keys[x])) for x in keys}, called)
+    given = {key: own.get(name) for key, name in keys.items()}
+    sizes = Settings(own.path, given | {key: _for_all_layers(given[key]) for key in _KEYS}, called)
     usual = sizes.size("hidden_size") // sizes.size("num_attention_heads")
     head_size = sizes.size("head_dim", usual)
     own.choice("attention.value_length", head_size)
@@ -93,8 +98,10 @@ def gguf_config(
         "rope_parameters": _rope(own),
         "gguf_interleaved": names.interleaved,
     }
+    if down := next((shapes[x] for x in shapes if x.endswith(".ffn_down_exps.weight")), None):
+        values.setdefault("moe_intermediate_size", down[-1])  # which Ollama may leave out
     if names.settings:
-        values |= names.settings(own, {name: x.shape for name, x in inventory.stored.items()})
+        values |= names.settings(own, shapes)
     for key in own.values:
         if key not in own.read and not _HARMLESS.fullmatch(key):
             own.refuse(key, "be absent, as it is not a known setting")
@@ -103,11 +110,15 @@ def gguf_config(
 
 def _rope(own: Settings) -> dict[str, object]:
     rope = {key: own.get(name) for key, name in _ROPE_KEYS.items() if name in own}
+    rope.setdefault("factor", own.get("rope.scale_linear"))  # its name in the first files
     # As in llama.cpp, a factor alone is linear, and one of 0 is none.
     kind = own.choice("rope.scaling.type", "linear", "yarn", "none")
-    if kind == "none" or not rope.get("factor"):
-        return {"rope_theta": rope.get("rope_theta", 10000.0)}
-    return rope | {"rope_type": kind}
+    if kind == "yarn" and rope["factor"]:
+        return rope
+    own.choice("rope.scaling.attn_factor", 1.0)
+    plain = {"rope_theta": rope.get("rope_theta", 10000.0)}
+    scaled = kind == "linear" and rope["factor"]
+    return plain | {"rope_type": kind, "factor": rope["factor"]} if scaled else plain
 
 
 def generation_settings(header: Header) -> tuple[frozenset[int], dict[str, float]]:

@@ -47,13 +47,14 @@ def text_model(top: Settings, known: Sequence[Architecture]) -> tuple[Architectu
         top.refuse("model_type", f"be a known architecture ({', '.join(by_name)})")
     if "dflash_config" in top:
         raise ValueError(f"{top.path}: this is a draft model; give it as the draft of its target")
-    values = top.values
+    text = top
     if "text_config" in top:
         top.check_unread()
-        values = top.section("text_config").values
-        if top.choice(_TIED, None, False, True) or _TIED not in values:
-            values |= {_TIED: top.get(_TIED)}
-    return by_name[name], Settings(top.path, values | {"model_type": name})
+        text = top.section("text_config")
+        if top.choice(_TIED, None, False, True) or (_TIED in top and _TIED not in text):
+            text.values[_TIED] = top.get(_TIED)
+    text.values["model_type"] = name
+    return by_name[name], text
 
 
 def read_folder(folder: Path, known: Sequence[Architecture]) -> Checkpoint:

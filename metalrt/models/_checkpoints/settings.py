@@ -29,7 +29,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 class Settings:
     """The keys of a config.json. Each method reads one, or raises a ValueError that names it.
 
-    A null counts as absent. `names` has what the file calls a key, where that differs.
+    A null counts as absent, and is listed in `nulls`. `names` has what the file calls a key,
+    where that differs.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Settings:
     ) -> None:
         self.path, self.names = path, names or {}
         self.values = {key: value for key, value in values.items() if value is not None}
+        self.nulls = values.keys() - self.values.keys()
         self.read: set[str] = set()
 
     def __contains__(self, key: str) -> bool:

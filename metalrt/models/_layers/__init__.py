@@ -12,7 +12,7 @@ from metalrt.models._layers.attention import Attention
 from metalrt.models._layers.feed_forward import MLP, Experts
 from metalrt.models._layers.linear import Linear, on
 from metalrt.models._layers.rope import Rotation
-from metalrt.models._layers.sizes import Sizes, layer_types
+from metalrt.models._layers.sizes import Sizes, layer_types, windows
 from metalrt.models._layers.transformer import Block, Transformer
 
 __all__ = [
@@ -35,4 +35,5 @@ __all__ = [
     "Weights",
     "layer_types",
     "on",
+    "windows",
 ]

@@ -58,8 +58,10 @@ class Attention:
     def _read_projections(
         self, weights: Weights, rows: dict[str, int], bias: bool, norm: Buffer | None
     ) -> None:
-        hidden, biases = self.sizes.hidden, weights.biases(**rows) if bias else None
-        weights.split("qkv_proj", (sum(rows.values()), hidden), **in_turn(rows))
+        hidden, total = self.sizes.hidden, sum(rows.values())
+        weights.split("qkv_proj", (total, hidden), **in_turn(rows))
+        stored = {"qkv_proj": total} if "qkv_proj.bias" in weights else rows
+        biases = weights.biases(**stored) if bias else None
         self.qkv = Linear(weights.matrix(hidden, **rows), biases, norm, self.sizes.eps)
 
     def heads(self, x: Buffer) -> tuple[Buffer, Buffer, Buffer, Buffer | None]:

@@ -63,7 +63,8 @@ class Experts:
         shared: bool = False,
     ) -> None:
         self.norm, self.eps, self.normalize = norm, sizes.eps, normalize
-        count, width = config.size("num_experts"), config.size("moe_intermediate_size")
+        count = config.size("num_local_experts" if "num_local_experts" in config else "num_experts")
+        width = config.size("moe_intermediate_size")
         self.k = config.size("num_experts_per_tok", most=count)
         self.router = router(weights, "gate", count, sizes.hidden)
         self.stacks = stacks(weights / "experts", count, self.k, width, sizes.hidden)

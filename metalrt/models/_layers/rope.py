@@ -93,3 +93,13 @@ def _yarn_ramp(rope: Settings, size: int, theta: float, trained: int) -> NDArray
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, size - 1)
     return (np.arange(size // 2, dtype=np.float64) - first) / (last - first or 0.001)
+
+
+def context_length(config: Settings) -> int:
+    """The positions that a model is for. YaRN that is added to a config multiplies them."""
+    context = config.size("max_position_embeddings")
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    if rope.get("rope_type", rope.get("type")) != "yarn":
+        return context
+    trained = rope.size("original_max_position_embeddings", context)
+    return max(context, min(int(trained * rope.number("factor")), 2**31 - 1))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from metalrt.models._checkpoints.settings import MAX_LAYERS, Settings
+from metalrt.models._checkpoints.settings import FULL, MAX_LAYERS, SLIDING, Settings
 
 MAX_HEAD_SIZE = 256
 
@@ -40,3 +40,16 @@ def layer_types(config: Settings, known: Sequence[str], default: Sequence[str]) 
     if len(kinds) != len(default) or not set(kinds) <= set(known):
         config.refuse("layer_types", f"be {' or '.join(known)} for each of {len(default)} layers")
     return kinds
+
+
+def windows(config: Settings, slides: Sequence[bool], default: int) -> list[int | None]:
+    """Each layer's sliding window, or None. A `sliding_window` of null switches them all off.
+
+    Args:
+        slides: Which layers have it, unless `layer_types` says.
+        default: Its size, if the config leaves that out.
+    """
+    kinds = layer_types(config, (FULL, SLIDING), [SLIDING if x else FULL for x in slides])
+    if "sliding_window" in config.nulls or SLIDING not in kinds:
+        return [None] * len(kinds)
+    return [config.size("sliding_window", default) if kind == SLIDING else None for kind in kinds]

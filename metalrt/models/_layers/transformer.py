@@ -8,6 +8,7 @@ from metalrt.models._checkpoints.settings import Settings
 from metalrt.models._checkpoints.weights import Weights
 from metalrt.models._context import Cache, Context
 from metalrt.models._layers.linear import Linear
+from metalrt.models._layers.rope import context_length
 from metalrt.models._layers.sizes import Sizes
 
 
@@ -56,11 +57,12 @@ class Transformer:
         self.device, self.blocks = weights.device, blocks
         self.width, self.depth = sizes.hidden, len(blocks)
         self.vocabulary = config.size("vocab_size")
-        self.context = config.size("max_position_embeddings")
+        self.context = context_length(config)
         tied = config.choice("tie_word_embeddings", False, True) and "lm_head.weight" not in weights
         table = weights.tensor("embed_tokens.weight", self.vocabulary, self.width)
         head = table if tied else weights.tensor("lm_head.weight", *table.shape)
-        self.output = Linear(weights.pack(head), None, norm, sizes.eps)
+        # Its errors go straight into the logits, so `quantize` spares it, as llama.cpp does.
+        self.output = Linear(weights.pack(head, rounding="fine"), None, norm, sizes.eps)
         self.table = self.output.weight if tied else weights.pack(table, share=0)
 
     @property

@@ -36,6 +36,10 @@ def test_released_layout(name):
     assert_matches(checkpoints.released(name), name)
 
 
+def test_lfm2_inside_its_model_with_vision():
+    assert_matches(checkpoints.released("lfm2"), "lfm2")
+
+
 def test_qwens_released_layout_has_tensors_that_text_does_not_need():
     index = checkpoints.released("qwen3_5") / "model.safetensors.index.json"
     stored = json.loads(index.read_text())["weight_map"]
@@ -59,6 +63,7 @@ def test_mlx(name):
 
 def test_gguf_with_fused_tensors_and_in_several_files():
     assert_matches(converted("llama", "fused.gguf"), "llama")
+    assert_matches(converted("qwen2", "fused.gguf"), "qwen2")
     assert_matches(converted("qwen3_5_moe", "fused-00001-of-00002.gguf"), "qwen3_5_moe")
 
 
@@ -96,11 +101,12 @@ def test_matrices_that_are_read_in_many_pieces(monkeypatch, name, form):
 
 
 @pytest.mark.parametrize("quantize", ["Q8_0", "Q4_0"])
-def test_quantize_rounds_every_matrix_but_the_routers(tmp_path, quantize):
+def test_quantize_spares_the_routers_and_keeps_8_bits_in_the_head(tmp_path, quantize):
     def round_matrices(tensors):
         for name, values in tensors.items():
             if values.ndim == 2 and not name.endswith("gate.weight"):
-                tensors[name] = ops.Weight.from_array(values, quantize=quantize).dequantize()
+                kind = "Q8_0" if name == "lm_head.weight" else quantize
+                tensors[name] = ops.Weight.from_array(values, quantize=kind).dequantize()
 
     source = edit_folder(tiny("qwen3_next"), tmp_path / "source", num_experts_per_tok=5)
     rounded = edit_folder(source, tmp_path / "rounded", round_matrices)
