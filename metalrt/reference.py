@@ -10,7 +10,7 @@ from metalrt.ops._gdn.reference import (
     gdn_layer,
 )
 from metalrt.ops._indexer.reference import indexer_scores, indexer_topk
-from metalrt.ops._linear.reference import embedding, linear, moe, swiglu
+from metalrt.ops._linear.reference import embedding, experts, linear, moe, route, swiglu
 from metalrt.ops._norm.reference import rms_norm
 from metalrt.ops._sampling.reference import adjust_logits, logprobs, sample, uniforms
 from metalrt.ops._speculation.reference import accept, dflash2_select, verify_rows
@@ -26,6 +26,7 @@ __all__ = [
     "dflash2_select",
     "elementwise",
     "embedding",
+    "experts",
     "gated_delta_rule",
     "gdn_gating",
     "gdn_layer",
@@ -36,6 +37,7 @@ __all__ = [
     "moe",
     "multiply",
     "rms_norm",
+    "route",
     "sample",
     "swiglu",
     "topk",

@@ -7,7 +7,7 @@ from metalrt.ops._gdn.delta_rule import gated_delta_rule
 from metalrt.ops._gdn.gating import compute_g_beta, gdn_gating
 from metalrt.ops._gdn.layer import GDNWeights, gdn_layer
 from metalrt.ops._indexer.op import indexer_scores, indexer_topk
-from metalrt.ops._linear import Weight, embedding, linear, moe, swiglu
+from metalrt.ops._linear import Weight, embedding, experts, linear, moe, route, swiglu
 from metalrt.ops._norm.op import rms_norm
 from metalrt.ops._sampling import adjust_logits, logprobs, sample, uniforms
 from metalrt.ops._speculation.accept import accept
@@ -31,6 +31,7 @@ __all__ = [
     "dflash2_select",
     "elementwise",
     "embedding",
+    "experts",
     "gated_delta_rule",
     "gdn_gating",
     "gdn_layer",
@@ -41,6 +42,7 @@ __all__ = [
     "moe",
     "multiply",
     "rms_norm",
+    "route",
     "sample",
     "swiglu",
     "topk",

@@ -28,6 +28,13 @@ struct WeightPart {
     int32_t tiles; // each expert's
 };
 
+// What a gated product makes of its two sums.
+struct Gating {
+    Operand gate_bias, up_bias; // [experts, N]; both or neither
+    int32_t activation;         // one of Activation
+    float limit;                // of ACTIVATION_CLAMPED_SILU
+};
+
 // The rest is for the CPU alone.
 
 enum WeightFormat {
@@ -62,6 +69,7 @@ struct ProductsParams {
     Operand x, norm;           // [rows, width] with a unit stride; [width]
     Operand bias, residual, y; // [N], [rows, N], [rows, N]
     WeightPart parts[8], up;
+    Gating gating;
     int32_t part_count, rows, width;
     float eps;
 };
@@ -70,11 +78,20 @@ struct FeedForwardParts {
     WeightPart gate, up, down;
 };
 
+struct RouterParams {
+    Operand x, norm;      // [rows, width] with a unit stride; [width]
+    Operand bias, scales; // [1, experts], [experts]
+    WeightPart router;
+    int32_t rows, width, k, normalize;
+    float eps;
+};
+
 struct ExpertsParams {
     Operand x, norm, vector; // [rows, width] with a unit stride; [width]; [width]
     Operand residual, y;     // [rows, width]
-    WeightPart router;
+    Operand down_bias;       // [experts, width]
     FeedForwardParts routed, shared;
-    int32_t rows, width, k, normalize;
+    Gating gating;
+    int32_t rows, width, experts, k;
     float eps;
 };

@@ -9,19 +9,20 @@ enum Stepping { STEP = 256, BAND = 8, MOST_SORTED_EXPERTS = 4096 };
 // An Operand that is read eight elements at a time must be `aligned`, and readable up to a multiple
 // of eight. These are x, norm, vector and the hidden rows.
 
-// The grid is [groups of rows, groups of units]. A unit is the one or two tiles that a team of SIMD
-// groups shares: they split its steps among them, and if gated, as many again take `up`'s.
+// The grid is [groups of rows, groups of units]. A unit is one or two tiles, whose steps along K
+// are split among several SIMD groups (split-K). If gated, as many again take `up`'s.
 struct ProductParams {
     int32_t rows, width;        // M and K
     int32_t units, split_shift; // K is split 2^split_shift ways
     int32_t gated;              // parts[0] is the gate, and parts[1] is in `up`
     int32_t part_count;         // 1 if gated
-    int32_t indexed;            // `experts` names the expert of each group of rows, or -1 for none
+    int32_t experts;            // if any, `ids` names that of each group of rows, or none of them
     int32_t repeats;            // this many groups of rows in turn read the same rows of x
     float eps;
     Operand x, norm;           // [M, K] and [K]; with matrix units, `bands` stands for both
-    Operand bias, residual, y; // [N], [M, N] and [M, N]
-    WeightPart parts[8];       // MAX_PARTS; here `first_tile` counts units
+    Operand bias, residual, y; // [experts, N], [M, N] and [M, N]
+    Gating gating;
+    WeightPart parts[8]; // MAX_PARTS; here `first_tile` counts units
 };
 
 struct BandParams {
@@ -43,6 +44,7 @@ struct EmbeddingGpuParams {
 // A pair is a row of x and one of its k experts.
 struct RouteParams {
     Operand x, norm, vector; // only with a shared expert
+    Operand scales;          // [experts]
     int32_t width, experts, k, normalize;
     float eps;
 };
@@ -55,6 +57,7 @@ struct SortParams {
 struct MixParams {
     Operand residual, y;           // [M, D]
     Operand hidden, shared_hidden; // what the weights multiply, or for moe_mix, their products
+    Operand bias;                  // [experts, D]
     WeightPart part, shared_part;
-    int32_t width, shared_width, k;
+    int32_t width, shared_width, experts, k;
 };

@@ -54,7 +54,7 @@ def test_the_sweep_varies_every_template_argument():
             "attention_tiles.RowTiles",
             "delta_scan.Ahead",
         ),
-        *("indexer_scores.KeyTiles", "indexer_scores.Threads", "product_bands.Span"),
+        *("indexer_scores.KeyTiles", "indexer_scores.Threads", "gemm.Span"),
     }
 
 

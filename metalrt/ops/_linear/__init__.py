@@ -1,7 +1,8 @@
 """Packed weights, and the products with them."""
 
-from metalrt.ops._linear.experts import moe
+from metalrt.ops._linear.mixture import experts, moe
 from metalrt.ops._linear.products import embedding, linear, swiglu
+from metalrt.ops._linear.routing import route
 from metalrt.ops._linear.weight import Weight
 
-__all__ = ["Weight", "embedding", "linear", "moe", "swiglu"]
+__all__ = ["Weight", "embedding", "experts", "linear", "moe", "route", "swiglu"]

@@ -63,4 +63,17 @@ def cases() -> Iterator[Case]:
         arguments = floats(rows, 64), weight("F32", 4, 64), *feed_forward(4)
         shared = *feed_forward(), floats(64) / 8
         yield Case("moe", f"{rows} rows", arguments, {"k": 2, "shared": shared}, 2e-2)
+        routing = rng.integers(0, 4, (rows, 2), np.int32), floats(rows, 2)
+        biases = floats(4, 32), floats(4, 32), floats(4, 64)
+        options = {"activation": "clamped_silu", "limit": 2.0, "biases": biases}
+        yield Case(
+            "experts", f"{rows} rows", (arguments[0], routing, *arguments[2:]), options, 2e-2
+        )
+    yield Case("swiglu", "GELU", (x[:1], gate, up), {"activation": "gelu_tanh"}, 2e-2)
+    for count in (32, 256, 512):
+        bias = rng.permutation(count).astype(np.float32)  # which keeps the logits apart
+        terms = {"k": 4, "bias": bias, "scales": floats(count)}
+        yield Case(
+            "route", f"{count} experts", (floats(2, 8) / 16, weight("F32", count, 8)), terms, 1e-4
+        )
     yield from gpu_cases.cases()

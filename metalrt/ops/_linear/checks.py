@@ -1,9 +1,15 @@
 """The checks that the products share."""
 
+from typing import Literal
+
 from metalrt._plan.checks import refuse
 from metalrt._plan.layout import Layout
 from metalrt._plan.planner import Planner
+from metalrt.ops._elementwise.op import ACTIVATIONS
+from metalrt.ops._linear import kernels
 from metalrt.ops._linear.layout import Packed, Packing
+
+GateActivation = Literal["silu", "gelu_tanh", "clamped_silu"]
 
 
 def packed(p: Planner, data: Layout, packing: Packing, *axes: str | int) -> Packed:
@@ -28,3 +34,34 @@ def check_input(p: Planner, x: Layout, norm: Layout | None, eps: float) -> None:
     p.match(norm, "K")
     if eps < 0:
         refuse("eps", "not be negative", eps)
+
+
+def check_gating(
+    p: Planner,
+    activation: GateActivation,
+    limit: float,
+    biases: tuple[Layout | None, Layout | None],
+    *axes: str,
+) -> kernels.Gating:
+    """The options of a gated product, whose two biases have the shape `axes`."""
+    if limit < 0:
+        refuse("limit", "not be negative", limit)
+    for bias in biases:
+        p.match(bias, *axes)
+    gate, up = (bias and near(p, p.matrix(bias)) for bias in biases)
+    return kernels.Gating(gate, up, ACTIVATIONS[activation], limit)
+
+
+def spread(name: str, arrays: object, *members: str) -> tuple[object, ...]:
+    """The members of an optional tuple, or None for each."""
+    if arrays is None:
+        return (None,) * len(members)
+    given = tuple(arrays) if isinstance(arrays, tuple | list) else ()
+    if len(given) != len(members) or any(array is None for array in given):
+        raise TypeError(f"{name} must be ({', '.join(members)}), got {arrays!r:.60}")
+    return given
+
+
+def near(p: Planner, array: Layout) -> Layout:
+    """The array, with strides that fit 32 bits."""
+    return array if max(array.strides) < 2**31 else p.staged(array)

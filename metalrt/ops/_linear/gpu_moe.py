@@ -4,53 +4,43 @@ A pair is a row of x and one of its k experts. For a few rows each pair reads it
 many, the pairs are sorted by expert, so that a band of them unpacks each weight once.
 """
 
-from typing import NamedTuple
-
 from metalrt._plan.layout import Layout, ceil_div
 from metalrt._plan.planner import Planner
 from metalrt.ops._linear import kernels
-from metalrt.ops._linear.gpu_products import (
-    Experts,
-    Input,
-    add_product,
-    formats,
-    near,
-    padded,
-    readable,
-    readable_input,
-)
+from metalrt.ops._linear.checks import near
+from metalrt.ops._linear.gpu_products import Experts, add_product, formats, padded, readable
 from metalrt.ops._linear.gpu_schedule import suits_bands
-from metalrt.ops._linear.layout import Packed, Shared
+from metalrt.ops._linear.layout import FeedForward, Input, Packed, Routing
 
 _THREADS = 256
 _WIDE_THREADS = 32 * kernels.MOE_SIMDS  # for eight experts and the shared one at once
 _FEW_ROWS = 16
 
 
-class _Routing(NamedTuple):
-    chosen: Layout  # [M, k]
-    shares: Layout  # [M, k + 1]
-
-
-def _route(
-    p: Planner, source: Input, router: Packed, k: int, normalize: bool, vector: Layout | None
-) -> _Routing:
-    rows, experts = source.x.shape[0], router.packing.rows
-    logits = p.scratch((rows, experts), "float32")
-    add_product(p, source, router, logits, exact=True)
-    chosen, shares = p.scratch((rows, k), "int32"), p.scratch((rows, k + 1), "float32")
-    params = kernels.RouteParams(
-        source.x,
-        source.norm,
-        vector and readable(p, vector),
-        width=router.packing.width,
-        experts=experts,
-        k=k,
-        normalize=normalize,
-        eps=source.eps,
+def route(
+    p: Planner,
+    source: Input,
+    router: Packed,
+    routing: Routing,
+    normalize: bool,
+    bias: Layout | None,
+    scales: Layout | None,
+    vector: Layout | None,
+) -> None:
+    """Fills `routing`. `vector` gives the shared expert's weight."""
+    (rows, k), (count, width) = routing.chosen.shape, router.packing.shape
+    logits = p.scratch((rows, count), "float32")
+    add_product(p, source, router, logits, bias=bias, exact=True)
+    x, norm, vector = (source.x, source.norm, readable(p, vector)) if vector else (None,) * 3
+    kernels.moe_route(
+        p,
+        kernels.RouteParams(x, norm, vector, scales, width, count, k, normalize, source.eps),
+        rows,
+        _WIDE_THREADS if vector else 32,
+        Held=4 if count <= 128 else 8 if count <= 256 else 16,
+        logits=logits,
+        **routing._asdict(),
     )
-    kernels.moe_route(p, params, rows, _WIDE_THREADS, logits=logits, chosen=chosen, shares=shares)
-    return _Routing(chosen, shares)
 
 
 def _sort(p: Planner, chosen: Layout, experts: int) -> tuple[Experts, Layout]:
@@ -65,67 +55,64 @@ def _sort(p: Planner, chosen: Layout, experts: int) -> tuple[Experts, Layout]:
     return Experts(ids, step, sources=sources, gathers=True), slots
 
 
-def _hidden(
-    p: Planner, source: Input, gate: Packed, up: Packed, experts: Experts | None = None
+def hidden_rows(
+    p: Planner, source: Input, network: FeedForward, experts: Experts | None = None
 ) -> Layout:
+    """The results of a network's gated product."""
     rows = experts.ids.size * experts.rows if experts else source.x.shape[0]
-    hidden = padded(p, (rows, gate.packing.rows))
-    add_product(p, source, gate, hidden, up=up, experts=experts)
+    hidden = padded(p, (rows, network.gate.packing.rows))
+    add_product(
+        p, source, network.gate, hidden, up=network.up, gating=network.gating, experts=experts
+    )
     return hidden
 
 
-def _down(p: Planner, hidden: Layout, down: Packed, experts: Experts | None = None) -> Layout:
-    result = p.scratch((hidden.shape[0], down.packing.rows), "float32")
-    add_product(p, Input(hidden), down, result, experts=experts)
+def _down(
+    p: Planner, hidden: Layout, network: FeedForward, experts: Experts | None = None
+) -> Layout:
+    result = p.scratch((hidden.shape[0], network.down.packing.rows), "float32")
+    add_product(p, Input(hidden), network.down, result, bias=network.down_bias, experts=experts)
     return result
 
 
-def moe(
+def experts(
     p: Planner,
-    x: Layout,
-    router: Packed,
-    gate: Packed,
-    up: Packed,
-    down: Packed,
-    y: Layout,
-    *,
-    k: int,
-    normalize: bool,
-    shared: Shared | None,
+    source: Input,
+    routing: Routing,
+    routed: FeedForward,
+    shared: tuple[FeedForward, Layout] | None,
     residual: Layout | None,
-    norm: Layout | None,
-    eps: float,
+    y: Layout,
 ) -> None:
-    (rows, width), count = y.shape, router.packing.rows
-    source = readable_input(p, x, norm, eps)
-    # The shared expert waits for no routing, and so overlaps it.
-    shared_hidden = shared and _hidden(p, source, shared.gate, shared.up)
-    chosen, shares = _route(p, source, router, k, normalize, shared and shared.vector)
-    (part,) = down.packing.parts
+    """Adds up each row's experts. `shared` is the shared one, and its `hidden_rows`."""
+    (rows, width), (chosen, shares, shared_shares) = y.shape, routing
+    down, k = routed.down.packing, chosen.shape[1]
+    (part,), count = down.parts, down.experts
     params = kernels.MixParams(
-        residual=residual and near(p, residual), y=near(p, y), part=part.struct(), k=k
+        residual and near(p, residual), near(p, y), part=part.struct(), experts=count, k=k
     )
 
-    parts = (*gate.packing.parts, *up.packing.parts, part)
+    parts = (*routed.gate.packing.parts, *routed.up.packing.parts, part)
     if rows > _FEW_ROWS and suits_bands(p.target, parts) and count <= kernels.MOST_SORTED_EXPERTS:
-        experts, slots = _sort(p, chosen, count)
-        hidden = _hidden(p, source, gate, up, experts)
-        params = params._replace(hidden=_down(p, hidden, down, experts._replace(gathers=False)))
-        if shared and shared_hidden:
-            params = params._replace(shared_hidden=_down(p, shared_hidden, shared.down))
-        groups = rows, ceil_div(width, _THREADS)
-        kernels.moe_mix(p, params, groups, _THREADS, slots=slots, shares=shares)
-        return
+        groups, slots = _sort(p, chosen, count)
+        hidden = hidden_rows(p, source, routed, groups)
+        params = params._replace(hidden=_down(p, hidden, routed, groups._replace(gathers=False)))
+        if shared:
+            params = params._replace(shared_hidden=_down(p, shared[1], shared[0]))
+        grid = rows, ceil_div(width, _THREADS)
+        return kernels.moe_mix(
+            p, params, grid, _THREADS, slots=slots, shares=shares, shared_shares=shared_shares
+        )
 
-    hidden = _hidden(p, source, gate, up, Experts(chosen, repeats=k))
-    params = params._replace(hidden=hidden, width=down.packing.width, shared_hidden=shared_hidden)
+    hidden = hidden_rows(p, source, routed, Experts(chosen, repeats=k))
+    params = params._replace(hidden=hidden, width=down.width, bias=routed.down_bias)
     downs = [part]
     if shared:
-        downs += shared.down.packing.parts
+        downs += shared[0].down.packing.parts
         params = params._replace(
-            shared_part=downs[1].struct(), shared_width=shared.down.packing.width
+            shared_hidden=shared[1], shared_part=downs[1].struct(), shared_width=shared[1].shape[1]
         )
-    codes, known = formats(downs, width * down.packing.width)
+    codes, known = formats(downs, width * down.width)
     kernels.moe_down(
         p,
         params,
@@ -133,8 +120,7 @@ def moe(
         _WIDE_THREADS,
         Set=codes,
         Known=known,
-        weight=down.data,
-        shared_weight=shared and shared.down.data,
-        chosen=chosen,
-        shares=shares,
+        weight=routed.down.data,
+        shared_weight=shared[0].down.data if shared else None,
+        **routing._asdict(),
     )

@@ -7,19 +7,12 @@ from metalrt._dtypes import CODES
 from metalrt._plan.layout import Layout, ceil_div
 from metalrt._plan.planner import Planner
 from metalrt.ops._linear import gpu_schedule, kernels
+from metalrt.ops._linear.checks import near
 from metalrt.ops._linear.gpu_schedule import Schedule, suits_bands
-from metalrt.ops._linear.layout import Packed, Part
+from metalrt.ops._linear.layout import Input, Packed, Part
 
 _BAND_THREADS = 256
 _OWN_KERNEL_WEIGHTS = 1 << 17  # a smaller matrix would not repay a kernel built for its format
-
-
-class Input(NamedTuple):
-    """Rows as the kernels read them (params_gpu.h), and the norm that they go through."""
-
-    x: Layout
-    norm: Layout | None = None
-    eps: float = 0
 
 
 class Experts(NamedTuple):
@@ -38,11 +31,6 @@ def padded(p: Planner, shape: tuple[int, ...], dtype: str = "float32") -> Layout
     return p.scratch((*leading, ceil_div(width, 8) * 8), dtype).narrow(len(leading), 0, width)
 
 
-def near(p: Planner, array: Layout) -> Layout:
-    """The array, with strides that fit 32 bits."""
-    return array if max(array.strides) < 2**31 else p.staged(array)
-
-
 def readable(p: Planner, array: Layout) -> Layout:
     if array.aligned and array.shape[-1] % 8 == 0:
         return near(p, array)
@@ -51,8 +39,9 @@ def readable(p: Planner, array: Layout) -> Layout:
     return copy
 
 
-def readable_input(p: Planner, x: Layout, norm: Layout | None, eps: float) -> Input:
-    return Input(readable(p, x), norm and readable(p, norm), eps)
+def readable_input(p: Planner, source: Input) -> Input:
+    """The rows and their norm as the kernels read them (params_gpu.h)."""
+    return Input(readable(p, source.x), source.norm and readable(p, source.norm), source.eps)
 
 
 def formats(parts: Sequence[Part], weights: int, *arrays: Layout | None) -> tuple[int, int]:
@@ -103,12 +92,13 @@ def add_product(
     y: Layout,
     *,
     up: Packed | None = None,
+    gating: kernels.Gating | None = None,
     bias: Layout | None = None,
     residual: Layout | None = None,
     experts: Experts | None = None,
     exact: bool = False,
 ) -> None:
-    """y = x weight^T + bias + residual, or with `up`, SiLU(x weight^T) (x up^T).
+    """y = x weight^T + bias + residual, or with `up`, the gated product.
 
     With `exact`, nothing is rounded to 16 bits.
     """
@@ -126,9 +116,10 @@ def add_product(
         width=width,
         split_shift=plan.splits.bit_length() - 1,
         gated=gated,
-        indexed=experts is not None,
+        experts=weight.packing.experts if experts else 0,
+        gating=gating or kernels.Gating(),
         repeats=experts.repeats if experts else 1,
-        bias=bias and near(p, bias),
+        bias=bias and near(p, p.matrix(bias)),
         residual=residual and near(p, residual),
         y=near(p, y),
     )
@@ -145,7 +136,7 @@ def add_product(
             (*some, *ups), tiles * kernels.TILE_ROWS * width, params.x, params.norm
         )
         if bands:
-            kernels.product_bands(
+            kernels.gemm(
                 p,
                 params,
                 groups,
@@ -157,10 +148,10 @@ def add_product(
                 bands=bands,
                 weight=weight.data,
                 up=up_data,
-                experts=ids,
+                ids=ids,
             )
         else:
-            kernels.product_rows(
+            kernels.gemv(
                 p,
                 params,
                 groups,
@@ -170,5 +161,5 @@ def add_product(
                 Rows=step,
                 weight=weight.data,
                 up=up_data,
-                experts=ids,
+                ids=ids,
             )

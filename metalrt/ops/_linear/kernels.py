@@ -49,6 +49,12 @@ class WeightPart(NamedTuple):
     layout: WeightLayout = WeightLayout()
     tiles: int = 0
 
+class Gating(NamedTuple):
+    gate_bias: Layout | None = None
+    up_bias: Layout | None = None
+    activation: int = 0
+    limit: float = 0
+
 class PackParams(NamedTuple):
     data: Layout | None = None
     scales: Layout | None = None
@@ -76,6 +82,7 @@ class ProductsParams(NamedTuple):
     y: Layout | None = None
     parts: tuple[WeightPart, ...] = (WeightPart(),) * 8
     up: WeightPart = WeightPart()
+    gating: Gating = Gating()
     part_count: int = 0
     rows: int = 0
     width: int = 0
@@ -86,19 +93,32 @@ class FeedForwardParts(NamedTuple):
     up: WeightPart = WeightPart()
     down: WeightPart = WeightPart()
 
+class RouterParams(NamedTuple):
+    x: Layout | None = None
+    norm: Layout | None = None
+    bias: Layout | None = None
+    scales: Layout | None = None
+    router: WeightPart = WeightPart()
+    rows: int = 0
+    width: int = 0
+    k: int = 0
+    normalize: int = 0
+    eps: float = 0
+
 class ExpertsParams(NamedTuple):
     x: Layout | None = None
     norm: Layout | None = None
     vector: Layout | None = None
     residual: Layout | None = None
     y: Layout | None = None
-    router: WeightPart = WeightPart()
+    down_bias: Layout | None = None
     routed: FeedForwardParts = FeedForwardParts()
     shared: FeedForwardParts = FeedForwardParts()
+    gating: Gating = Gating()
     rows: int = 0
     width: int = 0
+    experts: int = 0
     k: int = 0
-    normalize: int = 0
     eps: float = 0
 
 class ProductParams(NamedTuple):
@@ -108,7 +128,7 @@ class ProductParams(NamedTuple):
     split_shift: int = 0
     gated: int = 0
     part_count: int = 0
-    indexed: int = 0
+    experts: int = 0
     repeats: int = 0
     eps: float = 0
     x: Layout | None = None
@@ -116,6 +136,7 @@ class ProductParams(NamedTuple):
     bias: Layout | None = None
     residual: Layout | None = None
     y: Layout | None = None
+    gating: Gating = Gating()
     parts: tuple[WeightPart, ...] = (WeightPart(),) * 8
 
 class BandParams(NamedTuple):
@@ -139,6 +160,7 @@ class RouteParams(NamedTuple):
     x: Layout | None = None
     norm: Layout | None = None
     vector: Layout | None = None
+    scales: Layout | None = None
     width: int = 0
     experts: int = 0
     k: int = 0
@@ -157,10 +179,12 @@ class MixParams(NamedTuple):
     y: Layout | None = None
     hidden: Layout | None = None
     shared_hidden: Layout | None = None
+    bias: Layout | None = None
     part: WeightPart = WeightPart()
     shared_part: WeightPart = WeightPart()
     width: int = 0
     shared_width: int = 0
+    experts: int = 0
     k: int = 0
 
 def embedding_rows(p: Dispatches, params: EmbeddingGpuParams, groups: Grid, threads: int, *,
@@ -168,10 +192,31 @@ def embedding_rows(p: Dispatches, params: EmbeddingGpuParams, groups: Grid, thre
     pointers = [params.tokens, weight, params.y]
     p.launch("embedding_rows", [], params, pointers, groups, threads)
 
-def moe_route(p: Dispatches, params: RouteParams, groups: Grid, threads: int, *,
-        logits: Layout | None, chosen: Layout | None, shares: Layout | None) -> None:
-    pointers = [logits, params.x, params.norm, params.vector, chosen, shares]
-    p.launch("moe_route", [], params, pointers, groups, threads)
+def make_bands(p: Dispatches, params: BandParams, groups: Grid, threads: int, *,
+        sources: Layout | None, bands: Layout | None) -> None:
+    pointers = [params.x, params.norm, sources, bands]
+    p.launch("make_bands", [], params, pointers, groups, threads)
+
+def gemm(p: Dispatches, params: ProductParams, groups: Grid, threads: int, *, Set: int | str,
+        Known: int | str, Span: int | str, Bands: int | str, bands: Layout | None,
+        weight: Layout | None, up: Layout | None, ids: Layout | None) -> None:
+    pointers = [bands, weight, up, ids, params.bias, params.gating.gate_bias, params.gating.up_bias,
+        params.residual, params.y]
+    p.launch("gemm", [Set, Known, Span, Bands], params, pointers, groups, threads)
+
+def gemv(p: Dispatches, params: ProductParams, groups: Grid, threads: int, *, Set: int | str,
+        Known: int | str, Rows: int | str, weight: Layout | None, up: Layout | None,
+        ids: Layout | None) -> None:
+    pointers = [params.x, params.norm, weight, up, ids, params.bias, params.gating.gate_bias,
+        params.gating.up_bias, params.residual, params.y]
+    p.launch("gemv", [Set, Known, Rows], params, pointers, groups, threads)
+
+def moe_route(p: Dispatches, params: RouteParams, groups: Grid, threads: int, *, Held: int | str,
+        logits: Layout | None, chosen: Layout | None, shares: Layout | None,
+        shared_shares: Layout | None) -> None:
+    pointers = [logits, params.x, params.norm, params.vector, params.scales, chosen, shares,
+        shared_shares]
+    p.launch("moe_route", [Held], params, pointers, groups, threads)
 
 def moe_sort(p: Dispatches, params: SortParams, groups: Grid, threads: int, *,
         chosen: Layout | None, slots: Layout | None, sources: Layout | None,
@@ -180,44 +225,29 @@ def moe_sort(p: Dispatches, params: SortParams, groups: Grid, threads: int, *,
     p.launch("moe_sort", [], params, pointers, groups, threads)
 
 def moe_mix(p: Dispatches, params: MixParams, groups: Grid, threads: int, *, slots: Layout | None,
-        shares: Layout | None) -> None:
-    pointers = [params.hidden, params.shared_hidden, slots, shares, params.residual, params.y]
+        shares: Layout | None, shared_shares: Layout | None) -> None:
+    pointers = [params.hidden, params.shared_hidden, slots, shares, shared_shares, params.residual,
+        params.y]
     p.launch("moe_mix", [], params, pointers, groups, threads)
 
 def moe_down(p: Dispatches, params: MixParams, groups: Grid, threads: int, *, Set: int | str,
         Known: int | str, weight: Layout | None, shared_weight: Layout | None,
-        chosen: Layout | None, shares: Layout | None) -> None:
-    pointers = [params.hidden, params.shared_hidden, weight, shared_weight, chosen, shares,
-        params.residual, params.y]
+        chosen: Layout | None, shares: Layout | None, shared_shares: Layout | None) -> None:
+    pointers = [params.hidden, params.shared_hidden, weight, shared_weight, params.bias, chosen,
+        shares, shared_shares, params.residual, params.y]
     p.launch("moe_down", [Set, Known], params, pointers, groups, threads)
-
-def make_bands(p: Dispatches, params: BandParams, groups: Grid, threads: int, *,
-        sources: Layout | None, bands: Layout | None) -> None:
-    pointers = [params.x, params.norm, sources, bands]
-    p.launch("make_bands", [], params, pointers, groups, threads)
-
-def product_bands(p: Dispatches, params: ProductParams, groups: Grid, threads: int, *,
-        Set: int | str, Known: int | str, Span: int | str, Bands: int | str, bands: Layout | None,
-        weight: Layout | None, up: Layout | None, experts: Layout | None) -> None:
-    pointers = [bands, weight, up, experts, params.bias, params.residual, params.y]
-    p.launch("product_bands", [Set, Known, Span, Bands], params, pointers, groups, threads)
-
-def product_rows(p: Dispatches, params: ProductParams, groups: Grid, threads: int, *,
-        Set: int | str, Known: int | str, Rows: int | str, weight: Layout | None, up: Layout | None,
-        experts: Layout | None) -> None:
-    pointers = [params.x, params.norm, weight, up, experts, params.bias, params.residual, params.y]
-    p.launch("product_rows", [Set, Known, Rows], params, pointers, groups, threads)
 
 def cpu_embedding(p: Dispatches, params: RowsParams, *, table: Layout | None) -> None:
     pointers = [params.tokens, table, params.y]
     p.on_cpu("embedding", params, pointers, [2])
 
-def cpu_experts(p: Dispatches, params: ExpertsParams, *, router: Layout | None, gate: Layout | None,
-        up: Layout | None, down: Layout | None, shared_gate: Layout | None,
-        shared_up: Layout | None, shared_down: Layout | None) -> None:
-    pointers = [params.x, params.norm, router, gate, up, down, shared_gate, shared_up, shared_down,
-        params.vector, params.residual, params.y]
-    p.on_cpu("experts", params, pointers, [11])
+def cpu_experts(p: Dispatches, params: ExpertsParams, *, chosen: Layout | None,
+        shares: Layout | None, gate: Layout | None, up: Layout | None, down: Layout | None,
+        shared_gate: Layout | None, shared_up: Layout | None, shared_down: Layout | None) -> None:
+    pointers = [params.x, params.norm, chosen, shares, gate, up, down, params.gating.gate_bias,
+        params.gating.up_bias, params.down_bias, shared_gate, shared_up, shared_down, params.vector,
+        params.residual, params.y]
+    p.on_cpu("experts", params, pointers, [15])
 
 def cpu_pack_weight(p: Dispatches, params: PackParams, *, packed: Layout | None) -> None:
     pointers = [params.data, params.scales, params.minimums, packed]
@@ -225,5 +255,11 @@ def cpu_pack_weight(p: Dispatches, params: PackParams, *, packed: Layout | None)
 
 def cpu_products(p: Dispatches, params: ProductsParams, *, weight: Layout | None,
         up: Layout | None) -> None:
-    pointers = [params.x, params.norm, weight, up, params.bias, params.residual, params.y]
-    p.on_cpu("products", params, pointers, [6])
+    pointers = [params.x, params.norm, weight, up, params.bias, params.gating.gate_bias,
+        params.gating.up_bias, params.residual, params.y]
+    p.on_cpu("products", params, pointers, [8])
+
+def cpu_route(p: Dispatches, params: RouterParams, *, router: Layout | None, chosen: Layout | None,
+        shares: Layout | None) -> None:
+    pointers = [params.x, params.norm, router, params.bias, params.scales, chosen, shares]
+    p.on_cpu("route", params, pointers, [5, 6])

@@ -106,13 +106,30 @@ class Packed(NamedTuple):
     packing: Packing
 
 
-class Shared(NamedTuple):
-    """The shared expert of `moe`."""
+class Input(NamedTuple):
+    """Rows of activations, and the norm that they go through."""
+
+    x: Layout
+    norm: Layout | None = None
+    eps: float = 0
+
+
+class FeedForward(NamedTuple):
+    """The routed experts of a layer, or its shared one."""
 
     gate: Packed
     up: Packed
     down: Packed
-    vector: Layout  # floats [K]
+    gating: kernels.Gating
+    down_bias: Layout | None = None  # [E, K]
+
+
+class Routing(NamedTuple):
+    """Each row's experts and their weights, as contiguous arrays."""
+
+    chosen: Layout  # [M, k]
+    shares: Layout  # [M, k]
+    shared_shares: Layout | None = None  # [M]: the shared expert's, on a GPU
 
 
 def arrange(matrices: Sequence[tuple[Encoding, tuple[int, ...]]]) -> Packing:

@@ -1,7 +1,7 @@
 """embedding, linear and swiglu."""
 
 from collections.abc import Sequence
-from typing import overload
+from typing import Annotated, overload
 
 import numpy as np
 
@@ -11,9 +11,17 @@ from metalrt._plan.checks import refuse
 from metalrt._plan.declaration import Floats
 from metalrt._plan.planner import Planner
 from metalrt._types import A, Array, Ints
-from metalrt.ops._linear import gpu, kernels
-from metalrt.ops._linear.checks import check_input, packed, single
-from metalrt.ops._linear.layout import Packing
+from metalrt.ops._linear import kernels
+from metalrt.ops._linear.checks import (
+    GateActivation,
+    check_gating,
+    check_input,
+    packed,
+    single,
+    spread,
+)
+from metalrt.ops._linear.gpu_products import add_product, readable_input
+from metalrt.ops._linear.layout import Input, Packing
 from metalrt.ops._linear.rows import look_up
 from metalrt.ops._linear.sources import Bytes
 from metalrt.ops._linear.weight import Weight, require_weight
@@ -62,7 +70,8 @@ def _linear(
     x, y = p.dense_rows(p.matrix(x)), p.matrix(y)
     residual = residual and p.matrix(residual)
     if not p.target.is_cpu:
-        return gpu.linear(p, x, matrix, y, bias=bias, residual=residual, norm=norm, eps=eps)
+        source = readable_input(p, Input(x, norm, eps))
+        return add_product(p, source, matrix, y, bias=bias, residual=residual)
     params = kernels.ProductsParams(
         x, norm, bias, residual, y, rows=x.shape[0], width=packing.width, eps=eps
     )
@@ -97,22 +106,28 @@ def _swiglu(
     x: Floats,
     gate: Bytes,
     up: Bytes,
+    gate_bias: Annotated[Floats, "the gate's bias"] | None,
+    up_bias: Annotated[Floats, "up's bias"] | None,
     norm: Floats | None,
     *,
     of_gate: Packing,
     of_up: Packing,
+    activation: GateActivation,
+    limit: float,
     eps: float,
 ) -> None:
     check_input(p, x, norm, eps)
     matrices = single(p, gate, of_gate, "N", "K"), single(p, up, of_up, "N", "K")
+    gating = check_gating(p, activation, limit, (gate_bias, up_bias), "N")
     (y,) = p.results(((*x.shape[:-1], of_gate.rows), x.dtype))
 
     x, y = p.dense_rows(p.matrix(x)), p.matrix(y)
     if not p.target.is_cpu:
-        return gpu.swiglu(p, x, *matrices, y, norm=norm, eps=eps)
+        source = readable_input(p, Input(x, norm, eps))
+        return add_product(p, source, matrices[0], y, up=matrices[1], gating=gating)
     params = kernels.ProductsParams(x, norm, y=y, rows=x.shape[0], width=of_gate.width, eps=eps)
     parts = (of_gate.parts[0].struct(), *params.parts[1:])
-    params = params._replace(parts=parts, part_count=1, up=of_up.parts[0].struct())
+    params = params._replace(parts=parts, part_count=1, up=of_up.parts[0].struct(), gating=gating)
     kernels.cpu_products(p, params, weight=gate, up=up)
 
 
@@ -121,11 +136,19 @@ def swiglu(
     gate: Weight,
     up: Weight,
     *,
+    activation: GateActivation = "silu",
+    limit: float = 7.0,
+    biases: tuple[Array, Array] | None = None,
     norm: Array | None = None,
     eps: float = 1e-6,
     out: A | None = None,
 ) -> A:
-    """Returns SiLU(linear(x, gate)) * linear(x, up), in one pass. `norm` is as in `linear`."""
+    """Returns activation(g) * u in one pass, where g = linear(x, gate) and u = linear(x, up).
+
+    "clamped_silu" is gpt-oss's form: g is at most `limit`, u is within ±`limit`, and the result is
+    g * sigmoid(1.702 g) * (u + 1). `biases` are those of g and u. `norm` is as in `linear`.
+    """
     require_weight("swiglu: gate", gate)
     require_weight("swiglu: up", up)
-    return _swiglu.run((x, gate._data, up._data, norm), (gate._packing, up._packing, eps), out)
+    rest = gate._data, up._data, *spread("swiglu: biases", biases, "gate", "up"), norm
+    return _swiglu.run((x, *rest), (gate._packing, up._packing, activation, limit, eps), out)

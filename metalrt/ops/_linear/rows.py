@@ -4,19 +4,20 @@ from typing import Annotated
 
 from metalrt._op import op
 from metalrt._plan.declaration import Takes
-from metalrt._plan.layout import Layout
+from metalrt._plan.layout import Layout, ceil_div
 from metalrt._plan.planner import Planner
-from metalrt.ops._linear import gpu, kernels
+from metalrt.ops._linear import kernels
 from metalrt.ops._linear.checks import single
 from metalrt.ops._linear.layout import Packing
 from metalrt.ops._linear.sources import Bytes
 
 Tokens = Annotated[Layout, Takes(("int32", "int64"))]
+_THREADS = 64
 
 
 @op("embedding", results=("y",))
 def look_up(p: Planner, tokens: Tokens, table: Bytes, *, packing: Packing) -> None:
-    matrix = single(p, table, packing, "N", "K")
+    single(p, table, packing, "N", "K")
     (y,) = p.results(((*tokens.shape, packing.width), "float32"))
     column = p.matrix(
         tokens._replace(shape=(*tokens.shape, 1), byte_strides=(*tokens.byte_strides, 0))
@@ -25,7 +26,9 @@ def look_up(p: Planner, tokens: Tokens, table: Bytes, *, packing: Packing) -> No
         column._replace(shape=column.shape[:1], byte_strides=column.byte_strides[:1]),
         p.matrix(y),
     )
-    if not p.target.is_cpu:
-        return gpu.embedding(p, flat, matrix, y)
-    params = kernels.RowsParams(flat, y, packing.parts[0].struct(), y.shape[0], packing.width)
-    kernels.cpu_embedding(p, params, table=table)
+    part, (rows, width) = packing.parts[0].struct(), y.shape
+    if p.target.is_cpu:
+        return kernels.cpu_embedding(p, kernels.RowsParams(flat, y, part, rows, width), table=table)
+    params = kernels.EmbeddingGpuParams(flat, y, part, width, tokens.dtype == "int64")
+    groups = rows, ceil_div(width, kernels.BLOCK * _THREADS)
+    kernels.embedding_rows(p, params, groups, _THREADS, weight=table)

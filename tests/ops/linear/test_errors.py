@@ -21,6 +21,10 @@ def moe(router=(4, 8), up=(4, 3, 8), down=(4, 8, 3), k=2, **others):
     return ops.moe(X, weight(*router), weight(4, 3, 8), weight(*up), weight(*down), k=k, **others)
 
 
+def experts(*routing):
+    return ops.experts(X, routing, weight(4, 3, 8), weight(4, 3, 8), weight(4, 8, 3))
+
+
 def shared(vector, down=(8, 5)):
     return moe(shared=(weight(5, 8), weight(5, 8), weight(*down), vector))
 
@@ -49,6 +53,13 @@ VALUE_ERRORS = [
     (lambda: moe(up=(4, 2, 8)), "up .* F = 3"),
     (lambda: moe(down=(4, 3, 8)), r"down must have shape \[E, K, F\]"),
     (lambda: moe(residual=ones(8)), "residual must have shape"),
+    (lambda: moe(router_bias=ones(5)), "router_bias .* E = 4"),
+    (lambda: moe(biases=(ones(4, 3),) * 3), r"down's bias must have shape \[E, K\]"),
+    (lambda: moe(activation="tanh"), "activation must be one of 'silu'"),
+    (lambda: moe(limit=-1), "limit must not be negative"),
+    (lambda: ops.route(X, weight(4, 8), k=2, scales=ones(3)), "route: scales .* E = 4"),
+    (lambda: experts(np.zeros((2, 2), np.int32), ones(2, 3)), r"weights must have shape \[2, 2\]"),
+    (lambda: experts(np.zeros((2, 0), np.int32), ones(2, 0)), r"k must be in 1\.\.4, got 0"),
     (lambda: shared(ones(7)), "the shared vector .* K = 8"),
     (lambda: shared(weight(2, 8)), r"the shared vector must have shape \[1, K\]"),
     (lambda: shared(ones(8), down=(8, 4)), "the shared down .* S = 5"),
@@ -62,7 +73,9 @@ TYPE_ERRORS = [
     (lambda: moe(k=2.0), "k must be an int"),
     (lambda: moe(shared=(weight(5, 8),) * 3), r"shared must be \(gate, up, down, vector\)"),
     (lambda: moe(shared=(X,) * 4), "the shared gate must be a Weight"),
-    (lambda: shared(None), "the shared vector must be an array or a Weight"),
+    (lambda: shared(None), r"shared must be \(gate, up, down, vector\)"),
+    (lambda: moe(biases=(X, X)), r"moe: biases must be \(gate, up, down\)"),
+    (lambda: experts(X, X), "the chosen experts must be int32"),
 ]
 
 

@@ -93,8 +93,8 @@ def kernel_names(target, function, rows, *weights, **options):
 def test_a_normed_product_of_mixed_types_is_one_dispatch(target):
     sizes = {"Q5_K": 8192, "Q4_K": 4096, "Q8_0": 32, "F32": 32}
     weight = planned(*((type, (rows, 2048)) for type, rows in sizes.items()))
-    assert kernel_names(target, ops.linear, 1, weight) == ["product_rows"]
-    many = ["make_bands", "product_bands"] if target.has_matrix else ["product_rows"]
+    assert kernel_names(target, ops.linear, 1, weight) == ["gemv"]
+    many = ["make_bands", "gemm"] if target.has_matrix else ["gemv"]
     for rows in (8, 512):
         assert kernel_names(target, ops.linear, rows, weight) == many
 
@@ -118,7 +118,7 @@ def test_any_number_of_rows_has_a_grid_that_covers_it(target, shape):
     for rows in (*range(1, 67), 513):
         x = packed(rows, shape[1], dtype="float32")
         last = plan_of(target, ops.swiglu, x, weight, weight).dispatches[-1]
-        step = int(last.kernel.template[-1]) * (8 if last.kernel.name == "product_bands" else 1)
+        step = int(last.kernel.template[-1]) * (8 if last.kernel.name == "gemm" else 1)
         assert (last.groups[0] - 1) * step < rows <= last.groups[0] * step
         assert last.kernel.threads <= 256
 

@@ -80,3 +80,41 @@ def test_a_replay_routes_afresh_and_the_vector_may_be_a_weight(dev, rng):
         x.copy_from(values)
         graph.replay()
         assert_close(y, reference.moe(values, *weights[:4], k=2, shared=weights[4:]), 2e-2)
+
+
+@pytest.mark.parametrize(("count", "k"), [(3, 3), (130, 4), (512, 10), (600, 40)])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_route_with_a_bias_and_scales(put, rng, count, k, normalize):
+    """The bias has ties, which the last row leaves unbroken."""
+    x, router = normal(rng, (1, 3, 40)), matrix(rng, "F32", (count, 40), put.dev)[0]
+    x[0, 2] = 0
+    terms = {"bias": rng.integers(0, 9, 2 * count).astype(np.float16)[::2], "norm": normal(rng, 40)}
+    terms |= {"scales": normal(rng, count, "bfloat16"), "k": k, "normalize": normalize}
+    out = put.poisoned((1, k, 3), "int32").swapaxes(1, 2), put.poisoned((1, 3, k))
+    ops.route(put(x), router, **put(terms), out=out)
+    for result, expected in zip(out, reference.route(x, router, **terms), strict=True):
+        assert_close(result, expected, 1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 70])
+@pytest.mark.parametrize(("format", "bound"), [("F32", 1e-5), ("Q8_0", 2e-2)])
+def test_experts_with_biases_skip_those_out_of_range(put, rng, rows, format, bound):
+    width = 37 if format == "F32" else 64
+    weights = feed_forward(put.dev, rng, (format,) * 3, width, width, 5)
+    chosen = rng.integers(0, 5, (4, rows), np.int32).T
+    chosen[::2, 1], chosen[::3, 3], chosen[1:2] = -1, 5, 2**31 - 1
+    arguments = normal(rng, (rows, width)), (chosen, normal(rng, (rows, 4))), *weights
+    gate_up = normal(rng, (5, 2 * width), "bfloat16")
+    terms = {"biases": (gate_up[:, ::2], gate_up[:, 1::2], normal(rng, (5, width)))}
+    terms |= {"activation": "clamped_silu", "limit": 1.5, "norm": normal(rng, width)}
+    y = ops.experts(*put(arguments), **put(terms), out=put.poisoned((rows, width)))
+    assert_close(y, reference.experts(*arguments, **terms), bound)
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+def test_the_shared_expert_has_the_activation_but_no_biases(put, rng, rows):
+    arguments = normal(rng, (rows, 64)), *layer(put.dev, rng)
+    terms = {"shared": (*feed_forward(put.dev, rng, ("Q4_0",) * 3, 64, 96), normal(rng, 64) / 8)}
+    terms["biases"] = tuple(normal(rng, (6, size)) for size in (32, 32, 64))
+    terms |= {"router_bias": normal(rng, 6), "activation": "clamped_silu", "k": 2}
+    assert_close(ops.moe(*put(arguments), **put(terms)), reference.moe(*arguments, **terms), 2e-2)

@@ -107,6 +107,17 @@ def test_swiglu_of_two_types_after_a_norm(put, rng, rows):
 
 
 @pytest.mark.parametrize("rows", REGIMES)
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "clamped_silu"])
+@pytest.mark.parametrize("format", ["F32", "Q4_0"])
+def test_each_activation_with_biases(put, rng, rows, activation, format):
+    gate, up = (matrix(rng, format, (37, 64), put.dev)[0] for _ in range(2))
+    x, biases = normal(rng, (rows, 64), scale=9), (normal(rng, 74)[::2], normal(rng, 37, "float16"))
+    terms = {"activation": activation, "limit": 1.0, "biases": biases, "norm": normal(rng, 64)}
+    y = ops.swiglu(put(x), gate, up, **put(terms))
+    assert_close(y, reference.swiglu(x, gate, up, **terms), 2 * bound(format))
+
+
+@pytest.mark.parametrize("rows", REGIMES)
 @pytest.mark.parametrize("format", ["Q4_K", "F16"])
 def test_large_and_small_activations(put, rng, rows, format):
     weight, values = matrix(rng, format, (33, 256), put.dev)

@@ -49,6 +49,7 @@ template <int N>
 MRT_INLINE void gate_vectors(int activation, float limit, F32 (&gates)[N], const F32 (&ups)[N]) {
     if (activation == ACTIVATION_SILU)
         silu(gates);
+    MRT_UNROLL
     for (int i = 0; i < N; ++i) {
         F32 gate = gates[i], up = ups[i];
         if (activation == ACTIVATION_GELU_TANH)

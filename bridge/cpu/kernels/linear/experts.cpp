@@ -1,16 +1,46 @@
-// moe. Tokens are grouped by expert, so only the chosen experts are read, and each once a slab.
+// experts. Tokens are grouped by expert, so only the chosen experts are read, and each once a slab.
 // The shared expert is one more, numbered after the others, that every token visits.
 #include "outputs.h"
-#include "routing.h"
 
 namespace {
 
 constexpr int SLAB_VISITS = 4096; // bounds the workspace
 constexpr int RUN_PAIRS = 4;      // a part of the job takes this many pairs of an expert's tiles
+constexpr size_t THREAD_BYTES = 2 * CHUNK_ROWS * PAIR * sizeof(float); // two products' sums
+
+// A token's turn at an expert.
+struct Visit {
+    int32_t token, expert;
+    float weight;
+};
+
+// Visits to one expert that are multiplied together.
+struct Group {
+    int32_t expert, first, count;
+};
+
+// A counting sort, with `starts` [experts + 1] as its counters. Returns the number of groups.
+int group_visits(const Visit *visits, int count, int experts, int32_t *starts, Visit *sorted,
+                 Group *groups) {
+    __builtin_memset(starts, 0, (experts + 1) * sizeof *starts);
+    for (int i = 0; i < count; ++i)
+        ++starts[visits[i].expert + 1];
+    int made = 0;
+    for (int expert = 0; expert < experts; ++expert) {
+        const int end = starts[expert + 1] += starts[expert];
+        for (int first = starts[expert]; first < end; first += CHUNK_ROWS)
+            groups[made++] = {expert, first, min(CHUNK_ROWS, end - first)};
+    }
+    for (int i = 0; i < count; ++i)
+        sorted[starts[visits[i].expert]++] = visits[i];
+    return made;
+}
 
 struct FeedForward {
     FeedForwardParts parts;
     const uint8_t *gate, *up, *down;
+    Gate gating;
+    const void *down_bias;
 };
 
 struct Experts {
@@ -18,27 +48,26 @@ struct Experts {
     const ExpertsParams &p;
     Activations activations;
     Outputs outputs;
-    const uint8_t *router;
+    const int32_t *chosen;
+    const float *shares;
     FeedForward networks[2]; // routed, shared
     const void *vector;
 
-    int experts = p.router.rows, logit_stride = pairs_of(p.router) * PAIR;
     int network_count = vector ? 2 : 1, visits_each = p.k + network_count - 1;
     int slab = evenly(p.rows, ceil_div(SLAB_VISITS, visits_each));
     int total_stride = pairs_of(p.routed.down) * PAIR;
 
-    Inputs router_inputs = {}, inputs[2] = {}, hidden[2] = {}; // room for a slab
-    float *logits = nullptr, *totals = nullptr;
-    Visit *chosen = nullptr, *visits = nullptr;
+    Inputs inputs[2] = {}, hidden[2] = {}; // room for a slab
+    float *totals = nullptr;
+    Visit *unsorted = nullptr, *visits = nullptr;
     Group *groups = nullptr;
     int32_t *starts = nullptr;
     const Workspace *workspace = nullptr;
     int64_t first_token = 0; // of the slab
-    int tokens = 0, group_count = 0;
+    int tokens = 0, routed_visits = 0, group_count = 0;
 
     size_t lay_out(void *memory) {
         Arena arena(memory);
-        router_inputs = Inputs::take(arena, {false, true}, min(slab, CHUNK_ROWS), p.width);
         for (int n = 0; n < network_count; ++n) {
             const FeedForwardParts &parts = networks[n].parts;
             Forms before, after;
@@ -46,19 +75,14 @@ struct Experts {
             inputs[n] = Inputs::take(arena, before, n ? slab : slab * p.k, p.width);
             hidden[n] = Inputs::take(arena, after, n ? slab : slab * p.k, parts.gate.rows);
         }
-        logits = arena.take<float>(int64_t(slab) * logit_stride);
         totals = arena.take<float>(int64_t(slab) * total_stride);
-        chosen = arena.take<Visit>(slab * visits_each);
+        unsorted = arena.take<Visit>(slab * visits_each);
         visits = arena.take<Visit>(slab * visits_each);
         groups = arena.take<Group>(slab * visits_each);
-        starts = arena.take<int32_t>(experts + 2);
+        starts = arena.take<int32_t>(p.experts + 2);
         return arena.size();
     }
 
-    // Each thread has two products' sums, and room to widen the router's tiles.
-    size_t thread_bytes() const {
-        return (2 * CHUNK_ROWS + round_up(p.width, BLOCK)) * PAIR * sizeof(float);
-    }
     float *sums_of(int thread) const { return static_cast<float *>(workspace->of(thread)); }
 
     int threads_for(const WeightPart &part, int64_t count, int rows) const {
@@ -75,30 +99,20 @@ struct Experts {
         return sigmoid(splat(reduce_sum(sum)))[0];
     }
 
-    void route() {
-        for (int first = 0; first < tokens; first += CHUNK_ROWS) {
-            const Inputs in = router_inputs.slice(0, min(CHUNK_ROWS, tokens - first));
-            activations.for_rows(cpu, in.rows, [&](int row) {
-                activations.prepare(first_token + first + row, in, row);
-            });
-            const int threads = threads_for(p.router, 1, in.rows);
-            parallel(threads, pairs_of(p.router), [&](int pair, int thread) {
-                float *const sums = sums_of(thread);
-                router_logits(p.router, router, pair, in, sums + 2 * CHUNK_ROWS * PAIR, sums);
-                for (int64_t row = 0; row < in.rows; ++row)
-                    __builtin_memcpy(logits + (first + row) * logit_stride + pair * PAIR,
-                                     sums + row * PAIR, PAIR * sizeof(float));
-            });
-        }
-        activations.for_rows(cpu, tokens, [&](int token) {
-            Visit *const own = chosen + token * visits_each;
-            choose_experts(logits + int64_t(token) * logit_stride, experts, p.k, p.normalize, token,
-                           own);
-            if (vector)
-                own[p.k] = {token, experts, shared_weight(first_token + token)};
+    // An expert out of range gets no visit.
+    void sort() {
+        routed_visits = 0;
+        for (int token = 0; token < tokens; ++token)
+            for (int64_t i = (first_token + token) * p.k, end = i + p.k; i < end; ++i)
+                if (uint32_t(chosen[i]) < uint32_t(p.experts))
+                    unsorted[routed_visits++] = {token, chosen[i], shares[i]};
+        const int shared_visits = vector ? tokens : 0;
+        activations.for_rows(cpu, shared_visits, [&](int token) {
+            unsorted[routed_visits + token] = {token, p.experts,
+                                               shared_weight(first_token + token)};
         });
-        group_count =
-            group_visits(chosen, tokens * visits_each, experts + 1, starts, visits, groups);
+        group_count = group_visits(unsorted, routed_visits + shared_visits, p.experts + 1, starts,
+                                   visits, groups);
     }
 
     // A group's network, its index among that one's experts, and its share of the room.
@@ -108,8 +122,8 @@ struct Experts {
         Inputs inputs, hidden;
     };
     Task task_of(const Group &group) const {
-        const bool shared = group.expert == experts;
-        const int first = group.first - (shared ? tokens * p.k : 0);
+        const bool shared = group.expert == p.experts;
+        const int first = group.first - (shared ? routed_visits : 0);
         return {networks[shared], shared ? 0 : group.expert,
                 inputs[shared].slice(first, group.count), hidden[shared].slice(first, group.count)};
     }
@@ -138,9 +152,11 @@ struct Experts {
                 multiply(gate.layout, TilePair(network.gate, gate, pair, task.expert), task.inputs,
                          gates);
                 multiply(up.layout, TilePair(network.up, up, pair, task.expert), task.inputs, ups);
+                network.gating.apply(task.expert, pair * PAIR, gate.rows - pair * PAIR,
+                                     task.inputs.rows, gates);
                 for (int row = 0; row < task.inputs.rows; ++row) {
                     F32 y[BLOCK_VECTORS];
-                    activate(gates + row * PAIR, ups + row * PAIR, y);
+                    load_vectors(gates, FLOAT32, row * PAIR, y);
                     // Padding may have met an infinite x, or be the last tile over again.
                     for (int i = 0, at = pair * PAIR; i < BLOCK_VECTORS; ++i, at += LANES)
                         y[i] = select(lane_index() < gate.rows - at, y[i], F32{});
@@ -170,6 +186,8 @@ struct Experts {
                 for (int pair = first; pair < end; ++pair) {
                     multiply(down.layout, TilePair(task.network.down, down, pair, task.expert),
                              task.hidden, sums);
+                    add_bias(task.network.down_bias, p.down_bias, task.expert, pair * PAIR,
+                             p.width - pair * PAIR, group->count, sums);
                     for (int row = 0; row < group->count; ++row) {
                         const Visit &visit = visits[group->first + row];
                         float *const to = total(visit.token, pair * PAIR);
@@ -187,24 +205,28 @@ struct Experts {
 };
 
 mrt_status run(Cpu cpu, const ExpertsParams &p, const void *x, const void *norm,
-               const uint8_t *router, const uint8_t *gate, const uint8_t *up, const uint8_t *down,
-               const uint8_t *shared_gate, const uint8_t *shared_up, const uint8_t *shared_down,
-               const void *vector, const void *residual, void *y) {
-    Experts job{cpu,
-                p,
-                {x, norm, p.x, p.norm, p.width, p.eps},
-                {y, nullptr, residual, p.y, {}, p.residual},
-                router,
-                {{p.routed, gate, up, down}, {p.shared, shared_gate, shared_up, shared_down}},
-                vector};
-    const Workspace workspace(job.lay_out(nullptr), cpu.threads, job.thread_bytes());
+               const int32_t *chosen, const float *shares, const uint8_t *gate, const uint8_t *up,
+               const uint8_t *down, const void *gate_bias, const void *up_bias,
+               const void *down_bias, const uint8_t *shared_gate, const uint8_t *shared_up,
+               const uint8_t *shared_down, const void *vector, const void *residual, void *y) {
+    Experts job{
+        cpu,
+        p,
+        {x, norm, p.x, p.norm, p.width, p.eps},
+        {y, nullptr, residual, p.y, {}, p.residual},
+        chosen,
+        shares,
+        {{p.routed, gate, up, down, {p.gating, gate_bias, up_bias}, down_bias},
+         {p.shared, shared_gate, shared_up, shared_down, {p.gating, nullptr, nullptr}, nullptr}},
+        vector};
+    const Workspace workspace(job.lay_out(nullptr), cpu.threads, THREAD_BYTES);
     if (!workspace)
         return MRT_ERROR_ALLOCATION;
     job.lay_out(workspace.shared());
     job.workspace = &workspace;
     for (; job.first_token < p.rows; job.first_token += job.slab) {
         job.tokens = min<int64_t>(job.slab, p.rows - job.first_token);
-        job.route();
+        job.sort();
         job.gather();
         job.expand();
         job.contract();

@@ -1,18 +1,43 @@
 // What becomes of a product's sums.
 #pragma once
 
+#include "../elementwise/activation.h"
 #include "multiply.h"
 
 namespace {
 
-// y = SiLU(gates) * ups, for one row's PAIR results.
-MRT_INLINE void activate(const float *gates, const float *ups, F32 (&y)[PAIR / LANES]) {
-    for (int i = 0; i < PAIR / LANES; ++i)
-        y[i] = load(gates + i * LANES);
-    silu(y);
-    for (int i = 0; i < PAIR / LANES; ++i)
-        y[i] *= load(ups + i * LANES);
+// Adds `count` <= PAIR columns of an expert's bias [experts, N] to the sums of some rows.
+void add_bias(const void *bias, const Operand &layout, int64_t expert, int64_t column, int count,
+              int rows, float *sums) {
+    const int64_t *const b = layout.stride;
+    for (int i = 0; bias && i < min(count, PAIR); i += LANES) {
+        const F32 terms =
+            load_any(bias, layout.dtype, expert * b[0] + (column + i) * b[1], count - i, b[1]);
+        for (int row = 0; row < rows; ++row)
+            store(sums + row * PAIR + i, load(sums + row * PAIR + i) + terms);
+    }
 }
+
+// The end of a gated product.
+struct Gate {
+    const Gating &gating;
+    const void *gate_bias, *up_bias;
+
+    // `sums` holds the gates of some rows and then their ups. The results replace the gates.
+    MRT_INLINE void apply(int64_t expert, int64_t column, int count, int rows, float *sums) const {
+        add_bias(gate_bias, gating.gate_bias, expert, column, count, rows, sums);
+        add_bias(up_bias, gating.up_bias, expert, column, count, rows, sums + rows * PAIR);
+        const int activation = gating.activation;
+        const float limit = gating.limit;
+        for (int row = 0; row < rows; ++row) {
+            F32 gates[PAIR / LANES], ups[PAIR / LANES];
+            load_vectors(sums, FLOAT32, row * PAIR, gates);
+            load_vectors(sums, FLOAT32, (rows + row) * PAIR, ups);
+            gate_vectors(activation, limit, gates, ups);
+            store_vectors(sums, FLOAT32, row * PAIR, gates);
+        }
+    }
+};
 
 // Where a product's results go: y = result + bias + residual.
 struct Outputs {

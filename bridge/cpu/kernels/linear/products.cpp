@@ -10,6 +10,7 @@ constexpr int SLAB_ROWS = 4 * CHUNK_ROWS; // bounds the workspace
 struct Products {
     const ProductsParams &p;
     const uint8_t *weight, *up;
+    Gate gate;
     Outputs outputs;
 
     // Pairs are numbered through all the parts.
@@ -18,24 +19,19 @@ struct Products {
         for (; pair >= pairs_of(*part); ++part)
             pair -= pairs_of(*part);
         multiply(part->layout, TilePair(weight, *part, pair), in, sums);
-        if (up) {
-            float *const ups = sums + in.rows * PAIR;
-            multiply(p.up.layout, TilePair(up, p.up, pair), in, ups);
-            for (int row = 0; row < in.rows; ++row) {
-                F32 y[PAIR / LANES];
-                activate(sums + row * PAIR, ups + row * PAIR, y);
-                __builtin_memcpy(sums + row * PAIR, y, sizeof y);
-            }
-        }
         const int64_t column = part->first_row + pair * PAIR;
         const int count = min<int64_t>(PAIR, part->rows - pair * PAIR);
+        if (up) {
+            multiply(p.up.layout, TilePair(up, p.up, pair), in, sums + in.rows * PAIR);
+            gate.apply(0, column, count, in.rows, sums);
+        }
         outputs.write(first_row, in.rows, column, count, sums, PAIR);
     }
 };
 
 mrt_status run(Cpu cpu, const ProductsParams &p, const void *x, const void *norm,
-               const uint8_t *weight, const uint8_t *up, const void *bias, const void *residual,
-               void *y) {
+               const uint8_t *weight, const uint8_t *up, const void *bias, const void *gate_bias,
+               const void *up_bias, const void *residual, void *y) {
     Forms forms;
     int64_t pairs = 0, bytes = 0;
     for (int i = 0; i < p.part_count; ++i) {
@@ -58,7 +54,11 @@ mrt_status run(Cpu cpu, const ProductsParams &p, const void *x, const void *norm
     const Inputs room = Inputs::take(arena, forms, slab, p.width);
 
     const Activations activations{x, norm, p.x, p.norm, p.width, p.eps};
-    const Products products{p, weight, up, {y, bias, residual, p.y, p.bias, p.residual}};
+    const Products products{p,
+                            weight,
+                            up,
+                            {p.gating, gate_bias, up_bias},
+                            {y, bias, residual, p.y, p.bias, p.residual}};
     const int64_t run = ceil_div(LEAST_PART * pairs, bytes * chunk), runs = ceil_div(pairs, run);
     for (int64_t first = 0; first < p.rows; first += slab) {
         const int rows = min<int64_t>(slab, p.rows - first);

@@ -1,11 +1,12 @@
-// linear and swiglu on the matrix units. One dispatch norms x and lays it out as bands of bfloat16,
-// which keeps float32's range. In the next, weights go from their packed blocks to the units
-// through registers alone.
+// GEMM: linear and swiglu on the matrix units. One dispatch norms x and lays it out as bands of
+// bfloat16, which keeps float32's range. In the next, weights go from their packed blocks to the
+// units through registers alone.
 //
 // The order of a sum's terms is free. So column k of a left factor is block k of a step, and each
-// of a lane's two cells is a whole block of two rows, whose scales no other lane needs.
-#include "cells.h"
-#include "team.h"
+// of the two cells of a lane's fragment is a whole block of two rows, whose scales no other lane
+// needs.
+#include "fragments.h"
+#include "split_k.h"
 
 // A band is 8 rows of x. A threadgroup's bands lie as [steps][quarters of a block][bands][cells],
 // and a cell is eight elements.
@@ -74,9 +75,9 @@ struct Patch {
 };
 
 template <int Codes, int Most>
-inline CellUnit::Left left_factor(thread const Block<Codes, 2, Most> *blocks,
-                                  thread const Scales *scales, int quarter,
-                                  threadgroup const CodeTable &table) {
+inline Fragments::Left left_factor(thread const Block<Codes, 2, Most> *blocks,
+                                   thread const Scales *scales, int quarter,
+                                   threadgroup const CodeTable &table) {
     float4 weights[2][8];
     UNROLL for (int cell = 0; cell < 2; ++cell) {
         blocks[cell].unpack(quarter, table, weights[cell]);
@@ -86,7 +87,7 @@ inline CellUnit::Left left_factor(thread const Block<Codes, 2, Most> *blocks,
                 weights[cell][i] = fma(weights[cell][i], scale, scales[cell].minimum[quarter / 2]);
         }
     }
-    return CellUnit::left(weights[0], weights[1]);
+    return Fragments::left(weights[0], weights[1]);
 }
 
 // A step's right factors, by quarter and then band. If `Ahead`, they are fetched `HELD` at a time.
@@ -112,23 +113,24 @@ struct RightFactors {
 
 // Adds the steps `step`, `step + stride` and so on.
 template <int Codes, long Known, int Span, int Bands>
-inline void add_steps(thread Patch<Known, Span, Bands> &patch, CellUnit cells,
+inline void add_steps(thread Patch<Known, Span, Bands> &patch, Fragments fragments,
                       constant WeightLayout &given, int width, int step, int stride,
                       threadgroup const CodeTable &table) {
     // In the other forms, those registers are better spent on more SIMD groups.
-    constexpr bool ahead = CellUnit::ROOMY != 0 && Bands > 1 && (Bands < 8 || Span > 1);
+    constexpr bool ahead = Fragments::ROOMY != 0 && Bands > 1 && (Bands < 8 || Span > 1);
     typedef RightFactors<Bands, ahead> Right;
     const WeightLayout layout = known_layout<Codes, Known>(given);
     ROLLED for (; step * STEP < width; step += stride) {
-        Block<Codes, 2, (CellUnit::ROOMY != 0 && Bands <= 2 ? 16 : 8)> blocks[Span][2];
+        Block<Codes, 2, (Fragments::ROOMY != 0 && Bands <= 2 ? 16 : 8)> blocks[Span][2];
         Right right;
         UNROLL for (int cell = 0; cell < 2; ++cell) {
-            const int block = min(step * (STEP / BLOCK) + cells.column(cell), last_block(width));
+            const int block =
+                min(step * (STEP / BLOCK) + fragments.column(cell), last_block(width));
             UNROLL for (int t = 0; t < Span; ++t) {
-                blocks[t][cell].fetch(patch.tiles[t], layout, block, 2 * cells.row(cell));
+                blocks[t][cell].fetch(patch.tiles[t], layout, block, 2 * fragments.row(cell));
             }
             right.from[cell] = patch.bands + step * (4 * Bands * BAND_CELLS) +
-                               band_cell(cells.right_row(cell), cells.right_column(cell));
+                               band_cell(fragments.right_row(cell), fragments.right_column(cell));
         }
         right.fetch(0);
 
@@ -139,7 +141,7 @@ inline void add_steps(thread Patch<Known, Span, Bands> &patch, CellUnit cells,
         UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
             if (ahead && quarter > 0 && quarter * Bands % Right::HELD == 0)
                 right.fetch(quarter * Bands);
-            CellUnit::Left left[Span];
+            Fragments::Left left[Span];
             UNROLL for (int t = 0; t < Span; ++t) {
                 left[t] = left_factor(blocks[t], scales[t], quarter, table);
             }
@@ -147,7 +149,7 @@ inline void add_steps(thread Patch<Known, Span, Bands> &patch, CellUnit cells,
                 const int index = quarter * Bands + band;
                 const uint4 first = right.get(index, 0), second = right.get(index, 1);
                 UNROLL for (int t = 0; t < Span; ++t) {
-                    CellUnit::multiply_add(patch.sums[t][band], left[t], first, second);
+                    Fragments::multiply_add(patch.sums[t][band], left[t], first, second);
                 }
             }
         }
@@ -155,48 +157,49 @@ inline void add_steps(thread Patch<Known, Span, Bands> &patch, CellUnit cells,
 }
 
 template <int Set, long Known, int Span, int Bands>
-KERNEL void product_bands(constant ProductParams &p, const device uint4 *bands,
-                          const device uchar *weight, const device uchar *up,
-                          const device int *experts, const device uchar *bias,
-                          const device uchar *residual, device uchar *y,
-                          threadgroup TeamMemory<BAND * Span * TILE_ROWS> &memory, Place at) {
+KERNEL void gemm(constant ProductParams &p, const device uint4 *bands, const device uchar *weight,
+                 const device uchar *up, const device int *ids, const device uchar *bias,
+                 const device uchar *gate_bias, const device uchar *up_bias,
+                 const device uchar *residual, device uchar *y,
+                 threadgroup SplitMemory<BAND * Span * TILE_ROWS> &memory, Place at) {
     constexpr int columns = Span * TILE_ROWS;
-    const int expert = p.indexed ? experts[at.group.x] : 0;
+    const int expert = p.experts ? ids[at.group.x] : 0;
     if (expert < 0)
         return;
     fill_table<Set>(memory.table, at);
-    CellUnit cells;
-    cells.start(memory.probe, at);
-    const Team team = team_of<Span>(p, at);
+    Fragments fragments;
+    fragments.start(memory.probe, at);
+    const SplitK split = split_of<Span>(p, at);
 
-    constant WeightPart &part = p.parts[team.part];
+    constant WeightPart &part = p.parts[split.part];
     Patch<Known, Span, Bands> patch;
     patch.bands = bands + bands_start(int(at.group.x), Bands, p.width);
     UNROLL for (int t = 0; t < Span; ++t) {
-        patch.tiles[t] = tile_of(p.gated && team.part ? up : weight, part, expert,
-                                 min(team.tile + t, part.tiles - 1));
+        patch.tiles[t] = tile_of(p.gated && split.part ? up : weight, part, expert,
+                                 min(split.tile + t, part.tiles - 1));
         UNROLL for (int band = 0; band < Bands; ++band) patch.sums[t][band] = float4(0.0f);
     }
-    WITH_CODES(
-        Set, part.layout.codes, add_steps,
-        (patch, cells, part.layout, p.width, team.first_step, 1 << p.split_shift, memory.table));
+    WITH_CODES(Set, part.layout.codes, add_steps,
+               (patch, fragments, part.layout, p.width, split.first_step, 1 << p.split_shift,
+                memory.table));
 
+    const Epilogue to = {bias, gate_bias, up_bias, residual, y, expert};
     threadgroup float *own = (threadgroup float *)memory.sums + at.simd * (BAND * columns);
     const int first_row = int(at.group.x) * Bands * BAND;
     ROLLED for (int band = 0; band < Bands && first_row + band * BAND < p.rows; ++band) {
         Results<BAND, columns> results;
-        results.fetch(p, bias, residual, team, first_row + band * BAND, at);
+        results.fetch(p, to, split, first_row + band * BAND, at);
         if (band > 0)
             threadgroup_barrier(mem_flags::mem_threadgroup);
         UNROLL for (int t = 0; t < Span; ++t) {
             UNROLL for (int i = 0; i < 4; ++i) {
-                const int column = t * TILE_ROWS + 2 * cells.row(i % 2) + i / 2;
-                own[cells.column(i % 2) * columns + column] = patch.sums[t][0][i];
+                const int column = t * TILE_ROWS + 2 * fragments.row(i % 2) + i / 2;
+                own[fragments.column(i % 2) * columns + column] = patch.sums[t][0][i];
             }
             // Registers cannot be indexed at run time, so the next band moves to the front.
             UNROLL for (int i = 1; i < Bands; ++i) patch.sums[t][i - 1] = patch.sums[t][i];
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
-        results.finish(p, y, memory, team, at);
+        results.finish(p, to, memory, split, at);
     }
 }

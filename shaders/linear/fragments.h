@@ -1,5 +1,5 @@
-// Products of 16 rows by 8 columns on the matrix units, from factors that each lane makes in its
-// own registers. A lane has two cells, i = 0 and 1, of each 8 x 8 grid, and every k stands for
+// Products of 16 rows by 8 columns on the matrix units, from fragments that each lane makes in its
+// own registers. A fragment is two cells, i = 0 and 1, of an 8 x 8 grid, and every k stands for
 // eight terms of the sum.
 //
 //   left(cell 0, cell 1)   the terms of A[row(i)][column(i)] in x, and of eight rows below in y
@@ -11,7 +11,7 @@
 
 #ifdef __CUDACC_RTC__
 
-struct CellUnit : TileUnit<false> {
+struct Fragments : TileUnit<false> {
     enum { ROOMY = 1 }; // a thread has 255 registers, and factors are packed
 
     struct Left {
@@ -43,7 +43,7 @@ struct CellUnit : TileUnit<false> {
 
 #else
 
-struct CellUnit {
+struct Fragments {
     enum { ROOMY = 0 }; // a thread has 128 registers
 
     typedef TileUnit<true> Unit;
