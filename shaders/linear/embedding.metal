@@ -27,14 +27,14 @@ KERNEL void embedding_rows(constant EmbeddingGpuParams &p, const device int *tok
     const int token = tokens[index << p.wide_tokens];
     const bool small = !p.wide_tokens || tokens[2 * index + 1] == 0;
     const int block = int(at.group.y * at.threads + at.index);
-    fill_table<255>(table, at);
+    fill_table<ALL_CODES>(table, at);
     if (block * BLOCK >= p.width)
         return;
 
     float values[BLOCK] = {};
     if (small && token >= 0 && token < p.part.rows) {
         const device uchar *tile = tile_of(weight, p.part, 0, token / TILE_ROWS);
-        WITH_CODES(255, p.part.layout.codes, unpack_block,
+        WITH_CODES(ALL_CODES, p.part.layout.codes, unpack_block,
                    (values, tile, p.part.layout, block, token % TILE_ROWS, table));
     }
     device float *to = y + at.group.x * p.y.stride[0] + block * BLOCK * p.y.stride[1];

@@ -14,12 +14,14 @@
 //     weight = scale * sub-scale * (code - zero) + minimum * sub-minimum
 //
 // A missing sub-scale is 1. Codes are unsigned, and `zero` is 0 if affine and else half their
-// range. With CODES_TABLE, IQ4_VALUES[code] stands for (code - zero).
+// range. CODES_TABLE, CODES_ODD and CODES_FP4 each have their own meaning for (code - zero).
 //
 // A block is lines of 64 bytes: one little-endian word of each row. So a CPU multiplies a line by
 // four broadcast activations and needs no horizontal sums, and a GPU's 16-byte load serves 4 rows.
 // Byte i of the word in line j holds:
 //
+//     2 bits      j < 2    weight 16j + 4s + i in bit pair s
+//     3 bits      j = 2    after those pairs, the third bit of weight 4s + i in bit s
 //     4 bits      j < 4    weight 8j + i in its low nibble, and 8j + 4 + i in its high one
 //     5 bits      j = 4    after those nibbles, the fifth bit of weight 4s + i in bit s
 //     6 bits      j = 4, 5 after those nibbles, the top bits of 16(j - 4) + 4s + i in bit pair s
@@ -39,12 +41,19 @@ constexpr bool is_dense(int codes) {
 
 // Also the lines of a block.
 constexpr int code_bits(int codes) {
-    return codes <= CODES_TABLE ? 4
+    return codes == CODES_2     ? 2
+           : codes == CODES_3   ? 3
            : codes == CODES_5   ? 5
            : codes == CODES_6   ? 6
            : codes == CODES_8   ? 8
            : codes == CODES_F32 ? 32
-                                : 16;
+           : is_dense(codes)    ? 16
+                                : 4;
+}
+
+// `zero` where there is no minimum. For CODES_ODD it goes with twice the code.
+constexpr int code_zero(int codes) {
+    return codes == CODES_ODD ? 15 : 1 << (code_bits(codes) - 1) % 8;
 }
 
 constexpr int block_bytes(int codes) {

@@ -6,8 +6,21 @@
 
 enum Tiling { TILE_ROWS = 16, BLOCK = 32, LINE_BYTES = 64, MAX_PARTS = 8 };
 
-// What a block holds for each weight. CODES_TABLE is 4 bits that index IQ4_VALUES.
-enum Codes { CODES_4, CODES_TABLE, CODES_5, CODES_6, CODES_8, CODES_F16, CODES_BF16, CODES_F32 };
+// What a block holds for each weight: so many bits, or a float.
+enum Codes {
+    CODES_2,
+    CODES_3,
+    CODES_4,
+    CODES_TABLE, // 4 bits that index IQ4_VALUES
+    CODES_5,
+    CODES_6,
+    CODES_8,
+    CODES_ODD, // 4 bits that count the odd numbers from -15; only IQ3_S has them
+    CODES_FP4, // 4 bits that stand for twice an E2M1 float; only MXFP4 has them
+    CODES_F16,
+    CODES_BF16,
+    CODES_F32
+};
 
 struct WeightLayout {
     int32_t codes;       // one of Codes
@@ -46,7 +59,8 @@ enum WeightFormat {
     FORMAT_Q6_K,
     FORMAT_IQ3_S,
     FORMAT_IQ4_XS,
-    FORMAT_MLX
+    FORMAT_MXFP4, // GGUF's blocks
+    FORMAT_MLX    // a stream of codes, with scales apart, as is also transformers' MXFP4
 };
 
 struct PackParams {

@@ -12,22 +12,29 @@
     if (((set) >> one & 1) != 0 && ((set) == 1 << one || (codes) == one))                          \
     function<one> arguments
 #define WITH_CODES(...)                                                                            \
-    IF_CODES(CODES_4, __VA_ARGS__);                                                                \
+    IF_CODES(CODES_2, __VA_ARGS__);                                                                \
+    else IF_CODES(CODES_3, __VA_ARGS__);                                                           \
+    else IF_CODES(CODES_4, __VA_ARGS__);                                                           \
     else IF_CODES(CODES_TABLE, __VA_ARGS__);                                                       \
     else IF_CODES(CODES_5, __VA_ARGS__);                                                           \
     else IF_CODES(CODES_6, __VA_ARGS__);                                                           \
     else IF_CODES(CODES_8, __VA_ARGS__);                                                           \
+    else IF_CODES(CODES_ODD, __VA_ARGS__);                                                         \
+    else IF_CODES(CODES_FP4, __VA_ARGS__);                                                         \
     else IF_CODES(CODES_F16, __VA_ARGS__);                                                         \
     else IF_CODES(CODES_BF16, __VA_ARGS__);                                                        \
     else IF_CODES(CODES_F32, __VA_ARGS__)
+#define ALL_CODES ((2 << CODES_F32) - 1)
 
 // The rest of a layout can be read at run time, but a step takes about 30% fewer instructions if it
-// is `Known` when the kernel is built. That has a byte for each of the quantised Codes, which is 0
-// or has these fields, from the lowest: 1, affine, and two bits each of subs, group_shift,
-// scale_dtype.
+// is `Known` when the kernel is built. That has a byte for each of the Codes before CODES_ODD,
+// which is 0 or has these fields, from the lowest: 1, affine, and two bits each of subs,
+// group_shift, scale_dtype. The two Codes after those have only one layout each.
 template <int Codes, long Known>
 inline WeightLayout known_layout(constant WeightLayout &given) {
-    const int bits = int(Known >> (8 * Codes)) & 255;
+    const int bits = Codes == CODES_ODD   ? 1 | 1 << 2 | 3 << 4 | FLOAT16 << 6
+                     : Codes == CODES_FP4 ? 1 | BFLOAT16 << 6
+                                          : int(Known >> (8 * (Codes % 8))) & 255;
     if (is_dense(Codes) || bits == 0)
         return {Codes,
                 given.affine,
@@ -98,12 +105,15 @@ inline void split_bytes(uint4 words, uint mask, thread float4 *to) {
 }
 
 constexpr bool has_minimum(int codes) {
-    return !is_dense(codes) && codes != CODES_TABLE;
+    return !is_dense(codes) && codes != CODES_TABLE && codes != CODES_FP4;
 }
 
 // What makes a whole code again of number i of eight.
 constexpr float code_factor(int codes, int i) {
-    return !has_minimum(codes) ? 1.0f : codes == CODES_4 && i >= 4 ? 1048576.0f : 16777216.0f;
+    const int shift = i < 4 ? 0 : codes == CODES_2 ? 2 : code_bits(codes) == 4 ? 4 : 0;
+    return codes == CODES_FP4    ? 32768.0f
+           : !has_minimum(codes) ? 1.0f
+                                 : float((codes == CODES_ODD ? 2 : 1) << (24 - shift));
 }
 
 // weight = scale * code + minimum, in each half of a block.
@@ -156,7 +166,7 @@ struct Block {
     Scales scales(WeightLayout layout) const thread {
         if (is_dense(Codes))
             return {{float4(1.0f), float4(1.0f)}, {float4(0.0f), float4(0.0f)}};
-        const float zero = Codes == CODES_TABLE ? 0.0f : float(1 << (BITS - 1) % 8);
+        const float zero = has_minimum(Codes) ? float(code_zero(Codes)) : 0.0f;
         const float4 a = widened(scale, layout.scale_dtype);
         const float4 b = layout.affine ? widened(minimum, layout.scale_dtype) : a * -zero;
         Scales result = {{a, a}, {b, b}};
@@ -178,7 +188,20 @@ struct Block {
     void unpack(int quarter, threadgroup const CodeTable &table, thread float4 *to) const thread {
         UNROLL for (int side = 0; side < 2; ++side, to += 4) {
             const int four = 2 * quarter + side;
-            if (Codes == CODES_4) {
+            if (Codes == CODES_2) {
+                split_bytes(line(quarter / 2) >> uint(quarter % 2 * 4), 0x00030003u << 2 * side,
+                            to);
+            } else if (Codes == CODES_3) {
+                const uint4 high = four < 2 ? line(2) << uint(2 - four) : line(2) >> uint(four - 2);
+                const uint4 low = line(quarter / 2) >> uint(four % 4 * 2);
+                split_bytes((low & 0x03030303u) | (high & 0xfcfcfcfcu), 0x00070007u, to);
+            } else if (Codes == CODES_FP4) {
+                // A sign and three more bits at the top of a half give the value times 2^-14.
+                const uint4 signs = side ? line(quarter) : line(quarter) << 4u;
+                const uint4 tops = (signs & 0xf0f0f0f0u) | (signs >> 3u & 0x0f0f0f0fu);
+                split_halves(tops << 8u & 0x8e008e00u, to, 2);
+                split_halves(tops & 0x8e008e00u, to + 1, 2);
+            } else if (Codes == CODES_4 || Codes == CODES_ODD) {
                 split_bytes(line(quarter), 0x000f000fu << 4 * side, to);
             } else if (Codes == CODES_TABLE) {
                 const uint4 offsets =

@@ -90,6 +90,9 @@ class RandomTensors:
             words = rng.integers(0, 2**32, (count, _MLX_GROUP * bits // 32), np.uint32)
             return [words, scales, scales * np.float16(0.5 - 2 ** (bits - 1))]
         blocks = rng.integers(0, 256, (count, GGUF_TYPES[self.format].nbytes), np.uint8)
+        if self.format == "MXFP4":  # whose scale is a power of two, and whose codes have signs
+            blocks[:, 0] = 128 + round(math.log2(scale))
+            return [blocks]
         for at, multiple in _SCALES.get(self.format, {0: 1}).items():
             blocks[:, at : at + 2] = (scales * np.float16(multiple)).view(np.uint8)
         return [blocks]

@@ -28,6 +28,9 @@ def random_blocks(
         )
     counts = (*shape[:-1], shape[-1] // known.weights)
     blocks = rng.integers(0, 256, (*counts, known.nbytes), np.uint8)
+    if type == "MXFP4":
+        blocks[..., 0] = rng.integers(-1, 2, counts) + round(np.log2(size / 8)) + 128
+        return blocks.reshape(*shape[:-1], -1)
     scales = rng.standard_normal((*counts, 1 + known.layout.affine)) * size / _CODE_SIZES[type]
     at = _SCALES_AT.get(type, 0)
     blocks[..., at : at + 2 * scales.shape[-1]] = scales.astype(np.float16).view(np.uint8)
@@ -54,7 +57,9 @@ def cases() -> Iterator[Case]:
     tokens = np.array([3, 32, -1, 33, 16], np.int32)
     yield Case("embedding", "Q6_K", (tokens, weight("Q6_K", 33, 256)), tolerance=1e-6)
     joined = weight("Q4_K Q5_0 Q6_K Q8_0 IQ4_XS BF16", 17, 256)
+    small = weight("Q2_K Q3_K IQ3_S MXFP4", 17, 256)
     for rows in (1, 5, 40):
+        yield Case("linear", f"{rows} rows, small types", (floats(rows, 256), small), {}, 1e-2)
         x, fused = floats(rows, 256), {"norm": floats(256), "residual": floats(rows, 102)}
         yield Case("linear", f"{rows} rows, joined", (x, joined), fused, 1e-2)
         yield Case("linear", f"{rows} rows, float32", (floats(rows, 70), weight("F32", 33, 70)))

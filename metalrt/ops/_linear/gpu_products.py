@@ -50,10 +50,10 @@ def formats(parts: Sequence[Part], weights: int, *arrays: Layout | None) -> tupl
     for codes, affine, subs, shift, dtype in (part.layout for part in parts):
         bits = 1 | affine << 1 | subs << 2 | shift << 4 | CODES[dtype] << 6
         known[codes] = bits if known.get(codes, bits) == bits else 0
-    # The byte after the quantised codes' says that activations are float32.
+    # The last byte says that activations are float32.
     own = weights >= _OWN_KERNEL_WEIGHTS and all(a.dtype == "float32" for a in arrays if a)
-    fields = sum(bits << 8 * codes for codes, bits in known.items() if codes < kernels.CODES_F16)
-    return sum(1 << codes for codes in known), (fields | 1 << 8 * kernels.CODES_F16) * own
+    fields = sum(bits << 8 * codes for codes, bits in known.items() if codes < kernels.CODES_ODD)
+    return sum(1 << codes for codes in known), (fields | 1 << 8 * kernels.CODES_ODD) * own
 
 
 def _bands(p: Planner, source: Input, rows: int, plan: Schedule, experts: Experts | None) -> Layout:

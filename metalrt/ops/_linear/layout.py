@@ -10,11 +10,15 @@ from metalrt.ops._linear import kernels
 
 TILE_ROWS, BLOCK = kernels.TILE_ROWS, kernels.BLOCK
 _BITS = {
+    kernels.CODES_2: 2,
+    kernels.CODES_3: 3,
     kernels.CODES_4: 4,
     kernels.CODES_TABLE: 4,
     kernels.CODES_5: 5,
     kernels.CODES_6: 6,
     kernels.CODES_8: 8,
+    kernels.CODES_ODD: 4,
+    kernels.CODES_FP4: 4,
     kernels.CODES_F16: 16,
     kernels.CODES_BF16: 16,
     kernels.CODES_F32: 32,

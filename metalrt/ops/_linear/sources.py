@@ -37,6 +37,7 @@ def _large(nbytes: int, format: int, codes: int, subs: int, affine: bool = False
     return BlockType(_SPAN, nbytes, format, Encoding(codes, affine, subs, group_shift=3))
 
 
+_FP4 = Encoding(kernels.CODES_FP4, scale_dtype="bfloat16")
 GGUF_TYPES = {
     "F32": BlockType(1, 4, kernels.FORMAT_FLOATS, Encoding(kernels.CODES_F32), "float32"),
     "F16": BlockType(1, 2, kernels.FORMAT_FLOATS, Encoding(kernels.CODES_F16), "float16"),
@@ -47,17 +48,18 @@ GGUF_TYPES = {
     "Q5_0": _small(22, kernels.CODES_5),
     "Q5_1": _small(24, kernels.CODES_5, affine=True),
     "IQ4_NL": _small(18, kernels.CODES_TABLE),
-    "Q2_K": _large(84, kernels.FORMAT_Q2_K, kernels.CODES_4, 2, affine=True),
-    "Q3_K": _large(110, kernels.FORMAT_Q3_K, kernels.CODES_4, 2),
+    "MXFP4": BlockType(BLOCK, 17, kernels.FORMAT_MXFP4, _FP4),
+    "Q2_K": _large(84, kernels.FORMAT_Q2_K, kernels.CODES_2, 2, affine=True),
+    "Q3_K": _large(110, kernels.FORMAT_Q3_K, kernels.CODES_3, 2),
     "Q4_K": _large(144, kernels.FORMAT_Q4_K_OR_Q5_K, kernels.CODES_4, 1, affine=True),
     "Q5_K": _large(176, kernels.FORMAT_Q4_K_OR_Q5_K, kernels.CODES_5, 1, affine=True),
     "Q6_K": _large(210, kernels.FORMAT_Q6_K, kernels.CODES_6, 2),
-    "IQ3_S": _large(110, kernels.FORMAT_IQ3_S, kernels.CODES_5, 1),
+    "IQ3_S": _large(110, kernels.FORMAT_IQ3_S, kernels.CODES_ODD, 1),
     "IQ4_XS": _large(136, kernels.FORMAT_IQ4_XS, kernels.CODES_TABLE, 1),
 }
 _FLOAT_TYPES = dict(zip(FLOATS, ("F32", "F16", "BF16"), strict=True))
-_MLX_CODES = {5: kernels.CODES_5, 6: kernels.CODES_6, 8: kernels.CODES_8}
-_MLX_CODES = dict.fromkeys((2, 3, 4), kernels.CODES_4) | _MLX_CODES
+_MLX_CODES = {2: kernels.CODES_2, 3: kernels.CODES_3, 4: kernels.CODES_4, 5: kernels.CODES_5}
+_MLX_CODES |= {6: kernels.CODES_6, 8: kernels.CODES_8}
 _MLX_GROUP_SHIFTS = {32: 0, 64: 1, 128: 2}
 
 
@@ -128,6 +130,19 @@ def mlx(data: ArrayLike, scales: ArrayLike, biases: ArrayLike, bits: int) -> Sou
     layout = Encoding(_MLX_CODES[bits], True, 0, _MLX_GROUP_SHIFTS[group], factors.dtype.name)
     type = BlockType(BLOCK, 4 * int(bits), kernels.FORMAT_MLX, layout)
     return _source(type, words, factors, minimums)
+
+
+def mxfp4(codes: ArrayLike, scales: ArrayLike) -> Source:
+    exponents = _matrix("Weight.from_mxfp4: scales", scales, ("uint8",))
+    given = np.asarray(codes)
+    rows = (
+        given.reshape(*exponents.shape[:-1], -1) if given.shape == (*exponents.shape, 16) else given
+    )
+    rows = _matrix("Weight.from_mxfp4: codes", rows, ("uint8", "uint32"))
+    if (*rows.shape[:-1], rows.shape[-1] * rows.itemsize / 16) != exponents.shape:
+        expectation = f"have 16 bytes for each of the scales {list(exponents.shape)}"
+        refuse("Weight.from_mxfp4: codes", expectation, f"{given.dtype} {list(given.shape)}")
+    return _source(BlockType(BLOCK, 16, kernels.FORMAT_MLX, _FP4), rows, exponents)
 
 
 @op("pack_weight", results=("packed",), staging=False)

@@ -24,7 +24,7 @@ class Weight:
     """A matrix [N, K], or [E, N, K] for experts, on one device, in the layout of the products.
 
     Packing loses nothing, and keeps no reference to its source. Make one with `from_array`,
-    `from_gguf`, `from_mlx` or `join`.
+    `from_gguf`, `from_mlx`, `from_mxfp4` or `join`.
     """
 
     __slots__ = ("__weakref__", "_data", "_packing", "_vector")
@@ -33,7 +33,9 @@ class Weight:
     _vector: Buffer | None  # of a single row, once `moe` has needed it
 
     def __init__(self) -> None:
-        raise TypeError("make a Weight with Weight.from_array, from_gguf, from_mlx or join")
+        raise TypeError(
+            "make a Weight with Weight.from_array, from_gguf, from_mlx, from_mxfp4 or join"
+        )
 
     @classmethod
     def _of(cls, data: Buffer, packing: Packing) -> "Weight":
@@ -69,6 +71,16 @@ class Weight:
     ) -> "Weight":
         """Packs what `mx.quantize` gives in its affine mode. The shapes give the group size."""
         return cls._pack([sources.mlx(data, scales, biases, bits)], device)
+
+    @classmethod
+    def from_mxfp4(
+        cls, codes: ArrayLike, scales: ArrayLike, *, device: Device | None = None
+    ) -> "Weight":
+        """Packs MXFP4 whose exponents lie apart, as uint8 `scales` [..., N, K / 32].
+
+        `codes` are transformers' uint8 [..., N, K / 32, 16], or MLX's uint32 [..., N, K / 8].
+        """
+        return cls._pack([sources.mxfp4(codes, scales)], device)
 
     @classmethod
     def join(cls, weights: Iterable["Weight"]) -> "Weight":
@@ -164,7 +176,7 @@ def _fill(target: Buffer, source: Source) -> int:
     data, *factors = source.arrays
     # The first argument chooses the CPU device that does the work.
     rows: Array = device.wrap(data) if device.kind == "cpu" else data
-    scales, minimums = factors or (None, None)
+    scales, minimums = (*factors, None, None)[:2]
 
     def pack(first: int, count: int, out: NDArray[np.generic]) -> None:
         options = source.type, first, count

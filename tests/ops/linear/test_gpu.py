@@ -60,8 +60,9 @@ def test_each_schedule(gpu, rng, monkeypatch, schedule):
     [
         ("Q4_K", "Q5_1", "Q6_K", "Q8_0", "IQ4_XS"),
         ("MLX4/64/bfloat16", "MLX8/32/float32", "Q5_K", "Q5_0"),  # the last two share their codes
+        ("Q2_K", "Q3_K", "IQ3_S", "MXFP4"),
     ],
-    ids=["gguf", "mlx"],
+    ids=["gguf", "mlx", "small"],
 )
 def test_kernels_built_for_their_formats(gpu, rng, monkeypatch, formats):
     monkeypatch.setattr(gpu_products, "_OWN_KERNEL_WEIGHTS", 0)

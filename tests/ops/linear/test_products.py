@@ -2,22 +2,41 @@ import numpy as np
 import pytest
 
 from metalrt import ops, reference
+from metalrt._cases import relative_error
 from tests.ops.linear.matrices import FORMATS, matrix
-from tests.support.arrays import FLOATS, assert_close, assert_same_bits, get, normal
+from tests.support.arrays import FLOATS, assert_close, assert_same_bits, cast, get, normal
 
 REGIMES = (1, 5, 35)
 
 
 def bound(format):
+    """For activations that are rounded."""
     return 1e-5 if format == "F32" else 1e-2
+
+
+def whole_numbers(rng, shape):
+    """Activations that lose nothing as bfloat16, nor as 8 bits in blocks of 32."""
+    x = rng.integers(-127, 128, shape).astype(np.float32)
+    x[..., ::32] = rng.choice([-127, 127], x[..., ::32].shape)
+    return x
+
+
+def assert_exact_product(y, x, values):
+    """A GPU's matrix units round the weights to bfloat16, and nothing else may be rounded."""
+    exact, rounded = (
+        relative_error(get(y), reference.linear(x, weights))
+        for weights in (values, cast(values, "bfloat16"))
+    )
+    may_round = y.device.kind != "cpu" and len(x) > 1
+    assert (min(exact, rounded) if may_round else exact) <= 1e-5
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format(put, rng, format):
     weight, values = matrix(rng, format, (33, 512), put.dev)
     for rows in REGIMES:
-        x = normal(rng, (rows, 512))
-        assert_close(ops.linear(put(x), weight), reference.linear(x, values), bound(format))
+        x = whole_numbers(rng, (rows, 512))
+        assert_exact_product(ops.linear(put(x), weight), x, values)
     tokens = np.array([32, 0, 21], np.int32)
     assert_close(ops.embedding(put(tokens), weight), values[tokens], 1e-7)
 
@@ -38,9 +57,9 @@ def test_sizes_that_no_tile_divides(put, rng, rows, format, shape):
         matrix(rng, format, shape, put.dev),
         matrix(rng, format, shape, put.dev),
     )
+    x = whole_numbers(rng, (rows, shape[1]))
+    assert_exact_product(ops.linear(put(x), weight, out=put.poisoned((rows, shape[0]))), x, values)
     x = normal(rng, (rows, shape[1]))
-    y = ops.linear(put(x), weight, out=put.poisoned((rows, shape[0])))
-    assert_close(y, reference.linear(x, values), bound(format))
     y = ops.swiglu(put(x), weight, up, out=put.poisoned((rows, shape[0])))
     assert_close(y, reference.swiglu(x, values, up_values), 2 * bound(format))
 

@@ -12,7 +12,6 @@ from tests.ops.linear.matrices import FORMATS, gguf_values, matrix, mlx_arrays, 
 from tests.support.arrays import FLOATS, assert_close, normal
 
 Weight = ops.Weight
-WIDENED = ("Q2_K", "Q3_K", "IQ3_S", "MLX2", "MLX3")
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -32,14 +31,37 @@ def test_rows_that_end_within_a_span(dev, rng, format, width):
     np.testing.assert_array_equal(packed.dequantize(), values)
 
 
-@pytest.mark.parametrize("format", [f for f in FORMATS if not f.startswith(WIDENED)])
-def test_packing_adds_at_most_a_tenth(rng, format):
+@pytest.mark.parametrize("format", FORMATS)
+def test_packing_adds_little(rng, format):
     shape = (32, 512)
     if format in sources.GGUF_TYPES:
         stored = random_blocks(rng, format, shape).nbytes
     else:
         stored = sum(array.nbytes for array in mlx_arrays(rng, format, shape)[0])
-    assert stored <= matrix(rng, format, shape)[0].nbytes <= 1.1 * stored
+    most = {"Q2_K": 1.2, "IQ3_S": 144 / 110}.get(format, 1.1)  # IQ3_S stays within Q4_K's bytes
+    assert stored <= matrix(rng, format, shape)[0].nbytes <= most * stored
+
+
+def test_mxfp4_from_each_container(dev, rng):
+    import mlx.core as mx
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    blocks = random_blocks(rng, "MXFP4", (255, 32))
+    blocks[:, 0], blocks[250:, 1:] = np.arange(255), 0x91  # every scale, and no overflow
+    packed = Weight.from_gguf(blocks, "MXFP4", device=dev)
+    np.testing.assert_array_equal(packed.dequantize(), gguf_values(blocks, "MXFP4"))
+
+    codes = rng.integers(0, 256, (3, 38, 9, 16), np.uint8)
+    scales = rng.integers(110, 140, (3, 38, 9), np.uint8)
+    both = convert_moe_packed_tensors(torch.from_numpy(codes), torch.from_numpy(scales))
+    up = Weight.from_mxfp4(codes[:, 1::2], scales[:, 1::2], device=dev)
+    np.testing.assert_array_equal(up.dequantize(), both.float().numpy().swapaxes(1, 2)[:, 1::2])
+
+    arrays = mx.quantize(mx.array(normal(rng, (2, 5, 288))), mode="mxfp4")
+    expected = np.array(mx.dequantize(*arrays, mode="mxfp4").astype(mx.float32))
+    packed = Weight.from_mxfp4(*map(np.array, arrays), device=dev)
+    np.testing.assert_array_equal(packed.dequantize(), expected)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
@@ -149,6 +171,8 @@ def _joined(*arrays):
         (lambda: Weight.from_mlx(WORDS, ONES[:1, :1], ONES[:1, :1], bits=4), ValueError, "scales"),
         (lambda: Weight.from_mlx(WORDS, ONES[:, :1], ONES[:, :2], bits=4), ValueError, "biases"),
         (lambda: Weight.from_mlx(WORDS, BYTES, BYTES, bits=4), TypeError, "scales .* got uint8"),
+        (lambda: Weight.from_mxfp4(WORDS, BYTES[:, :3]), ValueError, "16 bytes for each"),
+        (lambda: Weight.from_mxfp4(WORDS, ONES[:, :2]), TypeError, "scales must be uint8"),
         (_joined, ValueError, "one or more .* got none"),
         (lambda: _joined(ONES, ONES[:, :32]), ValueError, r"equal K, got \[2, 64\], \[2, 32\]"),
         (lambda: _joined(ONES[None]), ValueError, r"matrices \[N, K\]"),

@@ -124,8 +124,8 @@ void read_q3_k(const Span &s, int block, Fields &f) {
         const U32 low = s.field(8 * (96 + j % 8) + j / 8 * 4, 4);
         f.sub_scales[half] = (low | s.field(8 * (104 + j % 4) + j / 4 * 2, 2) << 4) - 32;
     }
-    for (int q = 0; q < QUADS; ++q) // its zero is 4, and that of 4 bits is 8
-        f.quads[q] = (bit_pairs(s, 32, block, q) | s.quad(4 * q, block, 1) << 2) + 0x04040404;
+    for (int q = 0; q < QUADS; ++q)
+        f.quads[q] = bit_pairs(s, 32, block, q) | s.quad(4 * q, block, 1) << 2;
 }
 
 void read_iq4_xs(const Span &s, int block, Fields &f) {
@@ -134,7 +134,7 @@ void read_iq4_xs(const Span &s, int block, Fields &f) {
     read_nibbles(s, 8 + 16 * block, f);
 }
 
-// Nine bits choose a quad's four odd sizes, and four more their signs. It becomes 5-bit codes.
+// Nine bits choose a quad's four odd sizes, and four more their signs.
 void read_iq3_s(const Span &s, int block, Fields &f) {
     f.scale = s.bytes(0);
     f.sub_scales[0] = s.field(8 * 106 + 4 * block, 4) * 2 + 1;
@@ -144,9 +144,20 @@ void read_iq3_s(const Span &s, int block, Fields &f) {
             entry[lane] = IQ3_GRID[entry[lane]];
         const U32 steps =
             (entry & 7) | (entry & 070) << 5 | (entry & 0700) << 10 | entry >> 9 << 24;
-        const U32 sizes = steps * 2 + 0x01010101, negative = spread(s.bits(8 * 74 + 4 * j)) * 255;
-        f.quads[q] = 0x10101010 + (sizes & ~negative) - (sizes & negative);
+        // The odd number 2 * step + 1 has the code 8 + step, and its negative 7 - step.
+        f.quads[q] = (steps | 0x08080808) ^ spread(s.bits(8 * 74 + 4 * j)) * 15;
     }
+}
+
+// The bfloat16 for 2^(e - 128), where e is the low byte. That is half of an MX block's scale.
+MRT_INLINE U32 mx_scale(U32 bytes) {
+    const U32 e = bytes & 255;
+    return select(I32(e) < 2, (e + 1) << 5, (e - 1) << 7);
+}
+
+void read_mxfp4(const Span &s, int block, Fields &f) {
+    f.scale = mx_scale(s.bytes(17 * block));
+    read_nibbles(s, 17 * block + 1, f);
 }
 
 // A row is one stream of `width`-bit codes.

@@ -107,7 +107,8 @@ MRT_NOINLINE void multiply_rounded(const WeightLayout &given, const TilePair &ti
     // As constants, these fold the arithmetic on offsets away. Only MLX's layouts vary.
     layout.codes = CODES, layout.affine = AFFINE, layout.subs = SUBS;
     if (SUBS || !AFFINE)
-        layout.scale_dtype = FLOAT16, layout.group_shift = SUBS ? 3 : 0;
+        layout.scale_dtype = CODES == CODES_FP4 ? BFLOAT16 : FLOAT16,
+        layout.group_shift = SUBS ? 3 : 0;
     constexpr int LINES = code_bits(CODES) + 1; // which cover a block and its share of a head
     const int mean_block_bytes = layout.group_bytes >> layout.group_shift;
     const Rounded *x = in.rounded;
@@ -139,14 +140,19 @@ MRT_NOINLINE void multiply_rounded(const WeightLayout &given, const TilePair &ti
 // Whether a format of sources.py has this layout.
 constexpr bool occurs(int codes, bool affine, int subs) {
     switch (codes) {
+    case CODES_2:
+        return affine && subs != 1;
     case CODES_4:
-        return affine || subs != 1;
+    case CODES_5:
+        return subs == 0 || (affine && subs == 1);
     case CODES_TABLE:
         return !affine && subs < 2;
-    case CODES_5:
-        return subs < 2;
+    case CODES_3:
     case CODES_6:
         return subs == (affine ? 0 : 2);
+    case CODES_ODD:
+    case CODES_FP4:
+        return !affine && subs == (codes == CODES_ODD);
     default:
         return subs == 0;
     }

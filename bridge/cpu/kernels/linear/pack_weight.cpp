@@ -24,8 +24,12 @@ void write_block(const WeightLayout &layout, const Fields &f, uint8_t *tile, int
     for (int q = 0; q < QUADS; ++q) {
         if (layout.codes == CODES_8)
             lines[q] = f.quads[q];
+        else if (layout.codes <= CODES_3)
+            lines[q / 4] |= (f.quads[q] & 0x03030303) << q % 4 * 2;
         else
             lines[q / 2] |= (f.quads[q] & 0x0f0f0f0f) << q % 2 * 4;
+        if (layout.codes == CODES_3)
+            lines[2] |= (f.quads[q] >> 2 & 0x01010101) << q;
         if (layout.codes == CODES_5)
             lines[4] |= (f.quads[q] >> 4 & 0x01010101) << q;
         if (layout.codes == CODES_6)
@@ -54,6 +58,8 @@ void read_block(const PackParams &p, const Span &span, int block, Fields &f) {
         return read_iq3_s(span, block, f);
     case FORMAT_IQ4_XS:
         return read_iq4_xs(span, block, f);
+    case FORMAT_MXFP4:
+        return read_mxfp4(span, block, f);
     default:
         return read_mlx_codes(span, p.span_bytes * 8 / SPAN, block, f);
     }
@@ -101,19 +107,21 @@ mrt_status run(Cpu cpu, const PackParams &p, const uint8_t *data, const uint8_t 
                                4 * j < size ? spans[0].words[j] : U32{});
                 continue;
             }
-            const int each = float_size(layout.scale_dtype), shift = layout.group_shift;
-            if (scales) {
-                const int from = (block >> shift) * each, count = (blocks >> shift) * each;
+            const bool mx = layout.codes == CODES_FP4;
+            const int each = mx ? 1 : float_size(layout.scale_dtype), shift = layout.group_shift;
+            const int from = (block >> shift) * each, count = (blocks >> shift) * each;
+            if (scales)
                 rows_of(scales, p.scales).read(spans[1], from, count);
+            if (minimums)
                 rows_of(minimums, p.minimums).read(spans[2], from, count);
-            }
             for (int b = 0; b < blocks; ++b, ++block) {
                 Fields f;
                 read_block(p, spans[0], b, f);
-                if (scales) {
-                    f.scale = spans[1].bytes((b >> shift) * each);
-                    f.minimum = spans[2].bytes((b >> shift) * each);
-                }
+                const int at = (b >> shift) * each;
+                if (scales)
+                    f.scale = mx ? mx_scale(spans[1].bytes(at)) : spans[1].bytes(at);
+                if (minimums)
+                    f.minimum = spans[2].bytes(at);
                 write_block(layout, f, to, block, row);
             }
         }

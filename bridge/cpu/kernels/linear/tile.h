@@ -19,38 +19,26 @@ struct Constant {
 };
 
 // Calls body(Constant<codes>{}).
-template <typename Body>
+template <int CODES = 0, typename Body>
 MRT_INLINE void with_codes(int codes, const Body &body) {
-    switch (codes) {
-    case CODES_4:
-        return body(Constant<CODES_4>{});
-    case CODES_TABLE:
-        return body(Constant<CODES_TABLE>{});
-    case CODES_5:
-        return body(Constant<CODES_5>{});
-    case CODES_6:
-        return body(Constant<CODES_6>{});
-    case CODES_8:
-        return body(Constant<CODES_8>{});
-    case CODES_F16:
-        return body(Constant<CODES_F16>{});
-    case CODES_BF16:
-        return body(Constant<CODES_BF16>{});
-    default:
-        return body(Constant<CODES_F32>{});
-    }
+    if (codes == CODES)
+        body(Constant<CODES>{});
+    else if constexpr (CODES < CODES_F32)
+        with_codes<CODES + 1>(codes, body);
 }
 
 // The bits that a code has once it is in a quad.
 constexpr int quad_bits(int codes) {
-    return codes == CODES_TABLE ? 8 : code_bits(codes);
+    return codes == CODES_TABLE                       ? 8
+           : codes == CODES_ODD || codes == CODES_FP4 ? 5
+                                                      : code_bits(codes);
 }
 
 // The byte in a quad that stands for the minimum if there is one, and else for 0. To suit
 // `dot_bytes`, 8-bit codes may have lost 128.
 constexpr int quad_zero(int codes, bool affine) {
-    const int bits = quad_bits(codes);
-    return (affine ? 0 : 1 << (bits - 1)) - (SIGNED_BYTES && bits == 8 ? 128 : 0);
+    const int zero = codes == CODES_TABLE ? 128 : codes == CODES_FP4 ? 12 : code_zero(codes);
+    return (affine ? 0 : zero) - (SIGNED_BYTES && quad_bits(codes) == 8 ? 128 : 0);
 }
 
 // Moves bit FROM of each byte to bit TO.
@@ -66,15 +54,22 @@ MRT_INLINE U32 moved(U32 x) {
 template <int CODES, int Q = 0>
 MRT_INLINE void load_quads(const uint8_t *words, U32 (&quads)[QUADS]) {
     static constexpr int8_t TABLE[] = {IQ4_VALUES};
+    static constexpr int8_t FP4_PLUS_12[] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                             12, 11, 10, 9,  8,  6,  4,  0};
     const auto line = [&](int j) { return load_bits<U32>(words + j * LINE_BYTES); };
     U32 &quad = quads[Q];
-    quad = CODES == CODES_8 ? line(Q) : line(Q / 2) >> (Q % 2 * 4) & 0x0f0f0f0f;
+    quad = CODES == CODES_8     ? line(Q)
+           : CODES <= CODES_3   ? line(Q / 4) >> (Q % 4 * 2) & 0x03030303
+           : CODES == CODES_ODD ? moved<Q % 2 * 4, 1>(line(Q / 2)) & 0x1e1e1e1e
+                                : line(Q / 2) >> (Q % 2 * 4) & 0x0f0f0f0f;
+    if constexpr (CODES == CODES_3)
+        quad |= moved<Q, 2>(line(2)) & 0x04040404;
     if constexpr (CODES == CODES_5)
         quad |= moved<Q, 4>(line(4)) & 0x10101010;
     if constexpr (CODES == CODES_6)
         quad |= moved<Q % 4 * 2, 4>(line(4 + Q / 4)) & 0x30303030;
-    if constexpr (CODES == CODES_TABLE)
-        quad = look_up_bytes(TABLE, quad);
+    if constexpr (CODES == CODES_TABLE || CODES == CODES_FP4)
+        quad = look_up_bytes(CODES == CODES_FP4 ? FP4_PLUS_12 : TABLE, quad);
     if constexpr (CODES == (SIGNED_BYTES ? CODES_8 : CODES_TABLE))
         quad ^= 0x80808080;
     if constexpr (Q + 1 < QUADS)
