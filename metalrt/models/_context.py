@@ -112,6 +112,20 @@ class Context:
             **options,
         )
 
+    def select(self, q: Buffer, keys: Paged, weights: Buffer, *, k: int, ratio: int = 1) -> Buffer:
+        """`ops.indexer_topk` over a cache in which each `ratio` tokens' entries make one key."""
+        pages = self._arrays[keys]
+        return ops.indexer_topk(
+            q,
+            pages.reshape(pages.shape[0], PAGE // ratio, -1),
+            weights,
+            k=k,
+            start_pos=self._start_pos,
+            ratio=ratio,
+            page_table=self._tables[keys.window],
+            batch=self._batch,
+        )
+
     def recur(
         self, op: Callable[..., Buffer], inputs: Sequence[Buffer], states: Sequence[State]
     ) -> Buffer:

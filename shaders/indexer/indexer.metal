@@ -2,95 +2,7 @@
 //
 // Each SIMD group keeps a few tiles of keys in registers, while the threadgroup streams the heads
 // of its queries past them through threadgroup memory. Products never leave the registers.
-#include "common/tile.h"
-#include "indexer_keys.h"
-
-#define MOST_SIMDS 8
-#define MOST_KEYS 256 // that a threadgroup holds
-#define SLICE_UNITS 8 // keys are staged in slices of this many 16-byte units a row
-#define STAGE_UNITS (MOST_SIMDS * TILE * (SLICE_UNITS + 1))
-
-// With D padded to `steps` tiles: elements per unit, units per head, and heads staged at a time.
-#define PER_UNIT(T) int(16 / sizeof(T))
-#define HEAD_UNITS(T, steps) ((steps) * int(sizeof(T)))
-#define STAGE_HEADS(T, steps) (HEAD_UNITS(T, steps) <= 32 ? 32 : 16)
-
-struct IndexerMemory {
-    uint4 stage[STAGE_UNITS];
-    float weights[32];
-    float sums[MOST_KEYS];
-    TileProbe probe;
-};
-
-// Unit `unit` of the row at `position`, as elements of T, with zeros past the row's end. Direct
-// rows are aligned whole units of T. Otherwise a 16-bit T is the rows' own type, and float is any.
-template <typename T, bool Direct>
-inline uint4 load_unit(const device uchar *base, int dtype, long position, int unit, int dim) {
-    const int first = unit * PER_UNIT(T);
-    uint4 bits = uint4(0u);
-    if (first >= dim)
-        return bits;
-    // A lazy framework cannot promise alignment when it plans, though its rows mostly have it.
-    const device uchar *from = base + (position + first) * long(sizeof(T));
-    if (Direct || ((sizeof(T) == 2 || dtype == FLOAT32) && first + PER_UNIT(T) <= dim &&
-                   (reinterpret_cast<ulong>(from) & 15u) == 0u))
-        return *(const device uint4 *)from;
-    UNROLL for (int i = 0; i < PER_UNIT(T); ++i) {
-        if (first + i < dim && sizeof(T) == 4)
-            bits[i % 4] = as_type<uint>(load_any(base, dtype, position + first + i));
-        else if (first + i < dim)
-            bits[i / 2] |= uint(((const device ushort *)base)[position + first + i])
-                           << (i % 2 * 16);
-    }
-    return bits;
-}
-
-template <typename T, bool Matrix, int Steps, int KeyTiles>
-struct HeldKeys {
-    typename Tiles<T, Matrix>::Factor factors[KeyTiles][Steps];
-};
-
-// Lane l of a SIMD group finds its keys l, l + 32 and so on, and stores their scores.
-#define OWN_KEYS(key_tiles) (((key_tiles) + 1) / 2)
-
-inline long shuffled(long x, int lane) {
-    const uint low = simd_shuffle(uint(x), ushort(lane));
-    return long((ulong(simd_shuffle(uint(x >> 32), ushort(lane))) << 32) | ulong(low));
-}
-
-// Loads this SIMD group's keys through its own share of the stage. Every load is issued before the
-// first is used.
-template <typename T, bool Matrix, int Steps, int KeyTiles, bool Direct>
-inline void hold_keys(constant IndexerParams &p, const device uchar *keys,
-                      thread const long *positions, Tiles<T, Matrix> tiles,
-                      threadgroup IndexerMemory &memory,
-                      thread HeldKeys<T, Matrix, Steps, KeyTiles> &held, Place at) {
-    constexpr int slices = (HEAD_UNITS(T, Steps) + SLICE_UNITS - 1) / SLICE_UNITS;
-    constexpr int slice_steps = SLICE_UNITS / int(sizeof(T)), pitch = SLICE_UNITS + 1;
-    const int row = int(at.lane) / SLICE_UNITS, unit = int(at.lane) % SLICE_UNITS;
-    uint4 units[KeyTiles * 4][slices];
-    UNROLL for (int i = 0; i < KeyTiles * 4; ++i) {
-        const long position = shuffled(positions[i / 8], 4 * (i % 8) + row);
-        UNROLL for (int slice = 0; slice < slices; ++slice) {
-            units[i][slice] = load_unit<T, Direct>(
-                keys, p.keys.dtype, position, slice * SLICE_UNITS + unit, position < 0 ? 0 : p.dim);
-        }
-    }
-    threadgroup uint4 *mine = memory.stage + at.simd * (TILE * pitch);
-    UNROLL for (int tile = 0; tile < KeyTiles; ++tile) {
-        UNROLL for (int step = 0; step < Steps; ++step) {
-            if (step % slice_steps == 0) {
-                simdgroup_barrier(mem_flags::mem_threadgroup);
-                UNROLL for (int i = 0; i < 4; ++i) {
-                    mine[(4 * i + row) * pitch + unit] = units[4 * tile + i][step / slice_steps];
-                }
-                simdgroup_barrier(mem_flags::mem_threadgroup);
-            }
-            held.factors[tile][step] = tiles.left(
-                (const threadgroup T *)mine + step % slice_steps * TILE, pitch * PER_UNIT(T));
-        }
-    }
-}
+#include "indexer_held.h"
 
 // A thread's share of some heads of one query, on its way to the stage.
 template <typename T, int Steps, int Threads>
@@ -129,12 +41,6 @@ inline void fetch_heads(constant IndexerParams &p, const device uchar *q,
     }
 }
 
-inline float widened(uint bits, int dtype) {
-    if (dtype == FLOAT32)
-        return as_type<float>(bits);
-    return dtype == FLOAT16 ? float(as_type<half>(ushort(bits))) : to_float(bf16(bits));
-}
-
 template <typename T, int Steps, int Threads>
 inline void stage_heads(constant IndexerParams &p, thread const HeadShare<T, Steps, Threads> &share,
                         threadgroup IndexerMemory &memory, Place at) {
@@ -146,13 +52,13 @@ inline void stage_heads(constant IndexerParams &p, thread const HeadShare<T, Ste
             memory.stage[unit + unit / uint(width)] = share.units[i];
     }
     if (at.index < uint(STAGE_HEADS(T, Steps)))
-        memory.weights[at.index] = widened(share.weight, p.weights.dtype);
+        memory.weights[at.index] = from_bits(share.weight, p.weights.dtype);
     threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
 // Adds a tile of staged heads to the totals, whose rows are keys.
-template <typename T, bool Matrix, int Steps, int KeyTiles>
-inline void add_heads(thread const HeldKeys<T, Matrix, Steps, KeyTiles> &held, int head,
+template <typename T, typename Held, bool Matrix, int Steps, int KeyTiles>
+inline void add_heads(thread const HeldKeys<T, Held, Matrix, Steps, KeyTiles> &held, int head,
                       Tiles<T, Matrix> tiles, threadgroup IndexerMemory &memory,
                       thread Tile *totals) {
     constexpr int pitch = (HEAD_UNITS(T, Steps) + 1) * PER_UNIT(T);
@@ -162,7 +68,7 @@ inline void add_heads(thread const HeldKeys<T, Matrix, Steps, KeyTiles> &held, i
         const typename Tiles<T, Matrix>::Factor factor = tiles.right_transposed(
             (const threadgroup T *)memory.stage + head * pitch + step * TILE, pitch);
         UNROLL for (int tile = 0; tile < KeyTiles; ++tile) {
-            tiles.multiply_add(products[tile], held.factors[tile][step], factor);
+            tiles.multiply_add(products[tile], held.factors[tile][step].get(), factor);
         }
     }
     UNROLL for (int i = 0; i < 8; ++i) {
@@ -190,22 +96,17 @@ inline const threadgroup float *key_sums(thread const Tile *totals, Tiles<T, Mat
     return mine;
 }
 
-// The grid is [key groups, query groups, batch]. D is at most 16 * Steps, and there is a head.
-template <typename T, bool Matrix, int Steps, int KeyTiles, bool Direct, int Threads>
-KERNEL void indexer_scores(constant IndexerParams &p, const device uchar *q,
-                           const device uchar *keys, const device uchar *weights,
-                           const device int *start_pos, const device int *page_table,
-                           device float *result, threadgroup IndexerMemory &memory, Place at) {
+// Scores the threadgroup's keys for some queries of one sequence.
+template <typename T, typename Held, bool Matrix, int Steps, int KeyTiles, bool Direct, int Threads>
+inline void score_queries(constant IndexerParams &p, const device uchar *q,
+                          const device uchar *keys, const device uchar *weights,
+                          const device int *page_table, Source source, int first_query,
+                          int end_query, Tiles<T, Matrix> tiles, device float *result,
+                          threadgroup IndexerMemory &memory, Place at) {
     constexpr int span = Threads / 32 * KeyTiles * TILE, stage = STAGE_HEADS(T, Steps);
     // With few SIMD groups to a core, one tile's products must overlap the other's sums.
     constexpr int stride = KeyTiles == 4 ? stage : TILE;
-    const int start = start_of(p, start_pos, at);
-    const int first_query = int(at.group.y) * p.group_queries;
-    const int end_query = min(first_query + p.group_queries, p.queries);
-    const int most_visible = visible_keys(p, start, end_query - 1);
-    Tiles<T, Matrix> tiles;
-    tiles.start(memory.probe, at);
-
+    const int start = source.start, most_visible = visible_keys(p, start, end_query - 1);
     const uint end = uint(p.selecting ? most_visible : p.length);
     for (uint next = at.group.x * uint(span); next < end; next += uint(p.key_groups * span)) {
         const int key = int(next + at.simd * uint(KeyTiles * TILE) + at.lane);
@@ -223,13 +124,14 @@ KERNEL void indexer_scores(constant IndexerParams &p, const device uchar *q,
         long positions[OWN_KEYS(KeyTiles)];
         UNROLL for (int i = 0; i < 32 * OWN_KEYS(KeyTiles); i += 32) {
             const bool wanted = i < left && key + i < most_visible;
-            positions[i / 32] = wanted ? key_position(p, page_table, key + i, at) : -1;
+            positions[i / 32] = wanted ? key_position(p, page_table, source.slot, key + i) : -1;
         }
         HeadShare<T, Steps, Threads> share;
         fetch_heads<T, Steps, Direct>(p, q, weights, query, 0, share, at);
         threadgroup_barrier(mem_flags::mem_threadgroup);
-        HeldKeys<T, Matrix, Steps, KeyTiles> held;
-        hold_keys<T, Matrix, Steps, KeyTiles, Direct>(p, keys, positions, tiles, memory, held, at);
+        HeldKeys<T, Held, Matrix, Steps, KeyTiles> held;
+        hold_keys<T, Held, Matrix, Steps, KeyTiles, Direct>(p, keys, positions, tiles, memory, held,
+                                                            at);
 
         for (; query < end_query; ++query) {
             Tile totals[KeyTiles];
@@ -256,5 +158,29 @@ KERNEL void indexer_scores(constant IndexerParams &p, const device uchar *q,
                                 at);
             }
         }
+    }
+}
+
+// The grid is [key groups, query groups, batch]. D is at most 16 * Steps, there is a head, and a
+// group has at most 32 queries.
+template <typename T, typename Held, bool Matrix, int Steps, int KeyTiles, bool Direct, int Threads>
+KERNEL void indexer_scores(constant IndexerParams &p, const device uchar *q,
+                           const device uchar *keys, const device uchar *weights,
+                           const device int *start_pos, const device int *sources,
+                           const device int *page_table, device float *result,
+                           threadgroup IndexerMemory &memory, Place at) {
+    Tiles<T, Matrix> tiles;
+    tiles.start(memory.probe, at);
+    const int last = min((int(at.group.y) + 1) * p.group_queries, p.queries) - 1;
+    ROLLED for (int first = int(at.group.y) * p.group_queries, end; first <= last; first = end) {
+        const Source source = source_of(p, start_pos, sources, first, at);
+        end = last + 1;
+        if (p.sources.present) {
+            const int query = min(first + int(at.lane), last);
+            const Source other = source_of(p, start_pos, sources, query, at);
+            end = simd_min(other.start == source.start && other.slot == source.slot ? end : query);
+        }
+        score_queries<T, Held, Matrix, Steps, KeyTiles, Direct, Threads>(
+            p, q, keys, weights, page_table, source, first, end, tiles, result, memory, at);
     }
 }

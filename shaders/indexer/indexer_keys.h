@@ -5,8 +5,17 @@
 #include "params.h"
 #include "topk/visible.h"
 
-inline int start_of(constant IndexerParams &p, const device int *start_pos, Place at) {
-    return p.start_pos.present ? start_pos[at.group.z * p.start_pos.stride[0]] : 0;
+// What the queries of one sequence share.
+struct Source {
+    int start, slot;
+};
+
+inline Source source_of(constant IndexerParams &p, const device int *start_pos,
+                        const device int *sources, int query, Place at) {
+    const long index = at.group.z * p.start_pos.stride[0] + query * p.start_pos.stride[1];
+    const Source source = {p.start_pos.present ? start_pos[index] : 0,
+                           p.sources.present ? sources[index] : int(at.group.z)};
+    return source;
 }
 
 inline int visible_keys(constant IndexerParams &p, int start, int query) {
@@ -15,13 +24,12 @@ inline int visible_keys(constant IndexerParams &p, int start, int query) {
 }
 
 // The position in `keys` of a key's first element, or -1 if it has no page.
-inline long key_position(constant IndexerParams &p, const device int *page_table, int key,
-                         Place at) {
+inline long key_position(constant IndexerParams &p, const device int *page_table, int slot,
+                         int key) {
     if (!p.page_table.present)
-        return at.group.z * p.keys.stride[0] + key * p.keys.stride[1];
+        return slot * p.keys.stride[0] + key * p.keys.stride[1];
     const uint entry = uint(key) / uint(p.page_size), row = uint(key) - entry * uint(p.page_size);
-    const int page =
-        page_table[at.group.z * p.page_table.stride[0] + entry * p.page_table.stride[1]];
+    const int page = page_table[slot * p.page_table.stride[0] + entry * p.page_table.stride[1]];
     return page >= 0 && page < p.pool ? page * p.keys.stride[0] + row * p.keys.stride[1] : -1;
 }
 

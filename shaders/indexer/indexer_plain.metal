@@ -5,15 +5,17 @@
 // The grid is [key groups, queries, batch].
 KERNEL void indexer_scores_plain(constant IndexerParams &p, const device uchar *q,
                                  const device uchar *keys, const device uchar *weights,
-                                 const device int *start_pos, const device int *page_table,
-                                 device float *result, Place at) {
+                                 const device int *start_pos, const device int *sources,
+                                 const device int *page_table, device float *result, Place at) {
     const int query = int(at.group.y);
-    const int visible = visible_keys(p, start_of(p, start_pos, at), query);
+    const Source source = source_of(p, start_pos, sources, query, at);
+    const int visible = visible_keys(p, source.start, query);
     const long heads = at.group.z * p.q.stride[0] + query * p.q.stride[1];
     const long factors = at.group.z * p.weights.stride[0] + query * p.weights.stride[1];
     const uint simds = at.threads / 32u, end = uint(p.selecting ? visible : p.length);
     for (uint key = at.group.x * simds + at.simd; key < end; key += uint(p.key_groups) * simds) {
-        const long position = int(key) < visible ? key_position(p, page_table, int(key), at) : -1;
+        const long position =
+            int(key) < visible ? key_position(p, page_table, source.slot, int(key)) : -1;
         float score = 0.0f;
         for (int head = 0; head < p.heads && position >= 0; ++head) {
             float product = 0.0f;

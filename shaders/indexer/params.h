@@ -1,13 +1,20 @@
 #pragma once
 
+#include "common/batch.h"
 #include "common/operand.h"
+
+struct IndexerRowsParams {
+    Operand start_pos; // [sequences]
+    BatchParams batch;
+};
 
 struct IndexerParams {
     Operand q;          // [batch, queries, heads, dim]; the last axis has unit stride
-    Operand keys;       // [pool, page_size, dim], likewise; without a table, page b is sequence b's
+    Operand keys;       // [pool, page_size, dim], likewise; without a table, page = slot
     Operand weights;    // [batch, queries, heads]
-    Operand start_pos;  // [batch]
-    Operand page_table; // [batch, pages]
+    Operand start_pos;  // [batch], or with `sources` [batch, queries], as rows.h explains
+    Operand sources;    // [batch, queries], the slots; by default the index along `batch`
+    Operand page_table; // [slots, pages]
     Operand result;     // [batch, queries, length] scores; on the CPU, indices if `selecting`
     int32_t batch, queries, heads, dim, length;
     int32_t pool, page_size;

@@ -23,7 +23,9 @@ HELD = {
         t["Columns"] * t["Keys"] // 8 + 4 * t["Tokens"] * -(-t["Keys"] // 128) + FILTER * t["Fused"]
     ),
     # The keys, their products and totals, and a factor of heads.
-    "indexer_scores": lambda t: t["KeyTiles"] * (t["Steps"] + 2) * TILE + TILE,
+    "indexer_scores": lambda t: (
+        t["KeyTiles"] * (t["Steps"] // (1 if t["Held"] == "float" else 2) + 2) * TILE + TILE
+    ),
     # The queries, their sums, the scores, and two factors.
     "attention_tiles": lambda t: (2 * t["Steps"] + t["KeyTiles"] + 2) * TILE + 32 * t["Ahead"],
     # The rows' queries, sums and scores, and the keys and values in flight.

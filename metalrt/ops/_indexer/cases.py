@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from metalrt._batch import Batch
 from metalrt._cases import Case
 from metalrt._dtypes import FLOATS, to_numpy
 
@@ -29,6 +30,10 @@ def cases() -> Iterator[Case]:
     ):
         args = whole(q_dtype, 2, 2, 3, dim), whole("bfloat16", 4, 16, dim), whole(q_dtype, 2, 2, 3)
         yield Case("indexer_scores", f"paged, {label}", args, paged)
+
+    args = whole("float16", 1, 5, 4, 256), whole("float16", 4, 16, 256), whole("float16", 1, 5, 4)
+    batch = Batch(offsets=np.array([0, 3, 4], np.int32), slots=np.array([1, 0], np.int32))
+    yield Case("indexer_topk", "packed", args, {**paged, "k": 8, "ratio": 2, "batch": batch})
 
     shapes = (1, 1, 16, 128), (1, 70, 128), (1, 1, 16)
     drawn = tuple(rng.standard_normal(shape, np.float32) for shape in shapes)

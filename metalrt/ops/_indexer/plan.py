@@ -21,8 +21,9 @@ def _score_tile(p: Planner, params: IndexerParams) -> None:
     cores = p.target.cores
     # A group loops over keys, so that a long cache of which little is visible launches few.
     most_key_groups = ceil_div(8 * cores, batch)
-    # A thread holds a float for every two elements of a key.
-    if not heads or not 0 < dim <= (256 if p.target.many_registers else 128):
+    # A thread holds half as many values as a key has elements.
+    spacious = p.target.many_registers or dim <= 128
+    if not heads or not 0 < dim <= 256 or not (spacious or keys.itemsize == 2):
         key_groups = min(ceil_div(length, kernels.MOST_SIMDS), most_key_groups)
         params = params._replace(queries=queries, key_groups=key_groups)
         return kernels.indexer_scores_plain(p, params, (key_groups, queries, batch), _THREADS)
@@ -47,6 +48,7 @@ def _score_tile(p: Planner, params: IndexerParams) -> None:
         (key_groups, ceil_div(queries, group_queries), batch),
         threads,
         T=dtype,
+        Held="float32" if spacious or p.target.tensor_cores else keys.dtype,
         Matrix=p.target.has_matrix,
         Steps=steps,
         KeyTiles=key_tiles,
@@ -72,14 +74,16 @@ def _tiles(whole: IndexerParams, batch_step: int, query_step: int) -> Iterator[I
         for query in range(0, whole.queries, query_step):
             arrays = whole.q, whole.weights, whole.result
             q, weights, result = (_part(rows(x), 1, query, query_step) for x in arrays)
-            yield whole._replace(
-                q=q,
-                weights=weights,
-                result=result,
+            tile = whole._replace(q=q, weights=weights, result=result, first_query=query)
+            if whole.sources:
+                own = whole.start_pos, whole.sources
+                starts, sources = (_part(rows(x), 1, query, query_step) for x in own)
+                yield tile._replace(start_pos=starts, sources=sources)
+                continue
+            yield tile._replace(
                 keys=whole.keys if whole.page_table else rows(whole.keys),
                 page_table=rows(whole.page_table),
                 start_pos=rows(whole.start_pos),
-                first_query=query,
             )
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from metalrt.ops._shared.reference import deliver, wide
+from metalrt._batch import Batch
+from metalrt.ops._shared.reference import deliver, live_sequences, wide
 from metalrt.ops._topk.reference import topk
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -26,25 +27,29 @@ def indexer_scores(
     start_pos: ArrayLike | None = None,
     ratio: int = 1,
     page_table: ArrayLike | None = None,
+    batch: Batch | None = None,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """The twin of `metalrt.ops.indexer_scores`. A score beyond float32's range is not finite."""
     q, keys, weights = wide(q), wide(keys), wide(weights)
-    batch, queries, _, _ = q.shape
-    table = np.arange(batch)[:, None] if page_table is None else np.asarray(page_table, np.int64)
+    table = np.arange(len(keys))[:, None] if page_table is None else np.array(page_table, np.int64)
     length = table.shape[1] * keys.shape[1]
 
-    scores = np.empty((batch, queries, length))
-    for b in range(batch):
-        own_keys, shown = _sequence_keys(keys, table[b])
-        for i in range(queries):
+    scores = np.full((*q.shape[:2], length), -np.inf)
+    for sequence in live_sequences(batch, len(q), q.shape[1], len(table)):
+        own_keys, shown = _sequence_keys(keys, table[sequence.slot])
+        starts = np.asarray(0 if start_pos is None else start_pos, np.int64)
+        start = int(starts[sequence.number] if starts.ndim else starts)
+        if batch is not None and start < 0:
+            continue
+        b, span = sequence.tokens
+        for position, i in enumerate(range(span.start, span.stop), start):
             with np.errstate(invalid="ignore"):
                 products = q[b, i] @ own_keys.T  # [H, N]
                 row = (weights[b, i][:, None] * np.maximum(products, 0)).sum(axis=0)  # keeps NaN
             kept = shown & (np.abs(row) <= _FLOAT32_MAX)
             if start_pos is not None:
-                start = int(np.broadcast_to(start_pos, batch)[b])
-                kept &= np.arange(length) < (start + i + 1) // ratio
+                kept &= np.arange(length) < (position + 1) // ratio
             scores[b, i] = np.where(kept, row, -np.inf)
     return deliver(scores, out)
 
@@ -59,11 +64,12 @@ def indexer_topk(
     ratio: int = 1,
     offset: int = 0,
     page_table: ArrayLike | None = None,
+    batch: Batch | None = None,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """The twin of `metalrt.ops.indexer_topk`."""
     scores = indexer_scores(
-        q, keys, weights, start_pos=start_pos, ratio=ratio, page_table=page_table
+        q, keys, weights, start_pos=start_pos, ratio=ratio, page_table=page_table, batch=batch
     )
     values, indices = topk(scores, k)
     return deliver(np.where(np.isfinite(values), indices + offset, -1).astype(np.int32), out)

@@ -58,7 +58,7 @@ struct Indexer {
     const void *q;
     const char *keys;
     const void *weights;
-    const int32_t *start_pos, *page_table;
+    const int32_t *start_pos, *sources, *page_table;
 
     int64_t panels() const { return ceil_div(p.heads, PANEL); }
     int64_t panel_size() const { return (int64_t(p.dim) + 1) * PANEL; }
@@ -69,11 +69,20 @@ struct Indexer {
     int32_t visible(int64_t row) const {
         if (!start_pos)
             return p.length;
-        const int32_t start = start_pos[row / p.queries * p.start_pos.stride[0]];
+        const int32_t start = start_pos[position(p.start_pos, row)];
         return visible_length(start, int32_t(row % p.queries), p.ratio, p.length);
     }
     int64_t position(const Operand &array, int64_t row) const {
         return row / p.queries * array.stride[0] + row % p.queries * array.stride[1];
+    }
+
+    int64_t slot(int64_t row) const {
+        return sources ? sources[position(p.sources, row)] : row / p.queries;
+    }
+    // Whether a row may be in one group with the row before it.
+    bool continues(int64_t row) const {
+        return row % p.queries % GROUP && slot(row) == slot(row - 1) &&
+               visible(row) >= visible(row - 1);
     }
 
     // Spare heads repeat the last with a weight of zero. Zeros would make NaN of an infinite key.
@@ -100,10 +109,10 @@ struct Indexer {
     }
 
     // The positions in `keys` of a block's keys: -1 from `end` on, and for those without a page.
-    void locate(int64_t sequence, int32_t first, int32_t end, int64_t *positions) const {
+    void locate(int64_t slot, int32_t first, int32_t end, int64_t *positions) const {
         int32_t entry = first / p.page_size, row = first % p.page_size;
         for (int i = 0; i < BLOCK; ++i) {
-            int64_t page = first + i < end ? sequence : -1;
+            int64_t page = first + i < end ? slot : -1;
             if (page_table && page >= 0)
                 page = page_table[page * p.page_table.stride[0] + entry * p.page_table.stride[1]];
             const bool present = page >= 0 && page < p.pool;
@@ -155,13 +164,13 @@ struct Indexer {
         end = ends[count - 1];
         const float dropped = p.selecting ? NOT_A_NUMBER : -INF;
         int64_t located[2][BLOCK];
-        locate(first_row / p.queries, begin, end, located[0]);
+        locate(slot(first_row), begin, end, located[0]);
         for (int32_t first = begin, turn = 0; first < end; first += BLOCK, turn ^= 1) {
             const int64_t *const positions = located[turn];
             const float *block[BLOCK];
             for (int key = 0; key < BLOCK; ++key)
                 block[key] = widened(positions[key], spare + key * key_pitch());
-            locate(first_row / p.queries, first + BLOCK, p.length, located[turn ^ 1]);
+            locate(slot(first_row), first + BLOCK, p.length, located[turn ^ 1]);
             for (int i = 0; i < count; ++i) {
                 if (first >= ends[i])
                     continue;
@@ -180,9 +189,9 @@ struct Indexer {
 };
 
 mrt_status run(Cpu cpu, const IndexerParams &p, const void *q, const char *keys,
-               const void *weights, const int32_t *start_pos, const int32_t *page_table,
-               void *result) {
-    const Indexer indexer{p, q, keys, weights, start_pos, page_table};
+               const void *weights, const int32_t *start_pos, const int32_t *sources,
+               const int32_t *page_table, void *result) {
+    const Indexer indexer{p, q, keys, weights, start_pos, sources, page_table};
     const int64_t all_rows = int64_t(p.batch) * p.queries, packed_size = indexer.packed_size();
     const int64_t pitch = p.selecting ? round_up(p.length, 32) : 0;
     const int64_t fitting = TILE_BYTES / (4 * (pitch + packed_size) + 1) / GROUP * GROUP;
@@ -213,7 +222,7 @@ mrt_status run(Cpu cpu, const IndexerParams &p, const void *q, const char *keys,
         };
         int64_t groups = 0, longest = 0;
         for (int64_t row = 0; row < rows; ++row) {
-            if (row == 0 || (base + row) % p.queries % GROUP == 0)
+            if (row == 0 || !indexer.continues(base + row))
                 group_starts[groups++] = row;
             longest = max<int64_t>(longest, indexer.visible(base + row));
         }
