@@ -1,9 +1,9 @@
 """Reads the header of a GGUF file, of version 2 or 3. No count in it is trusted."""
 
-import mmap
+import os
 import struct
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import BinaryIO, NamedTuple, NoReturn
 
 from metalrt.models._source import refuse_pointer
 
@@ -16,6 +16,7 @@ _MAX_ITEMS = 1 << 22
 _MAX_ENTRIES = 1 << 16
 _MAX_NAME = 256
 _MAX_AXES = 4
+_READ_AHEAD = 1 << 20
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -39,23 +40,30 @@ class Header(NamedTuple):
 
 
 class _Reader:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self.path, self.data, self.at = path, data, 0
-        self.end = min(len(data), _MAX_HEADER)
+    """It reads and does not map, since a mapped file that is cut short kills the process."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path, self.file, self.data, self.at = path, file, bytearray(), 0
 
     def refuse(self, cause: str) -> NoReturn:
         raise ValueError(f"{self.path}: damaged GGUF header: {cause}")
 
     def advance(self, size: int) -> int:
         start, self.at = self.at, self.at + size
-        if self.at > self.end:
-            self.overrun()
+        if self.at > len(self.data):
+            self.reach(self.at)
         return start
 
-    def overrun(self) -> NoReturn:
-        if self.end < len(self.data):
+    def reach(self, end: int) -> int:
+        """Reads at least as far as `end`, and returns how far."""
+        size = os.fstat(self.file.fileno()).st_size
+        if _MAX_HEADER < end <= size:
             self.refuse(f"it claims more than {_MAX_HEADER} bytes")
-        raise ValueError(f"{self.path}: truncated or damaged: it ends inside its GGUF header")
+        if end <= size:
+            self.data += self.file.read(end - len(self.data) + _READ_AHEAD)
+        if len(self.data) < end:
+            raise ValueError(f"{self.path}: truncated or damaged: it ends inside its GGUF header")
+        return len(self.data)
 
     def integer(self, code: str) -> int:
         return int(
@@ -70,12 +78,13 @@ class _Reader:
 
     def strings(self, count: int) -> list[str]:
         # A vocabulary and its merges are half a million strings, so this loop calls no method.
-        data, at, end, length = self.data, self.at, self.end, struct.Struct("<Q").unpack_from
+        data, at, end, length = self.data, self.at, len(self.data), struct.Struct("<Q").unpack_from
         strings = []
         for _ in range(count):
-            start = at + 8
-            if start > end or (at := start + length(data, at)[0]) > end:
-                self.overrun()
+            if (start := at + 8) > end:
+                end = self.reach(start)
+            if (at := start + length(data, at)[0]) > end:
+                end = self.reach(at)
             strings.append(data[start:at].decode(errors="replace"))
         self.at = at
         return strings
@@ -141,5 +150,5 @@ def read_header(path: Path) -> Header:
     with open(path, "rb") as file:
         if (magic := file.read(4)) != b"GGUF":
             raise ValueError(f"{path}: not a GGUF file: it starts with {magic!r}")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _Reader(path, data).header()
+        file.seek(0)
+        return _Reader(path, file).header()

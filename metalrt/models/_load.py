@@ -1,6 +1,7 @@
 """From a source, or from a config alone, to a network on a device."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from metalrt.models._checkpoints.settings import Settings
 from metalrt.models._checkpoints.weights import assemble, check
 from metalrt.models._network import Network
 from metalrt.models._source import Source, locate
+from metalrt.models._text import Tokenizer, capture_tokenizer
 
 
 class Loaded(NamedTuple):
@@ -23,33 +25,38 @@ class Loaded(NamedTuple):
         stop_tokens: Those in the configs or the metadata. The tokenizer may name more.
         sampling: The keywords for `Sampling` that the checkpoint sets.
         files: Its folder, or its first GGUF file.
+        tokenizer: Builds it, from bytes that were read before the weights.
     """
 
     network: Network
     stop_tokens: frozenset[int]
     sampling: dict[str, float]
     files: Path
+    tokenizer: Callable[[], Tokenizer | None]
 
 
 def load_network(
-    source: Source, *, device: Device | None = None, quantize: str | None = None
+    source: Source, *, device: Device | str | None = None, quantize: str | None = None
 ) -> Loaded:
     """Every check of the files comes before the first allocation."""
-    if quantize not in (None, "Q8_0", "Q4_0"):
+    if quantize is not None and (quantize := str(quantize).upper()) not in ("Q8_0", "Q4_0"):
         raise ValueError(f"quantize must be None, 'Q8_0' or 'Q4_0', got {quantize!r}")
-    if not isinstance(device := metalrt.device() if device is None else device, Device):
-        raise TypeError(f'device must be a Device, such as metalrt.device("cpu"), got {device!r}')
+    if device is None or isinstance(device, str):
+        device = metalrt.device(device)
+    if not isinstance(device, Device):
+        raise TypeError(f'device must be a Device, or a name such as "cpu", got {device!r}')
     path, known = locate(source, tensors=False), built_in()
-    if not path.is_file() and path != Path(source).expanduser():
+    if not path.is_file() and path != Path(os.path.expanduser(source)):
         # The config is checked alone first, before a download of gigabytes.
         architecture, config = text_model(read_settings(path), known)
         check(partial(architecture.build, config), config, RandomTensors(), device)
     path = locate(source)
     read = read_gguf if path.is_file() else read_folder
-    architecture, config, tensors, stops, sampling = read(path, known)
+    architecture, config, tensors, stops, sampling, text = read(path, known)
+    tokenizer = capture_tokenizer(text)
     network = assemble(partial(architecture.build, config), config, tensors, device, quantize)
     stops = frozenset(x for x in stops if 0 <= x < network.vocabulary)
-    return Loaded(network, stops, sampling, path)
+    return Loaded(network, stops, sampling, path, tokenizer)
 
 
 def random_network(

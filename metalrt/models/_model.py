@@ -14,7 +14,7 @@ from metalrt.models._drafters import Drafter, load_drafter
 from metalrt.models._load import load_network
 from metalrt.models._network import Network
 from metalrt.models._source import Source
-from metalrt.models._text import Tokenizer, capture_tokenizer
+from metalrt.models._text import Tokenizer
 from metalrt.models._text.prompts import prepare
 
 _CONTEXT = 4096
@@ -127,22 +127,23 @@ class Model:
 def load(
     source: Source,
     *,
-    device: Device | None = None,
-    quantize: Literal["Q8_0", "Q4_0"] | None = None,
+    device: Device | str | None = None,
+    quantize: Literal["Q8_0", "Q4_0", "q8_0", "q4_0"] | None = None,
 ) -> Model:
     """Loads a checkpoint onto a device, by default `metalrt.device()`.
 
     Args:
-        source: A folder of safetensors, a .gguf file, a hub name, or "hub/name:file.gguf".
+        source: A folder of safetensors, a .gguf file, or a name on the hub, such as
+            "owner/name", "owner/name@revision", "owner/name:Q4_K_M" or "owner/name:file.gguf".
         quantize: Rounds a float checkpoint's matrices to this format.
 
     Raises:
         ValueError: It could not be run exactly. The message names the file and the cause.
         AllocationError: It is too large for the device.
     """
-    network, stops, settings, files = load_network(source, device=device, quantize=quantize)
+    loaded = load_network(source, device=device, quantize=quantize)
     try:
-        sampling = Sampling(**settings)  # type: ignore[arg-type]
+        sampling = Sampling(**loaded.sampling)  # type: ignore[arg-type]
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{files}: {error}") from None
-    return Model(network, capture_tokenizer(files), stops, sampling)
+        raise ValueError(f"{loaded.files}: {error}") from None
+    return Model(loaded.network, loaded.tokenizer, loaded.stop_tokens, sampling)

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from metalrt.models._checkpoints.settings import Settings
 from metalrt.models._checkpoints.tensors import Container, Shape
 from metalrt.models._checkpoints.weights import Weights
+from metalrt.models._gguf import Header
 from metalrt.models._network import Network
 
 
@@ -49,10 +51,15 @@ class Architecture:
 
 
 class Checkpoint(NamedTuple):
-    """`sampling` holds the keywords for `Sampling` that the files set."""
+    """
+    Attributes:
+        sampling: The keywords for `Sampling` that the files set.
+        text: Where its tokenizer is.
+    """
 
     architecture: Architecture
     config: Settings
     tensors: Container
     stop_tokens: frozenset[int]
     sampling: dict[str, float]
+    text: Path | Header

@@ -10,7 +10,7 @@ from metalrt.models._checkpoints import gguf_settings
 from metalrt.models._checkpoints.architecture import Architecture, Checkpoint, GGUFNames
 from metalrt.models._checkpoints.tensors import File, Inventory, Shape, Stored, Tensor
 from metalrt.models._gguf import Header, read_header
-from metalrt.models._source import split_parts
+from metalrt.models._hub import split_parts
 from metalrt.ops._linear.sources import GGUF_TYPES
 
 # ggml's types by number, with a dash where one was withdrawn.
@@ -59,7 +59,7 @@ def read_gguf(path: Path, known: Sequence[Architecture]) -> Checkpoint:
             inventory.add(name, stored)
     config = gguf_settings.gguf_config(architecture, names, own, inventory)
     generation = gguf_settings.generation_settings(headers[0])
-    return Checkpoint(architecture, config, _GGUF(inventory, names), *generation)
+    return Checkpoint(architecture, config, _GGUF(inventory, names), *generation, headers[0])
 
 
 def gguf_names(name: str, names: GGUFNames) -> list[str]:

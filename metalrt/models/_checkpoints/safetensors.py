@@ -21,7 +21,7 @@ _SPARE = re.compile(
     r"(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|multi_modal_projector|mtp)\."
     r"|(.*\.)?rotary_emb\w*\.\w+$"
 )
-_FOR_GGUF = "For GGUF, give the file itself: its path, or owner/name:file.gguf on the hub"
+_FOR_GGUF = "For GGUF, give the file itself: its path, or owner/name:Q4_K_M on the hub"
 _MLX_BITS, _MLX_GROUPS = (2, 3, 4, 5, 6, 8), (32, 64, 128)
 _TIED = "tie_word_embeddings"
 
@@ -29,6 +29,11 @@ _TIED = "tie_word_embeddings"
 def read_settings(folder: Path) -> Settings:
     """The folder's config.json, unless its weights are in a form that cannot be read."""
     path = folder / "config.json"
+    if (folder / "adapter_config.json").exists():  # transformers would apply it
+        raise ValueError(
+            f"{folder}: it holds an adapter (adapter_config.json). Merge that into the weights "
+            "first, with PEFT's merge_and_unload() or with mlx_lm.fuse"
+        )
     if not path.exists():
         raise ValueError(f"{folder}: there is no config.json. {_FOR_GGUF}")
     settings = Settings(path, read_json(path))
@@ -67,7 +72,7 @@ def read_folder(folder: Path, known: Sequence[Architecture]) -> Checkpoint:
     generation = Settings(path, read_json(path) if path.exists() else {})
     stops = [x for part in (top, config, generation) for x in part.items("eos_token_id", int)]
     sampling = sampling_defaults(generation)
-    return Checkpoint(architecture, config, tensors, frozenset(stops), sampling)
+    return Checkpoint(architecture, config, tensors, frozenset(stops), sampling, folder)
 
 
 class Safetensors:
@@ -149,9 +154,14 @@ def _shards(folder: Path) -> list[Path]:
     if "model.safetensors" in present:
         return [folder / "model.safetensors"]
     if index.exists():
-        named = set(
-            map(str, Settings(index, read_json(index)).section("weight_map").values.values())
-        )
+        weight_map = Settings(index, read_json(index)).section("weight_map").values
+        named = set()
+        for tensor, name in ((tensor, str(name)) for tensor, name in weight_map.items()):
+            if name.startswith("/") or ".." in name.split("/"):
+                raise ValueError(f"{index}: it points outside its folder, to {name}")
+            # A download leaves out the subfolders, where some writers put the vision.
+            if not _SPARE.match(_PREFIX.sub("", tensor)) or (folder / name).is_file():
+                named.add(name)
         missing = sorted(name for name in named if not (folder / name).is_file())
         # Converters may copy the index of their source, which then names none of the files.
         if len(missing) < len(named) or not present:

@@ -8,6 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import metalrt
+from metalrt.models._checkpoints import weights
 from metalrt.models._load import load_network
 from tests.models import checkpoints
 from tests.models.checkpoints import converted, tiny
@@ -131,6 +133,10 @@ def test_sampling_defaults(sharded, generation, expected):
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers must be an integer in"),
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads must divide"),
         ("llama", {"rms_norm_eps": "small"}, "rms_norm_eps must be a positive number"),
+        ("llama", {"rms_norm_eps": True}, "rms_norm_eps must be a positive number, got True"),
+        ("lfm2", {"conv_bias": True}, "conv_bias must be False"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers must have a number for each of 4"),
+        ("smollm3", {"use_sliding_window": True}, "use_sliding_window must be False"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "got 'dynamic'"),
         ("llama", {"rope_scaling": {"type": "yarn", "mscale": 2}}, "mscale must be absent"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
@@ -199,6 +205,87 @@ def test_quantize_is_refused_where_it_cannot_apply():
         load_network(tiny("llama"), quantize="Q4_K")
 
 
-def test_a_devices_name_is_not_taken_for_a_device():
-    with pytest.raises(TypeError, match=r"device must be a Device, such as .*, got 'cpu'"):
-        load_network(tiny("llama"), device="cpu")
+def test_a_device_by_its_name_and_quantize_in_lower_case():
+    network = load_network(tiny("llama"), device="cpu", quantize="q8_0").network
+    assert network.device is metalrt.device("cpu")
+    assert network.nbytes == load_network(tiny("llama"), quantize="Q8_0").network.nbytes
+    with pytest.raises(TypeError, match="device must be a Device, or a name"):
+        load_network(tiny("llama"), device=0)
+
+
+def test_a_tied_model_that_kept_only_its_head(tmp_path):
+    def keep_the_head(tensors):
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+
+    assert_matches(edit_folder(tiny("qwen3"), tmp_path, keep_the_head), "qwen3")
+
+
+def test_stale_tables_of_rope(tmp_path):
+    names = ["model.rotary_emb.inv_freq", "model.rotary_emb.original_inv_freq"]
+    names += [f"model.layers.0.self_attn.rotary_emb.{x}" for x in ("cos_cached", "sin_cached")]
+    stale = {name: np.zeros(16, np.float32) for name in names}
+    assert_matches(edit_folder(tiny("llama"), tmp_path, lambda x: x.update(stale)), "llama")
+
+
+def _list_in_the_index(folder, tensor, file):
+    path = folder / "model.safetensors.index.json"
+    index = json.loads(path.read_text())
+    index["weight_map"][tensor] = file
+    path.write_text(json.dumps(index))
+
+
+def test_an_index_may_list_vision_in_a_subfolder_but_nothing_outside(sharded):
+    _list_in_the_index(sharded, "vision_tower.patches.weight", "vision/model.safetensors")
+    assert_matches(sharded, "qwen3_5")
+    for outside in ("../other.safetensors", str(sharded.parent / "other.safetensors")):
+        _list_in_the_index(sharded, UP, outside)
+        assert_refused(sharded, "points outside its folder")
+
+
+def test_an_adapter_beside_its_model_or_alone(sharded):
+    (sharded / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert_refused(sharded, "holds an adapter .* merge_and_unload")
+    (sharded / "config.json").unlink()
+    assert_refused(sharded, "holds an adapter")
+
+
+def test_yarn_that_is_added_to_a_config_lengthens_the_context(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 384}
+    assert load_network(tiny("qwen2")).network.context == 512
+    folder = edit_folder(tiny("qwen2"), tmp_path, rope_scaling=yarn)
+    assert load_network(folder).network.context == 1536
+
+
+@pytest.mark.parametrize("form", ["mlx/model.safetensors", "f32.gguf"])
+def test_a_file_that_is_cut_short_during_the_load(tmp_path, monkeypatch, form):
+    copy = shutil.copytree(converted("llama", ""), tmp_path / "llama")
+    pack = weights.pack
+
+    def cut_short_and_pack(*arguments):
+        os.truncate(copy / form, 100_000)
+        return pack(*arguments)
+
+    monkeypatch.setattr(weights, "pack", cut_short_and_pack)
+    with pytest.raises(ValueError, match=f"{form}: truncated"):
+        load_network(copy / form.partition("/")[0])
+
+
+@pytest.mark.parametrize("form", ["mlx", "f32.gguf"])
+def test_a_loaded_model_keeps_no_file_open(form):
+    source = converted("llama", form)
+    load_network(source)  # for the imports
+    before = set(os.listdir("/dev/fd"))
+    loaded = load_network(source)
+    assert set(os.listdir("/dev/fd")) <= before
+    assert loaded.network.depth == 2
+
+
+def test_the_packed_size_is_checked_before_anything_is_allocated(monkeypatch):
+    dev, source = metalrt.Device("cpu"), converted("qwen3_5_moe", "mixed.gguf")
+    needed, before = load_network(source).network.nbytes, dev.counters.live_bytes
+    monkeypatch.setattr(metalrt.Device, "_free_bytes", lambda _: needed - 1)
+    with pytest.raises(metalrt.AllocationError, match=r"weights take .* GB free; .* fewer bits"):
+        load_network(source, device=dev)
+    assert dev.counters.live_bytes == before
+    monkeypatch.setattr(metalrt.Device, "_free_bytes", lambda _: needed)
+    load_network(source, device=dev)

@@ -134,6 +134,7 @@ def test_ssm_a_is_not_exponentiated_again_and_only_qwen3_5_has_tiled_heads(edite
     ("settings", "cause"),
     [
         ({"general.architecture": "rwkv7"}, "general.architecture must be .* got 'rwkv7'"),
+        ({"llama.expert_count": 8}, "llama.expert_count must be 0, got 8"),
         ({"general.type": "adapter"}, "general.type must be 'model'"),
         ({"llama.attention.sliding_window": 8}, "llama.attention.sliding_window must be absent"),
         ({"llama.attention.causal": False}, "llama.attention.causal must be True"),
@@ -147,6 +148,48 @@ def test_ssm_a_is_not_exponentiated_again_and_only_qwen3_5_has_tiled_heads(edite
 )
 def test_settings_that_are_refused(edited, settings, cause):
     assert_refused(edited("llama", lambda metadata, _: metadata.update(settings)), cause)
+
+
+def _rope_of(path):
+    return load_network(path).network.blocks[0].sublayers[0].options["rope"]
+
+
+def test_keys_that_llama_cpp_does_not_read(edited):
+    unread = {
+        "attention.head_dim": 32,
+        "attention.layer_norm_epsilon": 1e-5,
+        "rope.scaling.yarn_attn_factor": 0.8,
+        "rope.scaling.yarn_ext_factor": 1.0,
+        "use_parallel_residual": True,
+        "tensor_data_layout": "Meta AI original pth",
+        "expert_count": 0,
+    }
+    added = {f"qwen3.{key}": value for key, value in unread.items()}
+    assert_matches(edited("qwen3", lambda metadata, _: metadata.update(added)), "qwen3")
+
+
+def test_the_older_key_of_linear_scaling_and_a_factor_on_yarns_scale(edited):
+    plain, yarn = (_rope_of(converted(name, "f32.gguf")) for name in ("qwen2", "qwen3"))
+    slowed = _rope_of(edited("qwen2", lambda x, _: x.update({"qwen2.rope.scale_linear": 4.0})))
+    np.testing.assert_allclose(slowed.frequencies.numpy(), plain.frequencies.numpy() / 4)
+    halved = edited("qwen3", lambda x, _: x.update({"qwen3.rope.scaling.attn_factor": 0.5}))
+    assert _rope_of(halved).scale == pytest.approx(yarn.scale / 2)
+
+
+def test_ollamas_qwen3_with_experts(edited):
+    def as_ollama(metadata, _):
+        del metadata["qwen3moe.expert_feed_forward_length"]
+        metadata["qwen3moe.norm_top_k_prob"] = True
+
+    assert_matches(edited("qwen3_moe", as_ollama), "qwen3_moe")
+
+
+def test_ollamas_lfm2(edited):
+    def as_ollama(metadata, tensors):
+        metadata["lfm2.feed_forward_length"] = 200  # before its adjustment
+        tensors["output_norm.weight"] = tensors.pop("token_embd_norm.weight")
+
+    assert_matches(edited("lfm2", as_ollama), "lfm2")
 
 
 def test_unknown_types_are_refused_by_name(edited):
