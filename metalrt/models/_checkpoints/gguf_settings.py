@@ -23,7 +23,7 @@ _KEYS = {
     "moe_intermediate_size": "expert_feed_forward_length",
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
 }
-_ROPE_KEYS = {
+ROPE_KEYS = {
     "rope_theta": "rope.freq_base",
     "rope_type": "rope.scaling.type",
     "factor": "rope.scaling.factor",
@@ -82,7 +82,7 @@ def gguf_config(
     architecture: Architecture, names: GGUFNames, own: Settings, inventory: Inventory
 ) -> Settings:
     keys, shapes = _KEYS | dict(names.keys), {name: x.shape for name, x in inventory.stored.items()}
-    called = {key: f"{names.name}.{name}" for key, name in (keys | _ROPE_KEYS | _DERIVED).items()}
+    called = {key: f"{names.name}.{name}" for key, name in (keys | ROPE_KEYS | _DERIVED).items()}
     given = {key: own.get(name) for key, name in keys.items()}
     sizes = Settings(own.path, given | {key: _for_all_layers(given[key]) for key in _KEYS}, called)
     usual = sizes.size("hidden_size") // sizes.size("num_attention_heads")
@@ -109,7 +109,7 @@ def gguf_config(
 
 
 def _rope(own: Settings) -> dict[str, object]:
-    rope = {key: own.get(name) for key, name in _ROPE_KEYS.items() if name in own}
+    rope = {key: own.get(name) for key, name in ROPE_KEYS.items() if name in own}
     rope.setdefault("factor", own.get("rope.scale_linear"))  # its name in the first files
     # As in llama.cpp, a factor alone is linear, and one of 0 is none.
     kind = own.choice("rope.scaling.type", "linear", "yarn", "none")

@@ -11,7 +11,15 @@ import numpy as np
 from metalrt.models._checkpoints.architecture import Architecture, Checkpoint
 from metalrt.models._checkpoints.defaults import sampling_defaults
 from metalrt.models._checkpoints.settings import Settings
-from metalrt.models._checkpoints.tensors import FLOATS, File, Inventory, Shape, Stored, Tensor
+from metalrt.models._checkpoints.tensors import (
+    FLOATS,
+    SPLIT_MXFP4,
+    File,
+    Inventory,
+    Shape,
+    Stored,
+    Tensor,
+)
 from metalrt.models._extra import models_extra
 from metalrt.models._source import read_json, refuse_pointer
 
@@ -39,8 +47,8 @@ def read_settings(folder: Path) -> Settings:
     settings = Settings(path, read_json(path))
     for key in ("quantization", "quantization_config"):
         quantization = settings.section(key)
-        quantization.choice("quant_method", None)  # GPTQ, AWQ, FP8 and their like
-        quantization.choice("mode", "affine")
+        quantization.choice("quant_method", None, "mxfp4")  # not GPTQ, AWQ, FP8 and their like
+        quantization.choice("mode", "affine", "mxfp4")
     return settings
 
 
@@ -103,7 +111,8 @@ class Safetensors:
 
     def _name(self, name: str) -> str:
         """mlx-lm has a name of its own for stacked experts, and a bare parameter has no suffix."""
-        others = name.replace(".experts.", ".switch_mlp."), name.removesuffix(".weight")
+        bare = name.removesuffix(".weight").replace(".bias", "_bias")
+        others = name.replace(".experts.", ".switch_mlp."), bare
         return next((x for x in (name, *others) if x in self._inventory), name)
 
     def shape(self, name: str) -> Shape | None:
@@ -116,13 +125,15 @@ class Safetensors:
         """Floats, or MLX's quantised form. The config can be wrong about that; shapes cannot."""
         inventory, name = self._inventory, self._name(name)
         module = name.removesuffix(".weight")
+        if f"{module}_blocks" in inventory:
+            return self._mxfp4(f"{module}_blocks", f"{module}_scales", shape)
         if name not in inventory and ".experts." in name and len(shape) == 3:
             return self._stack(name, shape)
         if f"{module}.scales" not in inventory:
             return inventory.take(name, shape, list(FLOATS))
         data, scales = inventory.peek(name), inventory.peek(f"{module}.scales")
         if scales.type == "U8":
-            raise self.error(name, "is mxfp4, nvfp4 or mxfp8; of MLX's modes only affine loads")
+            return self._mxfp4(name, f"{module}.scales", shape)
         *outer, width = shape
         bits = next((n for n in _MLX_BITS if data.shape == (*outer, width * n / 32)), None)
         if not bits or scales.shape not in [(*outer, width / group) for group in _MLX_GROUPS]:
@@ -137,6 +148,22 @@ class Safetensors:
             inventory.take(f"{module}.biases", scales.shape, [scales.type]),
         ]
         return Tensor(shape, f"MLX{bits}", lambda part: [x.read(part)[0] for x in planes])
+
+    def _mxfp4(self, codes: str, scales: str, shape: Shape) -> Tensor:
+        """transformers has 16 bytes for each block, and MLX has words."""
+        *outer, width = shape
+        blocks, in_words = (*outer, width // 32), self._inventory.peek(codes).type == "U32"
+        stored = (*outer, width // 8) if in_words else (*blocks, 16)
+        if width % 32 or (self.shape(codes), self.shape(scales)) != (stored, blocks):
+            raise self.error(codes, f"must hold {list(shape)} weights in MXFP4, not nvfp4 or mxfp8")
+        data = self._inventory.take(codes, stored, ["U32", "U8"])
+        exponents = self._inventory.take(scales, blocks, ["U8"])
+
+        def read(part: slice) -> list[np.ndarray]:
+            rows = data.read(part)[0].view(np.uint8)
+            return [rows.reshape(len(rows), *outer[1:], width // 2), *exponents.read(part)]
+
+        return Tensor(shape, SPLIT_MXFP4, read)
 
     def _stack(self, name: str, shape: Shape) -> Tensor:
         """Experts that were written one by one."""

@@ -15,6 +15,7 @@ from metalrt.ops._linear.layout import TILE_ROWS
 
 Shape = tuple[int, ...]
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+SPLIT_MXFP4 = "mxfp4"  # with its exponents in an array of their own, unlike GGUF's
 ALL = slice(None)
 _DTYPES = FLOATS | {"U32": "uint32", "I32": "int32", "I64": "int64"}  # other types are bytes
 _PIECE_BYTES = 4 << 20
@@ -25,9 +26,10 @@ class Tensor:
     """A tensor, of which nothing is read or copied before `read` is called.
 
     Attributes:
-        format: One of FLOATS, a GGUF type, or MLX's affine format with its bits, as in "MLX4".
-        read: Gives a range of the first axis: the floats, or GGUF's bytes, or MLX's data, scales
-            and biases. In the last axis they may differ from `shape`. A vector comes whole.
+        format: One of FLOATS, a GGUF type, SPLIT_MXFP4, or MLX's affine format with its bits, as
+            in "MLX4".
+        read: Gives a range of the first axis: the floats, or GGUF's bytes, or the codes, scales
+            and any biases. In the last axis they may differ from `shape`. A vector comes whole.
     """
 
     shape: Shape
@@ -64,6 +66,15 @@ class Tensor:
 
         return Tensor((*experts, len(chosen), width), self.format, read)
 
+    def transposed(self) -> "Tensor":
+        """A stack of float matrices, each with its axes swapped."""
+        count, rows, width = self.shape
+
+        def read(part: slice) -> list[np.ndarray]:
+            return [np.ascontiguousarray(self.read(part)[0].swapaxes(1, 2))]
+
+        return Tensor((count, width, rows), self.format, read)
+
     def outline(self) -> list[np.ndarray]:
         """Arrays like those of `read(ALL)`, with no values behind them."""
         rows = [np.empty(x.shape[-1], x.dtype) for x in self.read(slice(0))]
@@ -82,6 +93,8 @@ class Tensor:
         if self.format.startswith("MLX"):
             data, scales, biases = arrays
             return sources.mlx(data, scales, biases, int(self.format[3:]))
+        if self.format == SPLIT_MXFP4:
+            return sources.mxfp4(*arrays)
         return sources.gguf(arrays[0], self.format)
 
     def floats(self, part: slice = ALL) -> np.ndarray:

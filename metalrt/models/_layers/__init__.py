@@ -6,6 +6,7 @@ in the norm before them and the sum after them, so a whole block is five calls.
 
 from metalrt.models._checkpoints.architecture import Architecture, GGUFNames
 from metalrt.models._checkpoints.settings import FULL, SLIDING, Settings
+from metalrt.models._checkpoints.tensors import Tensor
 from metalrt.models._checkpoints.weights import Weights
 from metalrt.models._context import Context, Paged, State
 from metalrt.models._layers.attention import Attention
@@ -31,6 +32,7 @@ __all__ = [
     "Settings",
     "Sizes",
     "State",
+    "Tensor",
     "Transformer",
     "Weights",
     "layer_types",

@@ -82,7 +82,12 @@ def test_quantised_files(name, form):
 
 @pytest.mark.parametrize(
     ("name", "form"),
-    [("qwen3_next", "mlx-quantised"), ("qwen3", "q8_0.gguf"), ("qwen3_5_moe", "mixed.gguf")],
+    [
+        ("qwen3_next", "mlx-quantised"),
+        ("qwen3", "q8_0.gguf"),
+        ("qwen3_5_moe", "mixed.gguf"),
+        ("gpt_oss", "mxfp4"),
+    ],
 )
 def test_quantised_files_on_each_device(dev, name, form):
     assert_matches_its_dequantised_weights(name, form, dev)

@@ -192,12 +192,26 @@ def test_ollamas_lfm2(edited):
     assert_matches(edited("lfm2", as_ollama), "lfm2")
 
 
+def test_ollamas_gpt_oss(edited):
+    def as_ollama(metadata, tensors):
+        for key in [key for key in metadata if key.startswith("gpt-oss.")]:
+            value = metadata.pop(key)
+            if not key.endswith(("scaling.type", "yarn_truncate", "expert_feed_forward_length")):
+                metadata[key.replace("gpt-oss", "gptoss")] = value
+        metadata["general.architecture"] = "gptoss"
+        for name in list(tensors):
+            renamed = name.replace("attn_output", "attn_out").replace("sinks.weight", "sinks")
+            tensors[renamed.replace("post_attention_norm", "ffn_norm")] = tensors.pop(name)
+
+    assert_matches(edited("gpt_oss", as_ollama), "gpt_oss")
+
+
 def test_unknown_types_are_refused_by_name(edited):
     import gguf
 
-    kind = gguf.GGMLQuantizationType.MXFP4
-    blocks = {"blk.0.ffn_up.weight": (np.zeros((192, 34), np.uint8), kind)}
-    assert_refused(edited("llama", lambda _, x: x.update(blocks)), "ffn_up.weight has type MXFP4")
+    kind = gguf.GGMLQuantizationType.NVFP4
+    blocks = {"blk.0.ffn_up.weight": (np.zeros((192, 36), np.uint8), kind)}
+    assert_refused(edited("llama", lambda _, x: x.update(blocks)), "ffn_up.weight has type NVFP4")
 
 
 def test_every_type_has_its_name():
