@@ -57,12 +57,12 @@ class Segment(NamedTuple):
 
     Attributes:
         batch: The sequences in it, with offsets from the stretch's start.
-        saves: Pairs of rows in the states: each first is copied to its second.
+        save: Is then called for each of the layer's states.
     """
 
     tokens: slice
     batch: Batch
-    saves: Sequence[tuple[int, int]]
+    save: Callable[[State], None] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,11 +140,11 @@ class Context:
         if not self._segments:
             return op(*inputs, *arrays, batch=self._batch, outputs=True)
         parts = []
-        for tokens, batch, saves in self._segments:
+        for tokens, batch, save in self._segments:
             parts.append(op(*(x[:, tokens] for x in inputs), *arrays, batch=batch, outputs=True))
-            for array in arrays:
-                for source, target in saves:
-                    array[target].copy_from(array[source])
+            if save:
+                for state in states:
+                    save(state)
         if len(parts) == 1:
             return parts[0]
         shape = (*inputs[0].shape[:2], *parts[0].shape[2:])

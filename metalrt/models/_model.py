@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Literal
 
 from metalrt import Device
-from metalrt.models._decoding.decoder import Decoder, Sequence, count_of
+from metalrt.models._decoding.budget import Budget
+from metalrt.models._decoding.decoder import Decoder, Sequence, TextFacts, count_of
+from metalrt.models._decoding.runner import DeviceRunner, shapes_of
 from metalrt.models._decoding.sampling import Sampling
-from metalrt.models._decoding.scheduler import Scheduler
-from metalrt.models._drafters import Drafter, load_drafter
+from metalrt.models._drafters import open_drafter
 from metalrt.models._load import load_network
 from metalrt.models._network import Network
 from metalrt.models._source import Source
@@ -61,21 +62,42 @@ class Model:
         return self._stop_tokens.union(self.tokenizer._turn_ends if self.tokenizer else ())
 
     def decoder(
-        self, sequences: int = 1, context: int = _CONTEXT, draft: Source | None = None
+        self,
+        sequences: int = 1,
+        context: int = _CONTEXT,
+        draft: Source | None = None,
+        *,
+        memory: int | None = None,
     ) -> Decoder:
         """Allocates the caches for that many sequences, of up to `context` tokens each.
 
-        `draft` is "lookup", which continues a match from a sequence's own tokens, or the source of
-        a DFlash or DFlash2 checkpoint. Either leaves greedy output as it is (on a GPU, but for near
-        ties), and sampled output with the model's distribution.
+        Args:
+            draft: "lookup", which continues a match from a sequence's own tokens, or the source of
+                a DFlash or DFlash2 checkpoint. Either leaves greedy output as it is (on a GPU, but
+                for near ties), and sampled output with the model's distribution.
+            memory: The bytes for pages, recurrent states and snapshots together. By default every
+                sequence can reach `context` at once. With less, some wait or are recomputed.
+
+        Raises:
+            ValueError: `memory` is too little for one sequence to reach `context`.
+            AllocationError: The device has too little free.
         """
         count = count_of("decoder", "sequences", sequences, 1)
         context = count_of("decoder", "context", context, 1)
-        drafter: Drafter | Literal["lookup"] | None = None
-        if draft is not None:
-            drafter = "lookup" if draft == "lookup" else load_drafter(draft, self._network)
-        scheduler = Scheduler(self._network, count, context, drafter)
-        return Decoder(scheduler, lambda: self._stop_tokens)
+        if memory is not None:
+            memory = count_of("decoder", "memory", memory, 0, 2**63 - 1)
+        drafter = open_drafter(draft, self._network)
+        runner = DeviceRunner(self._network, drafter, count, context, memory)
+        text = TextFacts(lambda: self.tokenizer, lambda: self._stop_tokens, lambda: self._turn_ends)
+        return Decoder(runner, context, text)
+
+    def _decoder_bytes(
+        self, sequences: int, context: int, draft: Source | None = None
+    ) -> tuple[int, int]:
+        """The least `memory` of a decoder, and its default."""
+        drafter = open_drafter(draft, self._network)
+        budget = Budget(shapes_of(self._network, drafter, sequences, context))
+        return budget.least, budget.default
 
     def generate(
         self,

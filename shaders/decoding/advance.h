@@ -10,7 +10,7 @@
 
 inline void advance_lane(constant AdvanceParams &p, device int *lanes, const device int *tokens,
                          const device int *stops, const device int *advice, device int *counts,
-                         device int *reports, int index) {
+                         const device int *notes, device int *reports, int index) {
     device int *lane = lanes + index * p.lanes.stride[0];
     const int slot = lane[LANE_SLOT], turn = lane[LANE_TURN] & 1, remaining = lane[LANE_REMAINING];
     const bool live = slot >= 0 && slot < p.slots;
@@ -26,7 +26,10 @@ inline void advance_lane(constant AdvanceParams &p, device int *lanes, const dev
             break;
         stopped = ((stops[index * p.stops.stride[0] + token / 32] >> (token % 32)) & 1) != 0;
         if (p.counts.present)
-            counts[index * p.counts.stride[0] + token] = 1;
+            counts[index * p.counts.stride[0] + token] += 1;
+        for (int word = 0; word < p.width; ++word)
+            report[REPORT_WORDS + p.rows + kept * p.width + word] =
+                notes[index * p.notes.stride[0] + kept * p.notes.stride[1] + word];
         report[REPORT_WORDS + kept++] = newest = token;
     }
     report[REPORT_COUNT] = kept;

@@ -14,16 +14,18 @@ enum LaneField {
     LANE_WORDS,
 };
 
-// The words of what a round tells the host about a slot. The tokens follow them.
+// The words of what a round tells the host about a slot. The tokens follow, and then the notes.
 enum ReportField { REPORT_COUNT, REPORT_ADVICE, REPORT_WORDS };
 
 // All are int32, with dense rows.
 struct AdvanceParams {
-    Operand lanes;   // [count, LANE_WORDS]
-    Operand tokens;  // [count, rows]; -1 ends a lane's
-    Operand stops;   // [count, ceil(vocabulary / 32)]: a bit for each token
-    Operand advice;  // [count], or absent
-    Operand counts;  // [count, vocabulary], or absent
-    Operand reports; // [slots, 2, >= REPORT_WORDS + rows]; rounds take the two in turn
-    int32_t count, rows, vocabulary, slots;
+    Operand lanes;  // [count, LANE_WORDS]
+    Operand tokens; // [count, rows]; -1 ends a lane's
+    Operand stops;  // [count, ceil(vocabulary / 32)]: a bit for each token
+    Operand advice; // [count], or absent
+    Operand counts; // [count, vocabulary], or absent
+    Operand notes;  // [count, rows, width], or absent: words that go to the host with each token
+    Operand
+        reports; // [slots, 2, >= REPORT_WORDS + rows * (1 + width)]; rounds take the two in turn
+    int32_t count, rows, vocabulary, slots, width;
 };

@@ -3,16 +3,19 @@
 import functools
 
 from metalrt import models
+from metalrt.models._decoding import runner
 from tests.models import checkpoints
+from tests.models.scheduling.support import assert_all_is_free
 from tests.support.arrays import assert_close
 
 VOCABULARY = 320
+KINDS = ("llama", "qwen3_5", "mistral")  # attention, a hybrid, and a sliding window of 8
 
 
 @functools.cache
-def tiny(dev, name="qwen3_5"):
+def tiny(dev, name="qwen3_5", quantize=None):
     """By default a hybrid, which has both kinds of cache."""
-    return models.load(checkpoints.tiny(name), device=dev)
+    return models.load(checkpoints.tiny(name), device=dev, quantize=quantize)
 
 
 def prompt(rng, length):
@@ -39,6 +42,8 @@ def assert_goes_on_as_new(model, sequence):
 
 
 def assert_nothing_leaked(decoder):
-    slots = decoder._scheduler.slots
-    assert sorted(slots.free) == list(range(slots.count))
-    assert sorted(slots.free_pages) == list(range(slots.pages))
+    assert_all_is_free(decoder._engine)
+
+
+def small_chunks(monkeypatch, dev, tokens):
+    monkeypatch.setitem(runner._CHUNKS, dev.kind, tokens)

@@ -10,8 +10,7 @@ import psutil
 import pytest
 
 import metalrt
-from metalrt import models
-from metalrt.models._decoding import passes
+from metalrt import models, ops
 from tests.metal import standin
 from tests.models import checkpoints
 from tests.models.decoding import (
@@ -21,6 +20,7 @@ from tests.models.decoding import (
     finish,
     fresh,
     prompt,
+    small_chunks,
     tiny,
 )
 from tests.support.arrays import assert_close
@@ -46,7 +46,7 @@ def test_greedy_tokens_are_the_best_logits(dev, rng):
 def test_chunks_give_the_logits_of_every_row(model, rng, monkeypatch):
     ids = prompt(rng, 90)
     whole = fresh(model).feed(ids, all_logits=True)
-    monkeypatch.setitem(passes._CHUNKS, "cpu", 20)
+    small_chunks(monkeypatch, metalrt.device("cpu"), 20)
     sequence = fresh(model)
     parts = [sequence.feed(ids[:47], all_logits=True), sequence.feed(ids[47:], all_logits=True)]
     assert_close(np.concatenate(parts), whole, 1e-5)
@@ -77,16 +77,6 @@ def test_it_ends_with_the_context(model, rng):
     assert_close(sequence.feed([]), fresh(model).feed(sequence.tokens), 1e-5)
 
 
-def test_penalties_count_only_this_calls_tokens(model, rng):
-    ids, once = list(range(VOCABULARY)), models.Sampling(presence_penalty=1e4)
-    sequence = fresh(model, 512)
-    first = list(sequence.generate(ids, 30, once, stop=[]))
-    assert len(set(first)) == 30
-    assert first[0] == fresh(model, 512).feed(ids).argmax()
-    best = sequence.feed([]).argmax()
-    assert next(sequence.generate([], 1, once, stop=[])) == best
-
-
 def test_seeds(model):
     def text(seed):
         return list(fresh(model).generate([1], 12, models.Sampling(5, seed=seed), stop=[]))
@@ -99,7 +89,7 @@ def test_an_abandoned_loop_leaves_the_sequence_whole(dev, rng):
     model, ids = tiny(dev), prompt(rng, 4)
     sequence = fresh(model)
     seen = list(itertools.islice(sequence.generate(ids, 50, WARM, stop=[]), 3))
-    assert sequence.done and sequence.tokens[:7] == ids + seen and len(sequence.tokens) <= 8
+    assert sequence.done and sequence.tokens == ids + seen and sequence.finish_reason == "stop"
     assert_goes_on_as_new(model, sequence)
 
 
@@ -123,9 +113,9 @@ def test_a_decoders_memory_goes_with_it(model):
     decoder = model.decoder(sequences=2, context=8)
     first, second = decoder.sequence(), decoder.sequence()
     first.start([1], 3), list(second.generate([1], 2)), finish(decoder, first)
-    scheduler = weakref.ref(decoder._scheduler)
+    caches = weakref.ref(decoder._runner.caches)
     del decoder, first, second
-    assert scheduler() is None
+    assert caches() is None
 
 
 def test_forks_share_full_pages_and_part_ways(dev, rng):
@@ -134,7 +124,7 @@ def test_forks_share_full_pages_and_part_ways(dev, rng):
     parent = decoder.sequence()
     logits = parent.feed(ids)
     child = parent.fork()
-    assert len(decoder._scheduler.slots.free_pages) == 1
+    assert child._request.pages == parent._request.pages
     np.testing.assert_array_equal(child.feed([]), logits)
     parent.feed([5, 6])
     parent.close()
@@ -149,7 +139,7 @@ def test_a_token_is_one_replay_and_one_wait(gpu, rng):
     before = gpu.counters
     assert len(list(itertools.islice(tokens, 5))) == 5
     assert (gpu.counters.replays - before.replays, gpu.counters.waits - before.waits) == (5, 5)
-    assert len(sequence._scheduler._queued) == 1  # the next round is on its way
+    assert len(sequence._engine._flights) == 1  # the next round is on its way
     list(tokens)
     before = gpu.counters
     sequence.feed(prompt(rng, 16))
@@ -194,7 +184,7 @@ def test_memory_does_not_grow_with_the_prompt(model, rng):
         sequence.feed(ids)
         traced = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return traced, sequence._scheduler.network.device.counters.live_bytes
+        return traced, model._network.device.counters.live_bytes
 
     gc.collect()
     (short, live), _ = peak(400), gc.collect()
@@ -257,49 +247,24 @@ def test_an_empty_or_closed_sequence_says_so(model):
     assert_nothing_leaked(decoder)
 
 
-@pytest.mark.parametrize("stage", ["_queue_round", "_prefill", "_admit"])
-def test_ctrl_c_anywhere_loses_nothing(model, rng, monkeypatch, stage):
-    ids, settings = prompt(rng, 9), models.Sampling(1.0, presence_penalty=2.0, seed=1)
-    decoder = model.decoder(sequences=2)
-    first, second = decoder.sequence(), decoder.sequence()
-    first.start(ids, 8, settings, [])
-    decoder.step(), decoder.step()
-    second.start(ids, 8, settings, [])
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        work = getattr(decoder._scheduler, stage)
-
-        def interrupted(*arguments):
-            work(*arguments)
-            raise KeyboardInterrupt
-
-        patch.setattr(decoder._scheduler, stage, interrupted)
-        decoder.step()
-    finish(decoder, first, second)
-    assert first.tokens == second.tokens == [*ids, *fresh(model).generate(ids, 8, settings, [])]
-
-
-def test_an_interrupted_feed_can_be_repeated(model, rng, monkeypatch):
-    ids, sequence = prompt(rng, 300), fresh(model, 512)
-    sequence.feed([1])
-    prefill = passes.Passes.prefill
-
-    def interrupted(*arguments):
-        prefill(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(passes.Passes, "prefill", interrupted)
-        sequence.feed(ids)
-    assert sequence.tokens == [1]
-    assert_close(sequence.feed(ids), fresh(model, 512).feed([1, *ids]), 1e-4)
-
-
 def test_logits_that_are_not_finite_are_an_error(model):
     sequence = fresh(model)
     sequence.feed([1])
-    sequence._scheduler.slots.hidden.copy_from(np.nan)
+    sequence._decoder._runner.caches.hidden.copy_from(np.nan)
     with pytest.raises(metalrt.MetalRTError, match="logits are not finite after 1 tokens"):
         list(sequence.generate([]))
+    assert sequence.finish_reason == "error"
+
+
+@pytest.mark.parametrize("call", ["feed", "score"])
+def test_logits_that_are_not_finite_are_not_returned(model, monkeypatch, call):
+    sequence, embed = fresh(model), model._network.embed
+    with monkeypatch.context() as patch, pytest.raises(metalrt.MetalRTError, match="not finite"):
+        patch.setattr(
+            model._network, "embed", lambda ids: ops.multiply(embed(ids), np.float32([np.nan]))
+        )
+        getattr(sequence, call)([1] * 20)
+    assert sequence.tokens == []
 
 
 @pytest.mark.standin
@@ -322,15 +287,17 @@ def test_sequences_that_a_failure_touched_keep_raising(rng):
 
 @pytest.mark.standin
 def test_a_failure_in_a_fork_or_a_chunk_is_not_left_for_another_to_find(monkeypatch):
-    monkeypatch.setitem(passes._CHUNKS, "metal", 2)
+    small_chunks(monkeypatch, metalrt.device("metal"), 2)
     decoder = tiny(metalrt.device("metal")).decoder(sequences=2, context=16)
     first = decoder.sequence()
     first.feed([1, 2])
     with standin.playing(fail_command_buffers=True), pytest.raises(metalrt.ExecutionError):
         first.fork()
-    first.start([], 1), (second := decoder.sequence()).start([1, 2, 3, 4, 5, 6])
-    assert list(decoder.step()) == [first] and second._slot.cached == 2
-    assert not decoder._scheduler._unconfirmed
+    (second := decoder.sequence()).start([1, 2, 3, 4, 5, 6])
+    with standin.playing(fail_command_buffers=True), pytest.raises(metalrt.ExecutionError) as info:
+        decoder.step()
+    assert info.value.sequence is second
+    assert_goes_on_as_new(tiny(metalrt.device("metal")), first)
 
 
 def test_text_goes_through_the_template_and_leaves_out_the_stop_token():

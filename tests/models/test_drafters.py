@@ -98,7 +98,7 @@ class Lanes:
     def absorb(self, features, lengths):
         batch = Batch(slots=self.slots, lengths=self.ints(lengths))
         step = dataclasses.replace(self.step, _batch=batch)
-        self.drafter.absorb(self.device.array(features), step)
+        self.drafter.observe(None, self.device.array(features), step)
 
     def advance(self, counts):
         self.step._start_pos.copy_from(get(self.step._start_pos) + np.int32(counts))

@@ -6,14 +6,24 @@ import numpy as np
 import pytest
 
 import metalrt
-from metalrt import models
-from metalrt.models._decoding import passes
+from metalrt import models, ops
+from metalrt.models._drafters import lookup
 from tests.metal import standin
 from tests.models import checkpoints
-from tests.models.decoding import assert_nothing_leaked, finish, fresh, prompt, tiny
+from tests.models.decoding import (
+    KINDS,
+    VOCABULARY,
+    assert_nothing_leaked,
+    finish,
+    fresh,
+    prompt,
+    small_chunks,
+    tiny,
+)
 
-CONTEXT = 150
-_CHANCES = [0.12, 0.1, 0.3, 0.06, 0.07, 0.35]
+CPU = metalrt.device("cpu")
+CONTEXT = 200
+_ACTIONS = {"open": 12, "fork": 8, "start": 26, "abandon": 6, "truncate": 5, "close": 8, "step": 35}
 
 
 @dataclasses.dataclass
@@ -21,30 +31,42 @@ class Call:
     """One `start` or `generate`, and the tokens that the caller has had from it."""
 
     before: list
-    arguments: tuple
+    options: dict
     got: list
     whole: bool = True  # nothing cut it short
 
 
-def random_call(rng, sequence, longest):
+def by_turns(generated):
+    """A constraint: even and odd tokens take turns."""
+    return np.arange(VOCABULARY) % 2 == len(generated) % 2
+
+
+def random_options(rng, greedy):
     settings = models.Sampling(
-        temperature=float(rng.choice([0, 0.8, 1.5])),
+        temperature=0 if greedy else float(rng.choice([0, 0.8, 1.5])),
         top_k=int(rng.choice([0, 5])),
         top_p=float(rng.choice([1, 0.8])),
         presence_penalty=rng.choice([None, 1.5]),
+        logit_bias=rng.choice([None, None, {7: 2.0, 8: -np.inf}]),
         seed=int(rng.integers(2**62)),
     )
-    ids = prompt(rng, rng.integers(0 if sequence.tokens else 1, longest))
-    return ids, int(rng.integers(1, 9)), settings, prompt(rng, rng.integers(40))
+    return {
+        "max_tokens": int(rng.integers(1, 9)),
+        "sampling": settings,
+        "stop": prompt(rng, rng.integers(40)),
+        "logprobs": rng.choice([None, None, 2]),
+        "constraint": rng.choice([None, None, None, by_turns]),
+    }
 
 
-def run_schedule(decoder, rng, turns, longest):
-    """Returns every call that it made."""
-    calls, current, sequences = [], {}, []
+def run_schedule(decoder, count, rng, turns, longest, greedy):
+    """Returns every call that it made. New tokens mostly continue an earlier sequence's."""
+    calls, current, sequences, texts = [], {}, [], [prompt(rng, CONTEXT)]
 
     def cut(sequence):
         if call := current.pop(sequence, None):
             call.whole = False
+            assert sequence.tokens == call.before + call.got
 
     def step():
         for sequence, tokens in decoder.step().items():
@@ -53,25 +75,30 @@ def run_schedule(decoder, rng, turns, longest):
             del current[sequence]
 
     for _ in range(turns):
-        action = rng.choice(["open", "fork", "start", "abandon", "close", "step"], p=_CHANCES)
+        action = rng.choice(list(_ACTIONS), p=np.divide(list(_ACTIONS.values()), 100))
         sequence = sequences[rng.integers(len(sequences))] if sequences else None
         if action == "step":
             step()
         elif action in ("open", "fork") or sequence is None:
-            if decoder._scheduler.slots.free:
+            if len(sequences) < count:
                 forks = action == "fork" and sequence
                 sequences.append(sequence.fork() if forks else decoder.sequence())
-        elif action == "close" or len(sequence.tokens) + longest + 10 > CONTEXT:
+        elif action == "close" or len(sequence.tokens) + 10 > CONTEXT:
+            texts.append(sequence.tokens)
             cut(sequence), sequence.close(), sequences.remove(sequence)
+        elif action == "truncate":
+            cut(sequence), sequence.truncate(int(rng.integers(len(sequence.tokens) + 1)))
         else:
             cut(sequence)
-            ids, *rest = arguments = random_call(rng, sequence, longest)
-            tokens = (sequence.start if action == "start" else sequence.generate)(*arguments)
-            calls.append(Call(sequence.tokens, tuple(rest), [], whole=action == "start"))
-            assert calls[-1].before[len(calls[-1].before) - len(ids) :] == ids
+            before, options = sequence.tokens, random_options(rng, greedy)
+            ids = texts[rng.integers(len(texts))][len(before) :][: rng.integers(longest)]
+            ids = (ids + prompt(rng, rng.integers(not before, 4)))[: CONTEXT - 9 - len(before)]
+            calls.append(Call(before + ids, options, [], whole=action == "start"))
             if action == "start":
+                sequence.start(ids, **options)
                 current[sequence] = calls[-1]
             else:
+                tokens = sequence.generate(ids, **options)
                 calls[-1].got = [token for _, token in zip(range(2), tokens, strict=False)]
                 tokens.close()
     while current:
@@ -81,50 +108,78 @@ def run_schedule(decoder, rng, turns, longest):
     return calls
 
 
-def check_schedule(dev, seed, turns, longest, **options):
-    rng, model = np.random.default_rng(seed), tiny(dev)
-    decoder = model.decoder(context=CONTEXT, **options)
-    calls = run_schedule(decoder, rng, turns, longest)
+def is_near_tie(judge, call, index, margin):
+    """Whether moving each logit by at most `margin` would give the call's token at that index."""
+    earlier, token, settings = call.got[:index], call.got[index], call.options["sampling"]
+    logits = fresh(judge).feed(call.before + earlier)
+    logits[list(set(earlier))] -= settings.presence_penalty or 0
+    for biased, bias in (settings.logit_bias or {}).items():
+        logits[biased] += bias
+    if call.options["constraint"]:
+        logits[~by_turns(earlier)] = -np.inf
+    ids = np.arange(VOCABULARY)
+    signs = [
+        ids == token,
+        ids < token,
+        ids >= token,
+        *(np.random.default_rng(0).random((99, VOCABULARY)) < 0.5),
+    ]
+    moved = (logits + margin * (2.0 * np.array(signs) - 1)).astype(np.float32)
+    uniform = ops.uniforms(settings.seed, len(call.before) + index - 1, 1).item()
+    filters = {name: getattr(settings, name) for name in ("temperature", "top_k", "top_p")}
+    return token in ops.sample(moved, uniforms=uniform, **filters)
+
+
+def check_schedule(judge, decoder, count, seed, turns, longest, margin, greedy=False):
+    calls = run_schedule(decoder, count, np.random.default_rng(seed), turns, longest, greedy)
     assert_nothing_leaked(decoder)
-    judge, wrong = tiny(metalrt.device("cpu")).decoder(context=CONTEXT), 0
+    assert sum(len(call.got) for call in calls) > turns // 8
     for call in calls:
-        sequence = judge.sequence()
-        alone = list(sequence.generate(call.before, *call.arguments))
-        sequence.close()
-        wrong += call.got != (alone if call.whole else alone[: len(call.got)])
-    assert sum(len(call.got) for call in calls) > turns // 4
-    return wrong, len(calls)
+        alone = list(fresh(judge, CONTEXT).generate(call.before, **call.options))
+        parted = [i for i, (a, b) in enumerate(zip(call.got, alone, strict=False)) if a != b]
+        if parted:
+            assert is_near_tie(judge, call, parted[0], margin), (call, alone)
+        else:
+            assert len(call.got) == len(alone) if call.whole else len(call.got) <= len(alone)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_schedules_on_the_cpu(monkeypatch, seed):
-    monkeypatch.setitem(passes._CHUNKS, "cpu", 24)
-    sequences = (3, 7, 20)[seed % 3]
-    assert check_schedule(metalrt.device("cpu"), seed, 300, 60, sequences=sequences)[0] == 0
+def scarce_decoder(model, monkeypatch, count, draft):
+    """Its memory is a third of the demand, beyond what one sequence needs."""
+    small_chunks(monkeypatch, model._network.device, 64)
+    # Random weights seldom repeat themselves, so lookup guesses what the test's bias favours.
+    monkeypatch.setattr(lookup.Lookup, "draft", lambda self: [7] * (len(self._tokens) % 4))
+    least, default = model._decoder_bytes(count, CONTEXT, draft)
+    return model.decoder(count, CONTEXT, draft, memory=max(least, default // 3))
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_schedules_with_rounds_queued_ahead(monkeypatch, seed):
-    """The CPU, made to work as a GPU does, can afford many more turns than the simulator."""
-    model = tiny(metalrt.device("cpu"))
-    make = model.decoder
-
-    def eager(**options):
-        decoder = make(**options)
-        decoder._scheduler._runs_ahead = "sequences" in options
-        return decoder
-
-    monkeypatch.setattr(model, "decoder", eager)
-    assert check_schedule(metalrt.device("cpu"), 10 + seed, 300, 40, sequences=5)[0] == 0
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("mode", ["plain", "ahead", "lookup"])
+def test_random_schedules_on_the_cpu(monkeypatch, name, mode):
+    """The CPU, made to queue rounds as a GPU does, can afford more turns than the simulator."""
+    model, draft = tiny(CPU, name), "lookup" if mode == "lookup" else None
+    for seed, count in enumerate((3, 9)):
+        decoder = scarce_decoder(model, monkeypatch, count, draft)
+        decoder._runner._ahead = mode == "ahead"
+        check_schedule(model, decoder, count, seed, 300, 150, 1e-4, greedy=bool(draft))
 
 
-def test_random_schedules_on_a_gpu(gpu, monkeypatch):
-    """Rounding may decide a near tie the other way."""
-    real = gpu.kind == "cuda" or not standin.IN_USE
-    monkeypatch.setitem(passes._CHUNKS, gpu.kind, 24)
-    turns, longest, sequences = (600, 60, 20) if real else (40, 5, 3)
-    wrong, calls = check_schedule(gpu, 0, turns, longest, sequences=sequences)
-    assert wrong <= calls // 50
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("draft", [None, "lookup"])
+def test_random_schedules_on_a_gpu(gpu, monkeypatch, name, draft):
+    simulated = gpu.kind == "metal" and standin.IN_USE
+    turns, longest, count = (24, 100, 3) if simulated else (500, 150, 12)
+    model = tiny(gpu, name)
+    decoder = scarce_decoder(model, monkeypatch, count, draft)
+    check_schedule(tiny(CPU, name), decoder, count, 3, turns, longest, 1e-4, bool(draft))
+
+
+@pytest.mark.parametrize("name", [*KINDS, "qwen3_5_moe"])
+@pytest.mark.parametrize("draft", [None, "lookup"])
+def test_random_schedules_with_quantised_weights(cuda, monkeypatch, name, draft):
+    """These reach the kernels that real models use, where matrix units round to 16 bits."""
+    model = tiny(cuda, name, "Q8_0")
+    decoder = scarce_decoder(model, monkeypatch, 12, draft)
+    check_schedule(model, decoder, 12, 4, 400, 150, 0.05, greedy=bool(draft))
 
 
 def test_neighbours_change_no_bit_on_the_cpu(rng):
@@ -152,11 +207,58 @@ def test_loops_and_steps_each_keep_their_own_tokens(dev, rng):
     assert list(zip(*loops, strict=True)) == [(token, token) for token in alone[1:]]
 
 
-def test_a_long_prompt_does_not_stall_the_others(rng):
-    decoder = tiny(metalrt.device("cpu")).decoder(sequences=2, context=1000)
-    short, long = decoder.sequence(), decoder.sequence()
-    short.start([1], 50, stop=[])
-    assert list(decoder.step()) == [short]
-    long.start(prompt(rng, 700), 1)
-    steps = [{s: len(tokens) for s, tokens in decoder.step().items()} for _ in range(4)]
-    assert steps == [{short: 1}, {short: 1}, {short: 1, long: 1}, {short: 1}]
+def test_a_long_prompt_stalls_neither_a_round_nor_a_short_prompt(rng):
+    decoder = tiny(CPU).decoder(sequences=3, context=1000)
+    running, long, short = (decoder.sequence() for _ in range(3))
+    running.start([1], 50, stop=[])
+    assert list(decoder.step()) == [running]
+    long.start(prompt(rng, 700), 1), short.start(prompt(rng, 30), 1)
+    steps = [set(decoder.step()) - {running} for _ in range(4)]
+    assert steps == [{short}, set(), {long}, set()] and len(running.tokens) == 6
+
+
+def test_a_step_is_bounded_even_when_nothing_else_runs(rng):
+    decoder = tiny(CPU).decoder(context=1000)
+    (sequence := decoder.sequence()).start(prompt(rng, 700), 1)
+    assert [bool(decoder.step()) for _ in range(3)] == [False, False, True] and sequence.done
+
+
+def test_waiting_prompts_share_one_pass(dev, rng, monkeypatch):
+    model, prompts = tiny(dev), [prompt(rng, length) for length in (3, 20, 1, 9)]
+    alone = [next(fresh(tiny(CPU)).generate(ids)) for ids in prompts]
+    decoder, forward, shapes = model.decoder(4, 32), model._network.forward, []
+    monkeypatch.setattr(
+        model._network, "forward", lambda x, ctx: shapes.append(x.shape) or forward(x, ctx)
+    )
+    sequences = [decoder.sequence() for _ in prompts]
+    for sequence, ids in zip(sequences, prompts, strict=True):
+        sequence.start(ids, 1)
+    assert decoder.step() == {s: [token] for s, token in zip(sequences, alone, strict=True)}
+    assert shapes == [(1, 33)]
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_pool_of_a_third_of_the_demand_changes_no_bit_on_the_cpu(rng, monkeypatch, name):
+    model, prompts = tiny(CPU, name, "Q8_0"), [prompt(rng, 30 + 9 * i) for i in range(6)]
+    results, preempted = [], []
+    for decoder in (scarce_decoder(model, monkeypatch, 6, None), model.decoder(6, CONTEXT)):
+        scheduler = decoder._engine.scheduler
+        preempt = scheduler.preempt
+        scheduler.preempt = lambda preempt=preempt: preempted.append(preempt())
+        sequences = [decoder.sequence() for _ in prompts]
+        for sequence, ids in zip(sequences, prompts, strict=True):
+            sequence.start(ids, 120, stop=[], logprobs=1)
+        finish(decoder, *sequences)
+        results.append([sequence.logprobs for sequence in sequences])
+    assert results[0] == results[1]
+    assert preempted or name == "mistral"  # whose rings need no pages
+
+
+def test_a_run_whose_tokens_are_not_read_waits(rng):
+    model, ids = tiny(CPU), prompt(rng, 5)
+    decoder = model.decoder(2, 256)
+    idle = decoder.sequence()
+    held = idle.generate(ids, 100, stop=[])
+    assert len(list(decoder.sequence().generate([1], 200, stop=[]))) == 200
+    assert idle.tokens == ids and idle._progress < 50
+    assert list(held) == list(fresh(model).generate(ids, 100, stop=[]))

@@ -5,7 +5,7 @@ import pytest
 
 import metalrt
 from metalrt import models
-from metalrt.models._decoding import lookup
+from metalrt.models._drafters import lookup
 from tests.metal import standin
 from tests.models.decoding import (
     VOCABULARY,
@@ -95,9 +95,9 @@ def test_rounds_leave_the_drafter_the_context_that_a_prefill_would(rng, drafts, 
     list(drafted.generate(prompt(rng, 3), 150, hot, stop=[]))
     assert 0 < decoder.stats.accepted < decoder.stats.drafted
     drafted.feed([]), fed.feed(drafted.tokens)
-    for cache in decoder._scheduler._passes.drafter.caches:
-        pool = np.array(decoder._scheduler.slots.arrays[cache])
-        first, second = (np.concatenate(pool[s._slot.pages])[:153] for s in (drafted, fed))
+    for cache in decoder._runner.passes.drafter.caches:
+        pool = np.array(decoder._runner.caches.arrays[cache])
+        first, second = (np.concatenate(pool[s._request.pages])[:153] for s in (drafted, fed))
         np.testing.assert_allclose(first, second, atol=1e-3)
 
 
@@ -126,7 +126,12 @@ FILTERS = {
     "top_k": {"top_k": 6},
     "top_p": {"top_p": 0.5},
     "min_p": {"min_p": 0.3},
-    "penalties": {"top_k": 6, "presence_penalty": 1.0, "repetition_penalty": 1.3},
+    "penalties": {
+        "top_k": 6,
+        "presence_penalty": 1.0,
+        "repetition_penalty": 1.3,
+        "frequency_penalty": 0.5,
+    },
 }
 
 
@@ -158,7 +163,7 @@ def test_sampled_tokens_have_the_targets_distribution(dev, drafts, monkeypatch, 
         sequence.close()
         logits = scout([5]).feed(new, all_logits=True)
         for i in range(1, len(new)):
-            chances = _distribution(logits[i - 1], new[:i], **settings)
+            chances = _distribution(logits[i - 1], [5], new[:i], **settings)
             assert chances[new[i]] > 0
             likelier = chances[chances > chances[new[i]]].sum()
             places.append(likelier + jitter.random() * chances[new[i]])
@@ -167,11 +172,12 @@ def test_sampled_tokens_have_the_targets_distribution(dev, drafts, monkeypatch, 
     assert gaps.max() < 2.23 / count**0.5
 
 
-def _distribution(logits, earlier, temperature, top_k=None, top_p=1, min_p=0, **penalties):
-    logits, earlier = logits.astype(np.float64), list(set(earlier))
+def _distribution(logits, given, earlier, temperature, top_k=None, top_p=1, min_p=0, **penalties):
+    logits, seen = logits.astype(np.float64), list({*given, *earlier})
     factor = penalties.get("repetition_penalty", 1)
-    logits[earlier] *= np.where(logits[earlier] > 0, 1 / factor, factor)
-    logits[earlier] -= penalties.get("presence_penalty", 0)
+    logits[seen] *= np.where(logits[seen] > 0, 1 / factor, factor)
+    logits[list(set(earlier))] -= penalties.get("presence_penalty", 0)
+    np.subtract.at(logits, earlier, penalties.get("frequency_penalty", 0))
     order = np.argsort(-logits, kind="stable")[:top_k]
     weights = np.exp((logits[order] - logits.max()) / temperature)
     kept = (np.cumsum(weights) - weights < top_p * weights.sum()) & (weights >= min_p)

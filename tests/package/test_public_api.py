@@ -13,7 +13,7 @@ import metalrt
 from metalrt import _cli, ops, reference
 from metalrt._core.graph import Ticket
 from metalrt._device import Counters
-from metalrt.models._decoding.scheduler import Stats
+from metalrt.models._decoding.engine import Stats
 
 MODULES = ("", ".ops", ".reference", ".models", ".integrations.transformers", ".integrations.mlx")
 PACKAGE = Path(metalrt.__file__).parent

@@ -1,104 +1,217 @@
-"""The public faces of the scheduler: a decoder, and its sequences."""
+"""The public faces of the engine: a decoder, and its sequences."""
 
 import operator
 import secrets
+import weakref
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from metalrt.models._decoding.lanes import Run
+from metalrt import Buffer, MetalRTError
+from metalrt.models._constraint import AnyConstraint, open_matcher
+from metalrt.models._decoding import readers
+from metalrt.models._decoding.engine import Engine, Stats
+from metalrt.models._decoding.lanes import MOST_TOP, read_logprobs
+from metalrt.models._decoding.request import FinishReason, Request, Run, Status, TokenLogprob
+from metalrt.models._decoding.runner import DeviceRunner
 from metalrt.models._decoding.sampling import Sampling
-from metalrt.models._decoding.scheduler import Scheduler, Stats
-from metalrt.models._decoding.slots import Slot
+from metalrt.models._decoding.scheduler import Scheduler
+from metalrt.models._text import Tokenizer
 
 _GREEDY = Sampling()
 
 
-def count_of(caller: str, name: str, value: int, least: int) -> int:
+def count_of(caller: str, name: str, value: int, least: int, most: int = 2**30 - 1) -> int:
     if not isinstance(value, int | np.integer) or isinstance(value, bool):
         raise TypeError(f"{caller}: {name} must be an int, got {value!r}")
-    if not least <= value < 2**30:
-        raise ValueError(f"{caller}: {name} must be in {least}..{2**30 - 1}, got {value}")
+    if not least <= value <= most:
+        raise ValueError(f"{caller}: {name} must be in {least}..{most}, got {value}")
     return int(value)
 
 
-class Decoder:
-    """Caches and graphs for a number of sequences, from `Model.decoder`. Use it from one thread."""
+class TextFacts(NamedTuple):
+    """What a decoder asks of its model's tokenizer, which is built only when it is first needed."""
 
-    def __init__(self, _scheduler: Scheduler, _stops: Callable[[], frozenset[int]]) -> None:
-        self._scheduler, self._stops = _scheduler, _stops
+    tokenizer: Callable[[], Tokenizer | None]
+    stop_tokens: Callable[[], frozenset[int]]
+    turn_ends: Callable[[], frozenset[int]]
+
+
+class Decoder:
+    """Caches and graphs for a number of sequences, from `Model.decoder`.
+
+    Threads may share it: a second waits until the first's call has returned.
+
+    Attributes:
+        context: The most tokens that a sequence can hold.
+        memory: The bytes of its pages, recurrent states and snapshots.
+    """
+
+    def __init__(self, _runner: DeviceRunner, _context: int, _text: TextFacts) -> None:
+        self.context, self.memory = _context, _runner.memory
+        self._runner, self._text = _runner, _text
+        self._engine = Engine(Scheduler(_runner.pool, _runner.limits, _text.turn_ends), _runner)
         # Only these, so that a decoder at rest is in no cycle, and its caches go when it does.
-        self._started: dict[Slot, Sequence] = {}
+        self._started: dict[Sequence, Run] = {}
 
     @property
     def stats(self) -> Stats:
         """Totals of `rounds`, and of the tokens `drafted` and `accepted`."""
-        return self._scheduler.stats
+        return self._engine.stats
 
     def sequence(self) -> "Sequence":
         """A new, empty sequence. Raises ValueError if all of the decoder's are open."""
-        return Sequence(self, self._scheduler.slots.open())
+        new = Sequence(self)
+        self._engine.call(lambda: self._engine.scheduler.open(new._request))
+        return new
 
     def step(self) -> dict["Sequence", list[int]]:
-        """Runs one round of all started sequences, and gives the new tokens of those with any.
+        """Runs one step, and gives the new tokens of each started sequence that has any.
 
-        A long prompt takes a chunk a step while others are generating. The tokens of a `generate`
-        wait for its iterator. Raises MetalRTError for a sequence whose logits are not finite; the
-        others go on.
+        A step is one round of the sequences that are decoding, and one pass over a bounded number
+        of prompt tokens. The tokens of a `generate` wait for its iterator.
+
+        Raises:
+            Exception: Once for each sequence that has failed, which is the error's `sequence`. The
+                others go on, and the next step gives their tokens.
         """
-        scheduler = self._scheduler
-        with scheduler:
-            scheduler.step()
-        started = [(self._started.get(slot), run) for slot, run in scheduler.runs.items()]
-        for sequence, run in started:
-            if sequence and run.slot.failure:
-                sequence._stop()
-                sequence._usable("step")
-        new = {}
-        for sequence, run in started:
-            if sequence and run.reported < len(run.slot.tokens):
-                new[sequence] = run.slot.tokens[run.reported :]
-                run.reported = len(run.slot.tokens)
-            if sequence and run.finished:
-                sequence._stop()
+        new = self._engine.call(self._step)
+        if isinstance(new, Sequence):
+            raise new._error()
         return new
+
+    def _step(self) -> "dict[Sequence, list[int]] | Sequence":
+        """The new tokens, or else a sequence whose error is due."""
+        self._engine.step()
+        self._started = {s: run for s, run in list(self._started.items()) if s._awaits(run)}
+        for sequence, run in self._started.items():
+            if run.error and sequence._request.shown == len(sequence._request.tokens):
+                return sequence
+        new = {}
+        for sequence, run in list(self._started.items()):
+            request = sequence._request
+            if request.shown < len(request.tokens):
+                new[sequence], request.shown = request.tokens[request.shown :], len(request.tokens)
+            if run.status is Status.FINISHED and run.error is None:
+                run.released = True
+                del self._started[sequence]
+        return new
+
+    def _warm_up(self) -> None:
+        """Compiles the usual kernels and captures the usual graphs."""
+        with self.sequence() as sequence:
+            list(sequence.generate([0] * min(self.context - 1, 100) or [0], 2, stop=()))
+        self._engine.call(self._runner.warm_up)
 
 
 class Sequence:
-    """A growing list of tokens, with its caches, from `Decoder.sequence`."""
+    """A growing list of tokens, with its caches, from `Decoder.sequence`.
 
-    def __init__(self, _decoder: Decoder, _slot: Slot) -> None:
-        self._decoder, self._scheduler, self._slot = _decoder, _decoder._scheduler, _slot
-        self._closed = False
+    It holds exactly the tokens that it was given or has shown. A `with` block closes it.
+    """
+
+    def __init__(self, _decoder: Decoder) -> None:
+        self._decoder, self._engine = _decoder, _decoder._engine
+        self._network = _decoder._runner.passes.network
+        self._request = Request(-1, weakref.ref(self))
+
+    def __enter__(self) -> "Sequence":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     @property
     def tokens(self) -> list[int]:
-        """All that was fed or generated, with the stop token, and after an abandoned loop perhaps
-        with some that it never yielded. Inside a loop, it waits for the round that a GPU is on.
-        """
-        if self._slot not in self._decoder._started:  # a loop that is still held may be abandoned
-            with self._scheduler:
-                self._scheduler.settle(self._slot)
-        return list(self._slot.tokens)
+        """All that was fed, and all that was generated and shown, with the stop token."""
+        return self._request.tokens[: self._request.shown]
 
     @property
     def done(self) -> bool:
         """Whether it has no more tokens to give, until the next `start` or `generate`."""
-        run = self._scheduler.runs.get(self._slot)
-        if run is None or run.abandoned:
+        request, run = self._request, self._request.run
+        if not self._awaits(run):
             return True
-        return run.finished and run.reported == len(self._slot.tokens)
+        finished = run.status is Status.FINISHED and run.error is None
+        return finished and request.shown == len(request.tokens)
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """Why the last `start` or `generate` ended, or None until it has.
+
+        "stop" is a stop token, a complete constraint or the caller's own choice. "length" is
+        `max_tokens` or the context's end. "error" is an exception.
+        """
+        request, run = self._request, self._request.run
+        if not self.done or not run.generates or not request.arrival:
+            return None
+        cut = run.status is not Status.ENDED and request.shown < len(request.tokens)
+        return "stop" if cut else run.reason or "stop"
+
+    @property
+    def cached_tokens(self) -> int:
+        """How many of the last call's ids came from the prefix cache, and were not computed."""
+        return self._request.run.cached or 0
+
+    @property
+    def logprobs(self) -> list[TokenLogprob]:
+        """For each token of the last call that asked: its `token`, `logprob` and `top`.
+
+        They are the model's own, before the temperature, penalties, bias and constraint.
+        """
+        run = self._request.run
+        first = run.first if run.generates else run.given
+        return run.logprobs[: max(self._request.shown - first, 0)]
+
+    @property
+    def _progress(self) -> int:
+        return self._request.computed
 
     def feed(self, ids: Iterable[int], all_logits: bool = False) -> np.ndarray:
         """Appends tokens, and returns the float32 logits after the last, [vocabulary].
 
         With `all_logits`, those after each: [T, vocabulary]. It ends any generating. If it raises,
         even at Ctrl-C, it has appended nothing.
+
+        Raises:
+            MetalRTError: The logits are not finite.
         """
-        new = self._prepare("feed", ids)
-        with self._scheduler:
-            logits = self._scheduler.feed(self._slot, new, len(new) if all_logits else 1)
-        return logits if all_logits else logits.reshape(-1)
+        new, network = self._checked_ids("feed", ids), self._network
+        rows = len(new) if all_logits else 1
+        first = self._request.shown + len(new) - rows
+        reader = readers.Logits(network.device, first, rows, network.vocabulary)
+
+        def result(_: Run) -> np.ndarray:
+            logits = reader.result.numpy()
+            # What is not finite reaches every later row, and nearly always every logit.
+            _require_finite("feed", logits[-1:])
+            return logits if all_logits else logits[0]
+
+        return self._compute(new, first, reader, result)
+
+    def score(self, ids: Iterable[int], *, logprobs: int | None = None) -> np.ndarray:
+        """Appends tokens, and returns the float32 log-probability of each, given those before it.
+
+        A sequence's very first token has none, and gives NaN. With `logprobs`, the attribute of
+        that name is filled as by `generate`. Otherwise it is like `feed`.
+        """
+        new = self._checked_ids("score", ids)
+        top = 0 if logprobs is None else count_of("score", "logprobs", logprobs, 0, MOST_TOP)
+        unscored = int(not self._request.shown)
+        first = self._request.shown - 1 + unscored
+        reader = readers.Scores(self._network.device, first, new[unscored:], top)
+
+        def result(run: Run) -> np.ndarray:
+            rows = reader.result.numpy()
+            scores = rows.view(np.float32)[:, 0]
+            _require_finite("score", np.maximum(scores, -1e30))
+            if logprobs is not None:
+                run.logprobs = [TokenLogprob(token, np.nan, {}) for token in new[:unscored]]
+                run.logprobs += read_logprobs(new[unscored:], rows, top)
+            return np.concatenate([np.full(unscored, np.nan, np.float32), scores])
+
+        return self._compute(new, first, reader, result)
 
     def start(
         self,
@@ -106,10 +219,18 @@ class Sequence:
         max_tokens: int | None = 64,
         sampling: Sampling | None = None,
         stop: Iterable[int] | None = None,
+        *,
+        logprobs: int | None = None,
+        constraint: AnyConstraint | None = None,
     ) -> None:
         """As `generate`, but the tokens come from `Decoder.step`, beside other sequences'."""
-        self._start("start", ids, max_tokens, sampling, stop)
-        self._decoder._started[self._slot] = self
+        new, run = self._new_run("start", ids, max_tokens, sampling, stop, logprobs, constraint)
+
+        def begin() -> None:
+            self._decoder._started[self] = run
+            self._begin(run, new)
+
+        self._engine.call(begin)
 
     def generate(
         self,
@@ -117,6 +238,9 @@ class Sequence:
         max_tokens: int | None = 64,
         sampling: Sampling | None = None,
         stop: Iterable[int] | None = None,
+        *,
+        logprobs: int | None = None,
+        constraint: AnyConstraint | None = None,
     ) -> Iterator[int]:
         """Appends tokens, and yields new ones up to a stop token, which is the last.
 
@@ -126,107 +250,185 @@ class Sequence:
                 only one.
             sampling: By default greedy.
             stop: By default the model's stop tokens.
+            logprobs: Fills the attribute of that name, with this many of the best tokens, 0 to 20.
+            constraint: A `Constraint`, or a function from the tokens generated so far to bool
+                [vocabulary], which says what may come next. Under drafts it also sees guesses.
 
         Raises:
             MetalRTError: From the loop, if the logits are not finite.
         """
-        tokens = self._stream(self._start("generate", ids, max_tokens, sampling, stop))
+        new, run = self._new_run("generate", ids, max_tokens, sampling, stop, logprobs, constraint)
+        tokens = self._stream(run)
         next(tokens)
+        self._engine.call(lambda: self._begin(run, new))
         return tokens
+
+    def truncate(self, length: int) -> None:
+        """Keeps the first `length` tokens, and ends any generating.
+
+        A recurrent state cannot rewind, so the next call resumes from the last snapshot before.
+        """
+        self._usable("truncate")
+        kept = count_of("truncate", "length", length, 0, self._request.shown)
+        self._engine.call(lambda: self._engine.truncate(self._request, kept))
 
     def fork(self) -> "Sequence":
         """Another sequence with the same tokens, which is not generating. It takes another slot."""
         self._usable("fork")
-        child = self._decoder.sequence()
+        child = Sequence(self._decoder)
         try:
-            with self._scheduler:
-                self._scheduler.copy(self._slot, child._slot)
+            self._engine.call(lambda: self._engine.fork(self._request, child._request))
+            if error := child._request.run.error:
+                raise error
+            return child
         except BaseException:
             child.close()
             raise
-        return child
 
     def close(self) -> None:
-        """Gives its slot back to the decoder. Closing twice does nothing."""
-        if not self._closed:
-            self._stop()
-            self._closed = True
-            self._scheduler.close(self._slot)
+        """Gives its slot back, as dropping it does. What it computed stays in the prefix cache."""
+        # The decoder's next call does the work, since a finaliser may call this at any moment.
+        self._request.closed = True
+        if self._decoder._started.get(self):
+            self._decoder._started = {
+                s: run for s, run in list(self._decoder._started.items()) if s is not self
+            }
 
-    def _stop(self) -> None:
-        with self._scheduler:
-            self._scheduler.stop(self._slot)
-        self._decoder._started.pop(self._slot, None)
+    def _awaits(self, run: Run) -> bool:
+        """Whether the caller still wants this run's tokens."""
+        over = run.released or run.status is Status.ENDED or self._request.closed
+        return self._request.run is run and not over
+
+    def _error(self) -> Exception:
+        """Ends a run that has failed, and gives the exception to raise."""
+        run = self._request.run
+        error, run.error, run.released = run.error, None, True
+        assert error is not None
+        error.sequence = self  # type: ignore[attr-defined]
+        return error
 
     def _usable(self, caller: str) -> None:
-        if self._closed:
+        if self._request.closed:
             raise ValueError(f"{caller}: the sequence is closed")
-        if failure := self._slot.failure:
+        if failure := self._request.failure:
             raise type(failure)(*failure.args)
 
     def _checked(self, caller: str, name: str, ids: Iterable[int]) -> list[int]:
         try:
-            tokens = [operator.index(token) for token in ids]
+            tokens = list(map(operator.index, ids))
         except TypeError:
             raise TypeError(f"{caller}: {name} must be a list of ints, got {ids!r:.60}") from None
-        limit = self._scheduler.network.vocabulary
-        if wrong := [token for token in tokens if not 0 <= token < limit]:
-            raise ValueError(f"{caller}: {name} must be in 0..{limit - 1}, got {wrong[0]}")
+        limit = self._network.vocabulary
+        if tokens and not 0 <= min(tokens) <= max(tokens) < limit:
+            wrong = next(token for token in tokens if not 0 <= token < limit)
+            raise ValueError(f"{caller}: {name} must be in 0..{limit - 1}, got {wrong}")
         return tokens
 
-    def _prepare(self, caller: str, ids: Iterable[int]) -> list[int]:
-        """Checks tokens that are to be appended, and only then ends any generating."""
+    def _checked_ids(self, caller: str, ids: Iterable[int]) -> list[int]:
         self._usable(caller)
-        new, scheduler, slot = self._checked(caller, "ids", ids), self._scheduler, self._slot
-        if not new and not slot.tokens:
+        new, length, context = (
+            self._checked(caller, "ids", ids),
+            self._request.shown,
+            self._decoder.context,
+        )
+        if not new and not length:
             raise ValueError(f"{caller}: ids must hold a token, as the sequence has none")
-        with scheduler:
-            scheduler.stop_abandoned()
-            scheduler.settle(slot)
-        if len(slot.tokens) + len(new) > scheduler.context:
+        if length + len(new) > context:
             raise ValueError(
-                f"{caller}: {len(new)} tokens after {len(slot.tokens)} overflow the context of "
-                f"{scheduler.context}; ask for a larger `context`"
+                f"{caller}: {len(new)} tokens after {length} overflow the context of {context}; "
+                "ask for a larger `context`"
             )
-        self._stop()
-        self._usable(caller)
         return new
 
-    def _start(
+    def _new_run(
         self,
         caller: str,
         ids: Iterable[int],
         max_tokens: int | None,
         sampling: Sampling | None,
         stop: Iterable[int] | None,
-    ) -> Run:
-        context = self._scheduler.context
+        logprobs: int | None,
+        constraint: AnyConstraint | None,
+    ) -> tuple[list[int], Run]:
+        context, text = self._decoder.context, self._decoder._text
         limit = context if max_tokens is None else count_of(caller, "max_tokens", max_tokens, 0)
         if not isinstance(sampling := _GREEDY if sampling is None else sampling, Sampling):
             raise TypeError(f"{caller}: sampling must be a models.Sampling, got {sampling!r:.60}")
-        stops = self._decoder._stops() if stop is None else self._checked(caller, "stop", stop)
-        self._slot.tokens.extend(self._prepare(caller, ids))
+        self._checked(caller, "the tokens of logit_bias", sampling.logit_bias or ())
+        stops = (
+            text.stop_tokens() if stop is None else frozenset(self._checked(caller, "stop", stop))
+        )
+        top = None if logprobs is None else count_of(caller, "logprobs", logprobs, 0, MOST_TOP)
+        new, given = self._checked_ids(caller, ids), self._request.shown
+        matcher = None
+        if constraint is not None:
+            matcher = open_matcher(constraint, text.tokenizer, self._network.vocabulary, stops)
         seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed)
-        seed, first = (seed + 2**63) % 2**64 - 2**63, len(self._slot.tokens)
-        end = min(first + limit, context)
-        run = Run(self._slot, sampling, seed, frozenset(stops), first, end, reported=first)
-        self._scheduler.start(run)
-        return run
+        seed, first = (seed + 2**63) % 2**64 - 2**63, given + len(new)
+        return new, Run(
+            given, first, min(first + limit, context), sampling, seed, stops, top, matcher
+        )
+
+    def _begin(self, run: Run, ids: list[int]) -> None:
+        self._engine.end(self._request)
+        # Another thread's step may have shown more tokens since the arguments were checked.
+        self._engine.scheduler.truncate(self._request, run.given)
+        self._engine.scheduler.begin(self._request, run, ids)
+
+    def _compute(
+        self,
+        ids: list[int],
+        wanted: int,
+        reader: Callable[[int, Buffer], None],
+        result: Callable[[Run], np.ndarray],
+    ) -> np.ndarray:
+        request = self._request
+        length = request.shown + len(ids)
+        run = Run(request.shown, length, length, generates=False, reader=reader, wanted=wanted)
+
+        def work() -> None:
+            self._begin(run, ids)
+            self._engine.compute(request)
+
+        try:
+            self._engine.call(work)
+            if run.error:
+                raise self._error()
+            answer = result(run)
+            request.shown, run.reader = length, None
+            return answer
+        except BaseException:
+            if request.run is run:
+                request.shown, run.released = run.given, True
+            raise
 
     def _stream(self, run: Run) -> Iterator[int]:
-        scheduler, slot = self._scheduler, self._slot
+        request, engine = self._request, self._engine
+
+        def step() -> None:
+            # While this thread waited for the decoder, another's step may have done the work.
+            if request.shown == len(request.tokens) and run.status is not Status.FINISHED:
+                engine.step()
+
         try:
             yield -1  # `generate` takes this, so that even a loop that never began is abandoned
-            while scheduler.runs.get(slot) is run:
-                if run.reported < len(slot.tokens):
-                    run.reported += 1
-                    yield slot.tokens[run.reported - 1]
-                elif run.finished:
-                    del scheduler.runs[slot]
+            while self._awaits(run):
+                finished = run.status is Status.FINISHED
+                if request.shown < len(request.tokens):
+                    request.shown += 1
+                    yield request.tokens[request.shown - 1]
+                elif not finished:
+                    engine.call(step)
+                elif run.error:
+                    raise self._error()
                 else:
-                    with scheduler:
-                        scheduler.step()
-            if slot.failure:
-                self._usable("generate")
+                    break
         finally:
-            run.abandoned = True
+            run.released = True
+
+
+def _require_finite(caller: str, values: np.ndarray) -> None:
+    if values.size and not np.isfinite(values.max()):
+        raise MetalRTError(
+            f"{caller}: the model's logits are not finite; its weights may be damaged"
+        )

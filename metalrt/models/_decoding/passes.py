@@ -1,53 +1,52 @@
-"""Runs the network, and the drafter beside it, over tokens."""
+"""Forward passes of the network and its drafter, and the prefill that packs prompts into one."""
 
-import collections
 import dataclasses
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import numpy as np
 
 from metalrt import Batch, Buffer, Graph
-from metalrt.models._context import Context
-from metalrt.models._decoding.slots import Slot, Slots
-from metalrt.models._drafters import Drafter
+from metalrt.models._context import Context, Segment, State
+from metalrt.models._decoding.caches import Caches
+from metalrt.models._decoding.scheduler import STEPPED, Copy, Move, Piece
+from metalrt.models._drafters.protocol import DeviceDrafter
 from metalrt.models._network import Network
 
-# Up to this many rows, a product on the CPU gives each the bits that it gets alone.
-WINDOW = 16
-_REPLAYED = WINDOW + 1  # a feed, and a generated token that comes before it
-_CHUNKS = {"cpu": 256, "metal": 512, "cuda": 512}
+_Method = Literal["auto", "chunked"]
+_REPLAYED = STEPPED + 1  # a feed, and a generated token that comes before it
 _HEADER = 4  # a slot, a position, whether it is fresh, and a word for alignment
+_READ_ROWS = 128  # of logits at a time, for a caller that wants those of many tokens
 
 
 class Passes:
-    """Fills the caches of both models, from a prompt or in a round."""
+    """Fills the caches of both models, from prompts or in a round."""
 
-    def __init__(self, network: Network, drafter: Drafter | None, slots: Slots) -> None:
-        self.network, self.drafter, self.slots = network, drafter, slots
-        self.chunk = _CHUNKS[network.device.kind]
-        self._inputs = self.empty(_HEADER + self.chunk, dtype="int32")
-        self._logits = self.empty(_REPLAYED, network.vocabulary)
-        self._graphs: dict[tuple[int, int], tuple[Graph, tuple[Buffer, Buffer | None]]] = {}
+    def __init__(
+        self, network: Network, drafter: DeviceDrafter | None, caches: Caches, rows: int
+    ) -> None:
+        self.network, self.drafter, self.caches = network, drafter, caches
+        self._inputs = self.empty(_HEADER + _REPLAYED, dtype="int32")
+        self._logits = self.empty(max(rows, _REPLAYED), network.vocabulary)
+        self._graphs: dict[tuple[int, int, _Method], tuple[Graph, Buffer]] = {}
 
     def empty(self, *shape: int, dtype: str = "float32") -> Buffer:
-        dev = self.network.device
-        return dev.empty(shape, dtype, storage="local")
+        return self.network.device.empty(shape, dtype, storage="local")
 
-    def drafting(self, start_pos: Buffer, batch: Batch) -> Context:
-        tables = collections.defaultdict[int | None, Buffer](lambda: self.slots.table)
-        return Context(self.slots.arrays, tables, start_pos, batch)
-
-    def forward(
+    def context(
         self,
-        tokens: Buffer,
         start_pos: Buffer,
         batch: Batch,
         commits: list[Callable[[Batch], object]] | None = None,
-    ) -> Buffer:
-        """The network's pass over tokens [B, T], whose features the drafter takes in."""
-        step = dataclasses.replace(self.drafting(start_pos, batch), _commits=commits)
+    ) -> Context:
+        return Context(self.caches.arrays, self.caches.tables, start_pos, batch, _commits=commits)
+
+    def forward(self, tokens: Buffer, ctx: Context) -> Buffer:
+        """The network's pass over tokens [B, T], which the drafter observes."""
         if self.drafter is None:
-            return self.network.forward(tokens, step)
+            return self.network.forward(tokens, ctx)
         layers = self.drafter.target_layers
         features = self.empty(*tokens.shape, len(layers), self.network.width)
 
@@ -55,40 +54,119 @@ class Passes:
             for index in (i for i, wanted in enumerate(layers) if wanted == layer):
                 features[:, :, index].copy_from(x)
 
-        x = self.network.forward(tokens, dataclasses.replace(step, tap=tap))
-        self.drafter.absorb(features.reshape(*tokens.shape, -1), self.drafting(start_pos, batch))
+        x = self.network.forward(tokens, dataclasses.replace(ctx, tap=tap))
+        self.drafter.observe(tokens, features.reshape(*tokens.shape, -1), ctx)
         return x
 
     def logits(self, x: Buffer) -> Buffer:
-        """For x [rows, D]. Graphs share the memory of a few rows, so use them before the next."""
-        return self.network.logits(x, self._logits[: len(x)] if len(x) <= _REPLAYED else None)
+        """For x [rows, D]. All graphs share one array of logits, so use them before the next."""
+        fits = len(x) <= len(self._logits)
+        return self.network.logits(x, self._logits[: len(x)] if fits else None)
 
-    def prefill(self, slot: Slot, logits_from: int | None = None) -> Buffer | None:
-        """Caches a slot's next chunk, and gives the logits of its tokens from a position on."""
-        tokens = slot.tokens[slot.cached : slot.cached + self.chunk]
-        count = len(tokens)
-        skipped = count if logits_from is None else min(max(logits_from - slot.cached, 0), count)
-        inputs = [slot.index, slot.cached, not slot.cached, 0, *tokens]
-        self._inputs[: len(inputs)].copy_from(np.array(inputs, np.int32))
-        if count > _REPLAYED:
-            last, logits = self._chunk(count, skipped)
-        else:
-            if (count, skipped) not in self._graphs:
-                with self.network.device.capture() as graph:
-                    results = self._chunk(count, skipped)
-                self._graphs[count, skipped] = graph, results
-            graph, (last, logits) = self._graphs[count, skipped]
-            graph.replay()
-        self.slots.hidden[slot.index].copy_from(last)
-        slot.cached += count
-        return logits
+    def last_logits(self, slots: Sequence[int]) -> Buffer:
+        """[slots, vocabulary], after the last token of each slot's prompt."""
+        hidden = self.caches.hidden
+        if list(slots) == list(range(slots[0], slots[0] + len(slots))):
+            return self.logits(hidden[slots[0] : slots[0] + len(slots)])
+        rows = self.empty(len(slots), self.network.width)
+        for index, slot in enumerate(slots):
+            rows[index].copy_from(hidden[slot])
+        return self.logits(rows)
 
-    def _chunk(self, count: int, skipped: int) -> tuple[Buffer, Buffer | None]:
-        inputs = self._inputs
-        batch = Batch(slots=inputs[0:1], fresh=inputs[2:3])
-        x = self.forward(inputs[None, _HEADER : _HEADER + count], inputs[1:2], batch)[0]
-        return x[-1], self.logits(x[skipped:]) if skipped < count else None
+    def prefill(self, pieces: Sequence[Piece], method: _Method) -> None:
+        """Computes some pieces in one pass, and hands logits to the runs that read them."""
+        for piece in pieces:
+            run = piece.request.run
+            if run.reader and run.wanted < piece.start:
+                run.reader(run.wanted, self.last_logits([piece.request.slot]))
+        pieces = [piece for piece in pieces if piece.stop > piece.start]
+        if not pieces:
+            return
+        first = pieces[0]
+        if len(pieces) == 1 and first.stop - first.start <= _REPLAYED and not first.saves:
+            self._replay(first, method)
+            return
+        x, offset = self._packed(pieces, method), 0
+        for request, start, stop, saves, _, _ in pieces:
+            rows, offset = x[offset : offset + stop - start], offset + stop - start
+            self.caches.hidden[request.slot].copy_from(rows[-1])
+            for row, position, _, _ in saves:
+                self.caches.copy(Copy(Move.SAVE, request.slot, row, position), states=False)
+            if reader := request.run.reader:
+                for at in range(max(request.run.wanted, start), stop, _READ_ROWS):
+                    reader(at, self.logits(rows[at - start :][:_READ_ROWS]))
 
-    def last_logits(self, slot: Slot) -> Buffer:
-        """[1, vocabulary], for a slot whose tokens are all cached."""
-        return self.logits(self.slots.hidden[slot.index : slot.index + 1])
+    def _replay(self, piece: Piece, method: _Method) -> None:
+        """A short pass would wait for Python, so it is a graph."""
+        request, start, count = piece.request, piece.start, piece.stop - piece.start
+        reader, inputs = request.run.reader, self._inputs
+        skipped = min(max(request.run.wanted - start, 0), count) if reader else count
+        words = [request.slot, start, not start, 0, *request.tokens[start : piece.stop]]
+        inputs[: len(words)].copy_from(np.array(words, np.int32))
+        if (key := (count, skipped, method)) not in self._graphs:
+            ctx = self.context(inputs[1:2], Batch(slots=inputs[0:1], fresh=inputs[2:3]))
+            with self.network.device.capture() as graph:
+                tokens = inputs[None, _HEADER : _HEADER + count]
+                x = self.forward(tokens, dataclasses.replace(ctx, method=method))[0]
+                if skipped < count:
+                    self.logits(x[skipped:])
+            self._graphs[key] = graph, x[-1]
+        graph, last = self._graphs[key]
+        graph.replay()
+        self.caches.hidden[request.slot].copy_from(last)
+        if reader and skipped < count:
+            reader(start + skipped, self._logits[: count - skipped])
+
+    def _packed(self, pieces: Sequence[Piece], method: _Method) -> Buffer:
+        """The residual stream [T, D] of all the pieces' tokens, one piece after another."""
+        tokens = [t for piece in pieces for t in piece.request.tokens[piece.start : piece.stop]]
+        parts = [(piece.request.slot, piece.start, piece.stop) for piece in pieces]
+        start_pos, batch = self._batch(parts)
+        ctx = dataclasses.replace(
+            self.context(start_pos, batch), method=method, _segments=self._segments(pieces)
+        )
+        return self.forward(self._upload(tokens)[None], ctx)[0]
+
+    def _upload(self, numbers: list[int]) -> Buffer:
+        return self.network.device.array(np.array(numbers, np.int32), storage="local")
+
+    def _batch(self, parts: Sequence[tuple[int, int, int]]) -> tuple[Buffer, Batch]:
+        """The positions and the batch of some (slot, start, stop), packed in that order."""
+        slots, starts, _ = zip(*parts, strict=True)
+        lengths, count = [stop - start for _, start, stop in parts], len(parts)
+        offsets = itertools.accumulate(lengths, initial=0)
+        words = self._upload([*starts, *slots, *(not start for start in starts), *offsets])
+        return words[:count], Batch(
+            slots=words[count : 2 * count],
+            fresh=words[2 * count : 3 * count],
+            offsets=words[3 * count :] if count > 1 else None,
+            # A power of two, so that batches of similar lengths share a plan.
+            max_tokens=1 << (max(lengths) - 1).bit_length() if count > 1 else None,
+        )
+
+    def _segments(self, pieces: Sequence[Piece]) -> list[Segment]:
+        """Cuts a pass's recurrences wherever a snapshot is to be taken. The products stay whole."""
+        has_states = any(isinstance(cache, State) for cache in self.caches.arrays)
+        if not has_states or not any(piece.saves for piece in pieces):
+            return []
+        segments: list[Segment] = []
+        parts: list[tuple[int, int, int]] = []
+
+        def cut(save: Callable[[State], None] | None) -> None:
+            first = segments[-1].tokens.stop if segments else 0
+            tokens = slice(first, first + sum(stop - start for _, start, stop in parts))
+            segments.append(Segment(tokens, self._batch(parts)[1], save))
+            parts.clear()
+
+        for request, start, stop, saves, _, _ in pieces:
+            for snapshot in saves:
+                parts.append((request.slot, start, start := snapshot.position))
+                cut(functools.partial(self._save, request.slot, snapshot.row))
+            if start < stop:
+                parts.append((request.slot, start, stop))
+        if parts:
+            cut(None)
+        return segments
+
+    def _save(self, slot: int, row: int, state: State) -> None:
+        self.caches.saved[state][row].copy_from(self.caches.arrays[state][slot])

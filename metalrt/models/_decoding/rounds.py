@@ -1,13 +1,14 @@
-"""The graphs of a round: plain, with drafts from the host, and with a drafter's."""
+"""The graphs of a round: plain, with drafts from the host, and with a drafter's own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from metalrt import Batch, Buffer, Graph, ops
-from metalrt.models._decoding.lanes import Group, Lanes
-from metalrt.models._decoding.passes import WINDOW, Passes
-from metalrt.models._drafters import Drafter
+from metalrt.models._decoding.lanes import Controls, Lanes
+from metalrt.models._decoding.passes import Passes
+from metalrt.models._drafters.protocol import DeviceDrafter
+from metalrt.ops._decoding import op as words
 
 
 def bucket(count: int) -> int:
@@ -17,10 +18,11 @@ def bucket(count: int) -> int:
 
 
 class Rounds:
-    """Captures a graph for each number of lanes and of rows a lane, when it is first needed.
+    """Captures the graphs for each number of lanes and of rows a lane, when they are first needed.
 
     Attributes:
-        drafts: [lanes, rows - 1], which the host fills when there is no drafter. -1 ends a draft.
+        drafts: [lanes, rows - 1] on the host; -1 ends a draft. The host writes them if it drafts,
+            and reads a drafter's if a constraint needs them.
     """
 
     def __init__(self, passes: Passes, lanes: Lanes, count: int, rows: int) -> None:
@@ -28,85 +30,83 @@ class Rounds:
         self._device = dev = passes.network.device
         self._drafts = dev.zeros((count, rows), "int32")[:, 1:]
         self.drafts = self._drafts.numpy()
-        self._graphs: dict[tuple[int, int, bool], Graph] = {}
+        self._graphs: dict[tuple[int, int, Controls], list[Graph]] = {}
         self._costs: dict[int, list[float]] = {}
 
-    def graph(self, count: int, rows: int, penalised: bool) -> Graph:
-        key = count, rows, penalised
+    def graphs(self, count: int, rows: int, controls: Controls) -> list[Graph]:
+        """One graph, or with masks one for each stage, so that the host can work between them."""
+        key, drafter = (count, rows, controls), self._passes.drafter
         if key not in self._graphs:
-            drafter = self._passes.drafter
-            size = max(WINDOW // rows, 1) if self._device.kind == "cpu" else count
-            spans = [(first, min(first + size, count)) for first in range(0, count, size)]
-            for lanes in {stop - first for first, stop in spans} - self._costs.keys():
-                self._costs[lanes] = self._measure(drafter, lanes) if drafter else []
-            with self._device.capture() as graph:
-                for first, stop in spans:
-                    group = self._lanes.group(first, stop, penalised)
-                    if drafter is not None:
-                        self._drafted(group, drafter, rows)
-                    elif rows > 1:
-                        self._looked_up(group, self._drafts[first:stop, : rows - 1])
-                    else:
-                        self._plain(group)
-            self._graphs[key] = graph
+            if drafter and count not in self._costs:
+                self._costs[count] = self._measure(drafter, count)
+            stages, graphs = self._stages(count, rows, controls), []
+            for together in [3] if not controls.masks else [1, 1, 1] if drafter else [2, 1]:
+                with self._device.capture() as graph:
+                    for _ in range(together):
+                        next(stages)
+                graphs.append(graph)
+            self._graphs[key] = graphs
         return self._graphs[key]
 
-    def _plain(self, group: Group) -> None:
-        x = self._passes.forward(group.tokens[:, None], group.positions, Batch(slots=group.slots))
-        group.draw(self._passes.logits(x[:, 0]))
+    def _stages(self, count: int, rows: int, controls: Controls) -> Iterator[None]:
+        """Drafts, runs the network, and chooses the tokens, with a pause after each.
 
-    def _looked_up(self, group: Group, tokens: Buffer) -> None:
-        certain = self._passes.empty(*tokens.shape, 1)
-        certain.copy_from(1)
-        draft = ops.Draft(tokens, tokens[..., None], certain, certain[..., 0])
-        self._verify(group, draft, group.uniforms(tokens.shape[1] + 1))
-
-    def _drafted(self, group: Group, drafter: Drafter, rows: int) -> None:
-        """A graph's rows cost the same whether they are used or not, so this round verifies all
-        of its own, and `verify_rows` advises the host on how many the later ones should have.
+        Under drafts the recurrent states stay as they are until it is known how far they go. The
+        keys of rejected rows lie beyond the new position, where the next round writes over them.
         """
-        uniforms = group.uniforms(rows + drafter.rows - 1)
-        step = self._passes.drafting(group.positions, Batch(slots=group.slots))
-        draft = drafter.propose(
-            group.tokens, step, group.settings["temperature"], uniforms[:, rows:]
-        )
-        advice = ops.verify_rows(draft.confidence, self._costs[len(uniforms)], lookahead=True)
-        arrays = draft.tokens, draft.candidates, draft.probabilities, draft.confidence
-        tried = ops.Draft(*(array[:, : rows - 1] for array in arrays))
-        self._verify(group, tried, uniforms[:, :rows], advice)
+        passes, drafter, lanes = self._passes, self._passes.drafter, slice(count)
+        state = self._lanes.column("state")[lanes]
+        anchors, positions, slots = (state[:, i] for i in (words.TOKEN, words.POSITION, words.SLOT))
+        uniforms = self._lanes.uniforms(lanes, rows + (drafter.rows - 1 if drafter else 0))
+        draft = advice = None
+        if drafter:
+            # A graph's rows cost the same whether they are used or not, so this round verifies all
+            # of its own, and `verify_rows` advises the host on how many the later ones should have.
+            ctx, heat = (
+                passes.context(positions, Batch(slots=slots)),
+                self._lanes.column("temperature"),
+            )
+            whole = drafter.propose(anchors, ctx, heat[lanes], uniforms[:, rows:])
+            advice = ops.verify_rows(whole.confidence, self._costs[count], lookahead=True)
+            arrays = whole.tokens, whole.candidates, whole.probabilities, whole.confidence
+            draft = ops.Draft(*(array[:, : rows - 1] for array in arrays))
+            if controls.masks:
+                self._drafts[lanes, : rows - 1].copy_from(draft.tokens)
+        elif rows > 1:
+            tokens, certain = self._drafts[lanes, : rows - 1], passes.empty(count, rows - 1, 1)
+            certain.copy_from(1)
+            draft = ops.Draft(tokens, tokens[..., None], certain, certain[..., 0])
+        yield
 
-    def _verify(
-        self, group: Group, draft: ops.Draft[Buffer], uniforms: Buffer, advice: Buffer | None = None
-    ) -> None:
-        """The recurrent states stay as they are until it is known how far they go. The keys of
-        rejected rows lie beyond the new position, where the next round writes over them.
-        """
-        lanes, rows = uniforms.shape
-        window = self._passes.empty(lanes, rows, dtype="int32")
-        window[:, 0].copy_from(group.tokens)
-        window[:, 1:].copy_from(draft.tokens)
         commits: list[Callable[[Batch], object]] = []
-        batch = Batch(slots=group.slots, keep=self._constant(lanes, 0))
-        x = self._passes.forward(window, group.positions, batch, commits)
-        logits = self._passes.logits(x.reshape(lanes * rows, -1)).reshape(lanes, rows, -1)
-        group.advance(ops.accept(logits, draft, uniforms=uniforms, **group.settings).tokens, advice)
+        window, ctx = anchors[:, None], passes.context(positions, Batch(slots=slots))
+        if draft:
+            window = passes.empty(count, rows, dtype="int32")
+            window[:, 0].copy_from(anchors)
+            window[:, 1:].copy_from(draft.tokens)
+            ctx = passes.context(positions, Batch(slots=slots, keep=self._full(count, 0)), commits)
+        x = passes.forward(window, ctx).reshape(count * rows, -1)
+        logits = passes.logits(x).reshape(count, rows, -1)
+        yield
+
+        kept = self._lanes.choose(lanes, controls, logits, uniforms[:, :rows], draft, advice)
         for commit in commits:
-            commit(group.kept)
+            commit(kept)
+        yield
 
-    def _constant(self, lanes: int, value: int) -> Buffer:
-        dev = self._device
-        return dev.array(np.full(lanes, value), "int32", storage="local")
+    def _full(self, lanes: int, value: int) -> Buffer:
+        return self._device.array(np.full(lanes, value), "int32", storage="local")
 
-    def _measure(self, drafter: Drafter, lanes: int) -> list[float]:
+    def _measure(self, drafter: DeviceDrafter, lanes: int) -> list[float]:
         """The seconds of a round of each number of rows in all, from a few that run on padding."""
-        passes, zeros = self._passes, self._constant(lanes, 0)
-        batch = Batch(slots=self._constant(lanes, -1))
+        passes, zeros = self._passes, self._full(lanes, 0)
+        ctx = passes.context(zeros, Batch(slots=self._full(lanes, -1)))
         widths, seconds = sorted({1, (drafter.rows + 1) // 2, drafter.rows}), []
         for rows in widths:
-            window = self._constant(lanes * rows, 0).reshape(lanes, rows)
+            window = self._full(lanes * rows, 0).reshape(lanes, rows)
             with self._device.capture() as graph:
-                drafter.propose(zeros, passes.drafting(zeros, batch))
-                passes.logits(passes.forward(window, zeros, batch).reshape(lanes * rows, -1))
+                drafter.propose(zeros, ctx)
+                passes.logits(passes.forward(window, ctx).reshape(lanes * rows, -1))
             seconds.append(max(min(graph._device_seconds() for _ in range(2)), 1e-9))
         totals = np.arange(lanes * drafter.rows + 1) / lanes
         costs: list[float] = np.interp(totals, widths, np.maximum.accumulate(seconds)).tolist()

@@ -74,7 +74,7 @@ class Convolved:
         return dynamic_conv(y, base[1], delta[:, :, 1], residual=residual)
 
 
-class Drafter:
+class DFlash:
     """A DFlash checkpoint on its target's device.
 
     Attributes:
@@ -132,7 +132,7 @@ class Drafter:
     def caches(self) -> list[Cache]:
         return [cache for block in self.blocks for cache in block.caches]
 
-    def absorb(self, features: Buffer, ctx: Context) -> None:
+    def observe(self, tokens: Buffer, features: Buffer, ctx: Context) -> None:
         """Stores the context from the pass's start on, given the residuals [B, T, layers * D]."""
         context = ops.linear(features, self.merge)
         for attention in self.attentions:
@@ -141,7 +141,7 @@ class Drafter:
     def hidden(self, anchors: Buffer, ctx: Context) -> Buffer:
         """The block after the final norm, [L, R, D], for anchors [L] at the pass's start.
 
-        Its own keys and values go into the caches too, until `absorb` overwrites them.
+        Its own keys and values go into the caches too, until `observe` overwrites them.
         """
         device = self.target.device
         masks = [[self.mask_token] * self.rows] * len(anchors)
@@ -173,13 +173,13 @@ class Drafter:
         )
 
 
-def load_drafter(source: Source, target: Network, *, quantize: str | None = None) -> Drafter:
+def load_drafter(source: Source, target: Network, *, quantize: str | None = None) -> DFlash:
     """Every check of the files, and of their fit to the target, comes before any allocation."""
     folder = locate(source, tensors=False)
     if folder.is_file():
         raise ValueError(f"{folder}: a draft must be a folder of safetensors, not a GGUF file")
     config = read_settings(folder)
-    build = partial(Drafter, config, target)
+    build = partial(DFlash, config, target)
     check(build, config, RandomTensors(), target.device)  # before a download of gigabytes
     return assemble(build, config, Safetensors(locate(source)), target.device, quantize)
 

@@ -24,18 +24,20 @@ class AdvanceParams(NamedTuple):
     stops: Layout | None = None
     advice: Layout | None = None
     counts: Layout | None = None
+    notes: Layout | None = None
     reports: Layout | None = None
     count: int = 0  # type: ignore[assignment]
     rows: int = 0
     vocabulary: int = 0
     slots: int = 0
+    width: int = 0
 
 def advance_lanes(p: Dispatches, params: AdvanceParams, groups: Grid, threads: int) -> None:
     pointers = [params.lanes, params.tokens, params.stops, params.advice, params.counts,
-        params.reports]
+        params.notes, params.reports]
     p.launch("advance_lanes", [], params, pointers, groups, threads)
 
 def cpu_advance_lanes(p: Dispatches, params: AdvanceParams) -> None:
     pointers = [params.lanes, params.tokens, params.stops, params.advice, params.counts,
-        params.reports]
-    p.on_cpu("advance_lanes", params, pointers, [0, 4, 5])
+        params.notes, params.reports]
+    p.on_cpu("advance_lanes", params, pointers, [0, 4, 6])

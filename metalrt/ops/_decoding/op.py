@@ -28,6 +28,7 @@ def _advance(
     stops: _Table,
     advice: SmallInts | None,
     counts: _Table | None,
+    notes: SmallInts | None,
     reports: _Table,
     *,
     vocabulary: int,
@@ -38,15 +39,24 @@ def _advance(
     p.match(advice, "L")
     p.match(counts, "L", vocabulary)
     slots, _, words = p.match(reports, "slots", 2, "words")
-    if words < REPORT_WORDS + rows:
+    width = p.match(notes, "L", "R", "width")[2] if notes else 0
+    if words < REPORT_WORDS + rows * (1 + width):
         refuse(reports, f"have room for {rows} tokens", list(reports.shape))
     for table in filter(None, (lanes, stops, counts, reports)):
         if not table.unit_stride(-1):
             refuse(table, "have dense rows", f"byte strides {table.byte_strides}")
     p.results(states=[lanes, counts, reports])
 
-    arrays = lanes, p.dense_rows(tokens), stops, advice, counts, reports
-    params = kernels.AdvanceParams(*arrays, count, rows, vocabulary, slots)
+    arrays = (
+        lanes,
+        p.dense_rows(tokens),
+        stops,
+        advice,
+        counts,
+        notes and p.dense_rows(notes),
+        reports,
+    )
+    params = kernels.AdvanceParams(*arrays, count, rows, vocabulary, slots, width)
     if p.target.is_cpu:
         kernels.cpu_advance_lanes(p, params)
     else:
@@ -62,11 +72,12 @@ def advance(
     vocabulary: int,
     advice: Array | None = None,
     counts: Array | None = None,
+    notes: Array | None = None,
     out: None = None,
 ) -> None:
     """Each live lane emits its `tokens`, up to a -1, a stop token or its last allowed one.
 
-    They go to its slot's next report, with its `advice`, and are marked in `counts`. A lane that
-    stops, has no more allowed, or emits nothing becomes padding. Live slots must differ.
+    They go to its slot's next report, with its `advice` and their `notes`, and add to `counts`. A
+    lane that stops, has no more allowed, or emits nothing becomes padding. Live slots must differ.
     """
-    _advance.run((lanes, tokens, stops, advice, counts, reports), (vocabulary,), out)
+    _advance.run((lanes, tokens, stops, advice, counts, notes, reports), (vocabulary,), out)

@@ -16,6 +16,7 @@ def advance(
     vocabulary: int,
     advice: np.ndarray | None = None,
     counts: np.ndarray | None = None,
+    notes: np.ndarray | None = None,
 ) -> None:
     """The twin of the private op."""
     for index, lane in enumerate(lanes):
@@ -30,7 +31,10 @@ def advance(
         report[[op.COUNT, op.ADVICE]] = len(new), 0 if advice is None else advice[index]
         report[op.REPORT_WORDS :][: len(new)] = new
         if counts is not None:
-            counts[index, new] = 1
+            np.add.at(counts[index], new, 1)
+        if notes is not None:
+            kept = notes[index, : len(new)].ravel()
+            report[op.REPORT_WORDS + tokens.shape[1] :][: kept.size] = kept
         ended = not new or is_stop[new[-1]] or len(new) == lane[op.REMAINING]
         lane[[op.TOKEN, op.SLOT]] = (-1, -1) if ended else (new[-1], slot)
         lane[[op.POSITION, op.REMAINING]] += np.array([len(new), -len(new)], np.int32)

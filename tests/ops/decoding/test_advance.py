@@ -14,7 +14,7 @@ def test_a_round_is_cut_at_a_stop_token_and_at_the_limit(put):
     assert lanes[:, op.SLOT].tolist() == [3, -1, -1, -1, -1]
     assert lanes[:, op.KEPT_SLOT].tolist() == [3, 0, 1, -1, 2]
     assert lanes[0, [op.TOKEN, op.POSITION, op.REMAINING, op.TURN]].tolist() == [6, 9, 7, 0]
-    assert reports[0].tolist() == [[2, 1, 5, 63, 0], [0] * 5]
+    assert reports[0].tolist() == [[2, 1, 5, 63, 0, 6, 7, 8, 9, 0, 0], [0] * 11]
 
 
 def test_garbage_stays_in_bounds(put, rng):

@@ -27,3 +27,17 @@ class Lookup:
             matched += 1
         # A match that reaches the end goes round again.
         return [tokens[end + i % (length - end)] for i in range(matched - _SHORTEST + 1)]
+
+
+class LookupDrafter:
+    """A `HostDrafter` with an index for each slot."""
+
+    rows = ROWS
+
+    def __init__(self) -> None:
+        self._indexes: dict[int, Lookup] = {}
+
+    def prepare(self, slot: int, tokens: list[int]) -> list[int]:
+        if slot not in self._indexes or self._indexes[slot]._tokens is not tokens:
+            self._indexes[slot] = Lookup(tokens)
+        return self._indexes[slot].draft()

@@ -1,0 +1,182 @@
+"""Does on a device what the scheduler has decided. Nothing else in the decoder touches one."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+from metalrt import ExecutionError, Graph
+from metalrt._core.graph import Ticket
+from metalrt.models._context import PAGE, State
+from metalrt.models._decoding.budget import Budget, Shapes
+from metalrt.models._decoding.caches import Caches
+from metalrt.models._decoding.lanes import Controls, Lanes
+from metalrt.models._decoding.passes import Passes
+from metalrt.models._decoding.pool import PagePool
+from metalrt.models._decoding.request import Report, Request
+from metalrt.models._decoding.rounds import Rounds, bucket
+from metalrt.models._decoding.scheduler import STEPPED, Copy, Limits, Piece
+from metalrt.models._drafters.protocol import Drafter, HostDrafter
+from metalrt.models._network import Network
+
+_CHUNKS = {"cpu": 256, "metal": 512, "cuda": 2048}  # prompt tokens in a step
+_SHARED_CHUNK = 512  # at most, while other sequences wait for their next token
+# macOS ends GPU work that keeps the display waiting, so a chunk shrinks beyond 16,384 keys.
+_PAIRS = {"metal": 1 << 23}
+_ADVICE_WEIGHT = 0.25  # of the newest round, in the running mean
+
+
+def shapes_of(network: Network, drafter: Drafter | None, slots: int, context: int) -> Shapes:
+    rows, caches = drafter.rows if drafter else 1, list(network.caches)
+    if drafter and not isinstance(drafter, HostDrafter):
+        caches += drafter.caches
+    # A round may run rows beyond the last token that it keeps.
+    return Shapes(caches, slots, context + rows - 1, _CHUNKS[network.device.kind] + 2 * rows)
+
+
+class DeviceRunner:
+    """The caches, lanes and graphs of one decoder.
+
+    Attributes:
+        limits, pool: For its scheduler.
+        memory: The bytes of its pages, states and snapshots.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        drafter: Drafter | None,
+        slots: int,
+        context: int,
+        memory: int | None,
+    ) -> None:
+        self._device = dev = network.device
+        shapes = shapes_of(network, drafter, slots, context)
+        budget = Budget(shapes)
+        pages, snapshots = budget.divide(memory, dev)
+        self.memory, self.pool = budget.total(pages, snapshots), PagePool(pages, PAGE, snapshots)
+        rows, chunk, exact = drafter.rows if drafter else 1, _CHUNKS[dev.kind], dev.kind == "cpu"
+        reach = chunk if any(map(shapes.ring, shapes.caches)) else None
+        if any(isinstance(cache, State) for cache in shapes.caches):
+            reach = 0
+        pairs = _PAIRS.get(dev.kind, chunk * context)
+        self.limits = Limits(slots, rows, chunk, min(chunk, _SHARED_CHUNK), pairs, reach, exact)
+
+        self._guesser = drafter if isinstance(drafter, HostDrafter) else None
+        beside = None if isinstance(drafter, HostDrafter) else drafter
+        self.caches = Caches(dev, shapes, pages, snapshots, network.width)
+        self.passes = Passes(network, beside, self.caches, bucket(slots) * rows)
+        self.lanes = Lanes(dev, network.vocabulary, bucket(slots), slots, rows)
+        self.rounds = Rounds(self.passes, self.lanes, bucket(slots), rows)
+        self.advice = float(rows)  # the running mean of the rows that are worth verifying
+        self._ahead = dev.kind != "cpu" and self._guesser is None
+        # With more, the CPU's greedy tokens could differ from the plain ones.
+        self._most_rows = min(rows, STEPPED) if exact else rows
+
+    def copy(self, copy: Copy) -> None:
+        self.caches.copy(copy)
+
+    def wait(self) -> None:
+        if self._device.kind != "cpu":
+            self._device.synchronize()
+
+    def reset(self) -> None:
+        with contextlib.suppress(ExecutionError):  # that of work queued behind a failure
+            self.wait()
+        self.lanes.clear()
+        self.caches.reset()
+
+    def runs_ahead(self, requests: Sequence[Request]) -> bool:
+        return self._ahead and not any(request.run.matcher for request in requests)
+
+    def prefill(self, pieces: Sequence[Piece]) -> list[Report]:
+        self.caches.upload(piece.request for piece in pieces)
+        prompts = [piece for piece in pieces if not piece.stepped]
+        self.passes.prefill(prompts, "chunked" if self.limits.exact else "auto")
+        self.passes.prefill([piece for piece in pieces if piece.stepped], "auto")
+        drawing = [piece.request for piece in pieces if piece.draws]
+        if not drawing:
+            self.wait()
+            return []
+        logits = self.passes.last_logits([request.slot for request in drawing])
+        self._device.flush()
+        self.lanes.hold(drawing)
+        lanes = slice(len(self.lanes.held) - len(drawing), len(self.lanes.held))
+        first = _Round(self, [], 1, Controls.of([request.run for request in drawing]), {})
+        first.fill_masks(lanes)
+        self.lanes.choose(lanes, first.controls, logits[:, None], self.lanes.uniforms(lanes, 1))
+        self.wait()
+        return [first.report(request) for request in drawing]
+
+    def prepare(self, requests: Sequence[Request]) -> "_Round":
+        self.caches.upload(requests)
+        self.lanes.hold(requests)
+        if self._guesser:
+            drafted = {}
+            for lane, (request, run) in enumerate(self.lanes.held):
+                draft = self._guesser.prepare(request.slot, request.tokens)
+                draft = draft[: run.end - len(request.tokens) - 1]
+                self.rounds.drafts[lane] = draft + [-1] * (self.limits.rows - 1 - len(draft))
+                drafted[request] = len(draft)
+            rows = bucket(1 + max(drafted.values()))
+        else:
+            rows = min(bucket(max(round(self.advice), 2)), self._most_rows)
+            drafted = dict.fromkeys(requests, rows - 1)
+        controls = Controls.of([request.run for request in requests])
+        graphs = self.rounds.graphs(bucket(len(requests)), rows, controls)
+        return _Round(self, graphs, rows, controls, drafted)
+
+    def warm_up(self) -> None:
+        """Captures the plain round for each number of lanes."""
+        rows = 1 if self._guesser else self._most_rows
+        for count in sorted({bucket(count + 1) for count in range(self.limits.slots)}):
+            self.rounds.graphs(count, rows, Controls())
+
+
+@dataclasses.dataclass
+class _Round:
+    runner: DeviceRunner
+    graphs: list[Graph]
+    rows: int
+    controls: Controls
+    drafted: dict[Request, int]
+    errors: dict[Request, Exception] = dataclasses.field(default_factory=dict)
+    ticket: Ticket | None = None
+
+    def launch(self) -> None:
+        """The host makes the constraints' masks while the forward pass runs."""
+        tickets = [graph.replay() for graph in self.graphs[:-1]]
+        if len(tickets) > 1:
+            tickets[0].wait()  # for the drafter's tokens
+        self.fill_masks(slice(0, len(self.drafted)))
+        self.ticket = self.graphs[-1].replay()
+
+    def fill_masks(self, lanes: slice) -> None:
+        if not self.controls.masks:
+            return
+        masks, drafts = self.runner.lanes.masks[1], self.runner.rounds.drafts
+        for lane, (request, run) in enumerate(self.runner.lanes.held[lanes], lanes.start):
+            if run.matcher is None:
+                masks[lane, : self.rows] = -1
+                continue
+            tried = [token for token in drafts[lane, : self.rows - 1].tolist() if token >= 0]
+            try:
+                kept = run.matcher.fill(
+                    request.tokens[run.first :], tried, masks[lane, : self.rows]
+                )
+                masks[lane, kept : self.rows] = 0  # a row that allows nothing ends the round
+            except Exception as error:  # a user's function can raise anything
+                masks[lane], self.errors[request] = 0, error
+
+    def wait(self) -> None:
+        assert self.ticket is not None
+        self.ticket.wait()
+
+    def report(self, request: Request) -> Report:
+        runner, run, error = self.runner, request.run, self.errors.get(request)
+        tokens, logprobs, advice = runner.lanes.read(request, self.rows, self.controls.top)
+        if advice:
+            runner.advice += _ADVICE_WEIGHT * (advice - runner.advice) / len(self.drafted)
+        complete = False
+        if tokens and run.matcher and not run.stops:
+            complete = run.matcher.complete(request.tokens[run.first :] + tokens)
+        return Report(tokens, logprobs, self.drafted.get(request, 0), complete, error)

@@ -1,0 +1,50 @@
+"""What the decoder needs of a drafter, which guesses the tokens that a round then verifies."""
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+from metalrt import Buffer, ops
+from metalrt.models._context import Cache, Context
+
+
+@runtime_checkable
+class HostDrafter(Protocol):
+    """Guesses in Python, before each round. So no round can be queued ahead."""
+
+    @property
+    def rows(self) -> int:
+        """The most that a round verifies: the last token, and the guesses after it."""
+
+    def prepare(self, slot: int, tokens: list[int]) -> list[int]:
+        """The guesses after a slot's tokens. While it is the same list, it has only grown."""
+
+
+class DeviceDrafter(Protocol):
+    """Guesses inside the round's graph, from the target's residual streams."""
+
+    @property
+    def rows(self) -> int:
+        """As a `HostDrafter`'s."""
+
+    @property
+    def caches(self) -> Sequence[Cache]:
+        """The decoder keeps them beside the target's, in forks and in the prefix cache too."""
+
+    @property
+    def target_layers(self) -> Sequence[int]:
+        """The layers whose residual streams it observes."""
+
+    def observe(self, tokens: Buffer, features: Buffer, ctx: Context) -> None:
+        """Takes in a pass of the target: tokens [B, T], and residual streams [B, T, layers * D]."""
+
+    def propose(
+        self,
+        anchors: Buffer,
+        ctx: Context,
+        temperature: Buffer | None = None,
+        uniforms: Buffer | None = None,
+    ) -> ops.Draft[Buffer]:
+        """Drafts rows - 1 tokens after each anchor [L], which the target has not run yet."""
+
+
+Drafter = HostDrafter | DeviceDrafter
