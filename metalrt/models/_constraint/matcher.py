@@ -130,7 +130,8 @@ def _check(parser: "LLMatcher") -> None:
         # The parser calls back for the tokens of forced text, and turns an exception into its own.
         if "KeyboardInterrupt" in (error := parser.get_error()):
             raise KeyboardInterrupt
-        raise ValueError(f"the constraint failed: {error.strip():.400}")
+        reason = error.replace("<non-verbose/>", "").replace("NoExtensionBias", "no token fits")
+        raise ValueError(f"the constraint failed: {reason.strip():.400}")
 
 
 class Matcher:

@@ -7,21 +7,23 @@ import weakref
 
 from metalrt.models._text import Tokenizer
 
+_TAG = re.compile(rb"<\S+>")
 _MARKER = b"\xff"  # starts the bytes of a token that llguidance never matches as text
 
 _built: weakref.WeakKeyDictionary[Tokenizer, "Vocabulary"] = weakref.WeakKeyDictionary()
 _building = threading.Lock()
 
 
-def _markup(tokenizer: Tokenizer) -> dict[str, int]:
-    """The control tokens, and added ones such as `<think>`, which few checkpoints mark as such."""
-    added = tokenizer._added.items()
-    return {t: i for t, i in added if i in tokenizer._controls or re.fullmatch(r"<\S+>", t)}
+def _is_markup(tokenizer: Tokenizer, word: str) -> bool:
+    """Whether an added token is a control token, or an unmarked one such as `<think>`."""
+    token = tokenizer._added[word]
+    return token in tokenizer._controls or bool(_TAG.fullmatch(tokenizer._token_bytes(token)))
 
 
 def _split(tokenizer: Tokenizer, text: str) -> list[str | int]:
     """The text's markup as tokens, between its plain parts."""
-    present = {word: token for word, token in _markup(tokenizer).items() if word in text}
+    added = tokenizer._added.items()
+    present = {word: token for word, token in added if word in text and _is_markup(tokenizer, word)}
     words = "|".join(map(re.escape, sorted(present, key=len, reverse=True))) or "(?!)"
     return [present.get(part, part) for part in re.split(f"({words})", text) if part]
 
@@ -52,7 +54,8 @@ class Vocabulary:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         self.size = size
-        self.markup = frozenset(token for token in _markup(tokenizer).values() if token < size)
+        added = tokenizer._added.items()
+        self.markup = frozenset(t for word, t in added if t < size and _is_markup(tokenizer, word))
         self.tokens = list(map(tokenizer._token_bytes, range(size)))
         for token in self.markup:
             self.tokens[token] = _MARKER + self.tokens[token]
