@@ -1,8 +1,8 @@
-"""`sample` at a real vocabulary, with every setting in an array, as the decoder calls it."""
+"""The ops on logits at a real vocabulary, with every setting in an array, as in the decoder."""
 
 import numpy as np
 
-from benchmarks.harness import Case, Row, Timed, compare, to_numpy
+from benchmarks.harness import Case, Row, Timed, assert_close, compare, to_numpy
 from metalrt import ops, reference
 from metalrt._cases import map_arrays
 
@@ -69,4 +69,77 @@ test_sample = compare(
     Row("Sample, top-p of a long tail", {"temperature": 1, "top_p": 0.9, "power": 1.0}, **_ALONE),
     Row("Sample, min-p", {"temperature": 1, "min_p": 0.05}, **_ALONE),
     Row("Sample, top-k and top-p, 32 lanes", _USUAL | {"lanes": 32}, **_ALONE),
+)
+
+
+class AdjustLogits(Case):
+    """Qwen's presence penalty, or a constraint's mask."""
+
+    def __init__(self, dev, lanes=1, masked=False):
+        super().__init__(dev)
+        self.logits = self.rng.standard_normal((lanes, VOCABULARY), np.float32)
+        counts = np.int32(self.rng.random(self.logits.shape) < 0.002)
+        self.options = {"counts": counts, "presence_penalty": np.full(lanes, 1.5, np.float32)}
+        if masked:
+            words = self.rng.integers(-(2**31), 2**31, (lanes, VOCABULARY // 32), np.int32)
+            self.options = {"allowed": words}
+        self.expected = reference.adjust_logits(self.logits, **self.options)
+        self.bytes = self.logits.nbytes * (2 if masked else 3)
+
+    def _timed(self, call, framework):
+        return Timed(call, lambda: assert_close(call(), self.expected, 1e-6), framework)
+
+    def metalrt(self):
+        logits, options = map_arrays(self.put, (self.logits, self.options))
+        out = ops.adjust_logits(logits, **options)
+        return self._timed(lambda: ops.adjust_logits(logits, **options, out=out), "metalrt")
+
+    def torch(self):
+        logits, counts = map(self.torch_tensor, (self.logits, self.options["counts"]))
+        return self._timed(lambda: logits - 1.5 * (counts > 0), "torch")
+
+
+test_adjust_logits = compare(
+    AdjustLogits,
+    Row("Presence penalty", **_SORTED),
+    Row("Presence penalty, 8 lanes", {"lanes": 8}, **_SORTED),
+    Row("Token mask, 8 lanes", {"lanes": 8, "masked": True}, **_ALONE),
+)
+
+
+class Logprobs(Case):
+    def __init__(self, dev, rows=1, top=0):
+        super().__init__(dev)
+        self.logits, self.top = 3 * self.rng.standard_normal((rows, VOCABULARY), np.float32), top
+        self.tokens = self.rng.integers(VOCABULARY, size=rows, dtype=np.int32)
+        self.bytes = self.logits.nbytes
+
+    def _timed(self, call, framework):
+        def verify():
+            expected = reference.logprobs(self.logits[-2:], self.tokens[-2:], self.top)
+            for result, wanted in zip(call(), expected, strict=True):
+                assert_close(to_numpy(result)[-2:], wanted, 1e-5)
+
+        return Timed(call, verify, framework)
+
+    def metalrt(self):
+        logits, tokens = self.put(self.logits), self.put(self.tokens)
+        out = ops.logprobs(logits, tokens, self.top)
+        return self._timed(lambda: ops.logprobs(logits, tokens, self.top, out), "metalrt")
+
+    def torch(self):
+        logits, tokens = self.torch_tensor(self.logits), self.torch_tensor(self.tokens).long()
+
+        def call():
+            table = logits.log_softmax(-1)
+            return table.gather(-1, tokens[:, None])[:, 0], *table.topk(self.top)
+
+        return self._timed(call, "torch")
+
+
+test_logprobs = compare(
+    Logprobs,
+    Row("Log-probabilities, top 5", {"top": 5}, **_SORTED),
+    Row("Log-probabilities, top 20, 8 lanes", {"rows": 8, "top": 20}, **_SORTED),
+    Row("Log-probabilities of 128 rows", {"rows": 128}, **_SORTED),
 )
