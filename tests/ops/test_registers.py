@@ -1,7 +1,7 @@
 """An Apple GPU's thread has 128 registers, so no Metal schedule may hold more than 96 floats.
 
-The counts follow each kernel's arrays from its template arguments. No compiler here has Apple's
-register allocator.
+The counts follow each kernel's arrays from its template arguments. test_spills.py checks the
+heaviest forms, and the products, with a compiler.
 """
 
 import itertools
@@ -36,6 +36,11 @@ HELD = {
 }
 
 
+def floats_held(kernel):
+    values = (int(x) if x.isdigit() else {"true": 1, "false": 0}.get(x, x) for x in kernel.template)
+    return HELD[kernel.name](dict(zip(signatures()[kernel.name].template, values, strict=True)))
+
+
 def calls(dim, dtype, rows, tokens):
     def shaped(*shape):
         return packed(rows, tokens, *shape, dtype=dtype)
@@ -67,8 +72,4 @@ def test_no_metal_schedule_holds_more_than_96_floats_a_thread(has_matrix):
         set() if has_matrix else {"attention_tiles"}
     )
     for kernel in (kernel for kernel in seen if kernel.name in HELD):
-        values = (
-            int(x) if x.isdigit() else {"true": 1, "false": 0}.get(x, x) for x in kernel.template
-        )
-        template = dict(zip(signatures()[kernel.name].template, values, strict=True))
-        assert HELD[kernel.name](template) <= 96, str(kernel)
+        assert floats_held(kernel) <= 96, str(kernel)
