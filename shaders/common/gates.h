@@ -41,6 +41,14 @@ inline float4 silu(float4 x) {
     return float4(silu(x.x), silu(x.y), silu(x.z), silu(x.w));
 }
 
+// The layer's output gate: SiLU(z), or its sigmoid alone.
+inline float4 output_gate(float4 z, bool sigmoid_alone) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+        z[i] = fast::divide(sigmoid_alone ? 1.0f : z[i], 1.0f + fast::exp(-z[i]));
+    }
+    return z;
+}
+
 // exp(g) and beta, from g and beta themselves, or if `Logits` from the layer's a and b.
 template <bool Logits>
 inline float2 decay_and_beta(float g, float beta, float a_log, float dt_bias) {

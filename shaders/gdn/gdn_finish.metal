@@ -58,7 +58,8 @@ inline void gated_norm(constant LayerFinishParams &p, const device float *o, con
                     }
                     factors[t] = rms_factor(squares, p.inverse_dim, p.eps);
                 }
-                const float4 gate = silu(from_quad<Type>(gate_bits[t], gates.dtype));
+                const float4 gate =
+                    output_gate(from_quad<Type>(gate_bits[t], gates.dtype), p.sigmoid_gate != 0);
                 if (left > 0 && run.first + t < run.last)
                     store_quad<Type>(y, p.y.dtype, to + (run.first + t) * p.y.stride[1] + column, 1,
                                      values[t] * factors[t] * gain * gate, count);

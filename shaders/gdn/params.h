@@ -55,6 +55,7 @@ struct LayerParams {
     int32_t history;            // S >= W - 1
     float scale;                // 1 / sqrt(K)
     float eps;
+    int32_t sigmoid_gate;  // the output's gate is sigmoid(z); otherwise SiLU(z)
     int32_t tiled;         // value head h reads key head h % Hk; otherwise h / (Hv / Hk)
     int32_t in_place;      // state_out is state
     int32_t conv_in_place; // conv_state_out is conv_state
@@ -103,6 +104,7 @@ struct LayerFinishParams {
     int32_t value_heads, value_dim;
     int32_t chunked_from;
     int32_t state_form; // of the output state
+    int32_t sigmoid_gate;
     float eps, inverse_dim;
     ConvParams conv;
     Operand z, y, norm;
@@ -169,6 +171,7 @@ struct DeltaDecodeParams {
 struct FinishDecodeParams {
     int32_t norm_groups; // along the grid's x axis; the rest advance the conv state
     int32_t value_heads, value_dim;
+    int32_t sigmoid_gate;
     float eps, inverse_dim;
     TokenSteps z_steps, y_steps;
     int64_t slot_step; // of both conv states, in elements

@@ -158,6 +158,7 @@ def add_finish(p: Planner, layer: LayerParams, conv: ConvParams, o: Layout | Non
         norm_groups=variants.norm_groups(layer),
         value_heads=layer.value_heads,
         value_dim=layer.value_dim,
+        sigmoid_gate=layer.sigmoid_gate,
         eps=layer.eps,
         inverse_dim=1 / layer.value_dim,
         z_steps=_steps(layer.z),

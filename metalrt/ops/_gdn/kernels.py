@@ -81,6 +81,7 @@ class LayerParams(NamedTuple):
     history: int = 0
     scale: float = 0
     eps: float = 0
+    sigmoid_gate: int = 0
     tiled: int = 0
     in_place: int = 0
     conv_in_place: int = 0
@@ -119,6 +120,7 @@ class LayerFinishParams(NamedTuple):
     value_dim: int = 0
     chunked_from: int = 0
     state_form: int = 0
+    sigmoid_gate: int = 0
     eps: float = 0
     inverse_dim: float = 0
     conv: ConvParams = ConvParams()
@@ -191,6 +193,7 @@ class FinishDecodeParams(NamedTuple):
     norm_groups: int = 0
     value_heads: int = 0
     value_dim: int = 0
+    sigmoid_gate: int = 0
     eps: float = 0
     inverse_dim: float = 0
     z_steps: TokenSteps = TokenSteps()

@@ -1,6 +1,7 @@
 """Everything between a Gated DeltaNet layer's input and output projections."""
 
 import dataclasses
+from typing import Literal
 
 from metalrt._batch import Batch
 from metalrt._op import op
@@ -19,6 +20,8 @@ from metalrt.ops._shared.sequences import (
     refuse_type,
 )
 
+Gate = Literal["silu", "sigmoid"]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GDNWeights:
@@ -29,6 +32,7 @@ class GDNWeights:
         a_log, dt_bias: [Hv], as in `gdn_gating`.
         norm: [V], the gain of the gated RMS norm.
         eps: Added to the mean square in that norm.
+        gate: What that norm's gate does to z: "silu", or "sigmoid" as in Qwen4.
     """
 
     conv: Array
@@ -36,6 +40,7 @@ class GDNWeights:
     dt_bias: Array
     norm: Array
     eps: float = 1e-6
+    gate: Gate = "silu"
 
 
 @op("gdn_layer", results=("y",), frameworks=True)
@@ -56,6 +61,7 @@ def _gdn_layer(
     arrays: BatchArrays,
     *,
     eps: float,
+    gate: Gate,
     head_map: HeadMap,
     method: schedule.Method,
     outputs: bool,
@@ -90,6 +96,7 @@ def _gdn_layer(
         history=mix.history,
         scale=rule.scale,
         eps=eps,
+        sigmoid_gate=gate == "sigmoid",
         tiled=rule.tiled,
         in_place=rule.in_place,
         conv_in_place=mix.in_place,
@@ -137,7 +144,7 @@ def gdn_layer(
     """Runs a Gated DeltaNet layer between its projections, and returns y like `z`.
 
     That is `causal_conv1d` with SiLU, `gdn_gating`, `gated_delta_rule` with `qk_l2norm`, and then
-    for each head y = norm * o / sqrt(mean(o ** 2) + eps) * SiLU(z). Intermediates are float32.
+    for each head y = norm * o / sqrt(mean(o ** 2) + eps) * gate(z). Intermediates are float32.
     Unless chunked, up to 16 tokens take at most two dispatches, and give the bits of single steps.
 
     Args:
@@ -160,5 +167,5 @@ def gdn_layer(
     state_out = None if state_out is state else state_out
     conv, a_log, dt_bias, norm = weights.conv, weights.a_log, weights.dt_bias, weights.norm
     arrays = qkv, z, a, b, conv, a_log, dt_bias, norm, conv_state, conv_state_out, state, state_out
-    options = (weights.eps, head_map, method, outputs, batch._bound)
+    options = (weights.eps, weights.gate, head_map, method, outputs, batch._bound)
     return _gdn_layer.run(arrays + batch._arrays, options, out)

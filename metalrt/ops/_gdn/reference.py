@@ -151,7 +151,7 @@ def gdn_layer(
     conv_state_out: np.ndarray | None = None,
     out: np.ndarray | None = None,
 ) -> np.ndarray | None:
-    """Conv with SiLU, gating, the rule with `qk_l2norm`, then an RMS norm gated by SiLU(z)."""
+    """Conv with SiLU, gating, the rule with `qk_l2norm`, then an RMS norm gated by z."""
     z = wide(z)  # [B, T, Hv, V]
     rows, tokens, heads, value_dim = z.shape
     key_dim = state.shape[2]
@@ -173,7 +173,7 @@ def gdn_layer(
         )
     )
     normed = wide(weights.norm) * o / np.sqrt((o * o).mean(-1, keepdims=True) + weights.eps)
-    gated = normed * z * _sigmoid(z)
+    gated = normed * _sigmoid(z) * _pick("gate", weights.gate, {"silu": z, "sigmoid": 1})
     y = np.zeros(z.shape)
     for sequence in live_sequences(batch, rows, tokens, len(state)):
         y[sequence.tokens] = gated[sequence.tokens]

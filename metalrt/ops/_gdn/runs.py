@@ -77,6 +77,7 @@ def add_finish(
         value_dim=layer.value_dim,
         chunked_from=layer.chunked_from,
         state_form=variants.state_form(conv.state_out),
+        sigmoid_gate=layer.sigmoid_gate,
         eps=layer.eps,
         inverse_dim=1 / layer.value_dim,
         conv=conv,

@@ -49,6 +49,12 @@ def test_tiled_heads_eps_and_mixed_dtypes(put, rng, tokens):
     problem.check(put, head_map="tiled")
 
 
+@pytest.mark.parametrize("tokens", [1, 8, 70])
+def test_a_sigmoid_gate(put, rng, tokens):
+    problem = layer(rng, (1, tokens), heads=USUAL)
+    problem.replace(weights=(dataclasses.replace(problem.weights[0], gate="sigmoid"),)).check(put)
+
+
 def test_equals_the_separate_ops(put, rng):
     problem = layer(rng, (2, 6))
     y, (_, fused_state) = problem.run(put)

@@ -16,13 +16,18 @@ struct Call {
     void *conv_state_out, *y;
 };
 
-// Scales a row by `factor`, the norm's gains and SiLU(z), N vectors from column c.
+// Scales a row by `factor`, the norm's gains and the gate of z, N vectors from column c.
 template <int N>
 MRT_INLINE void gate_vectors(const float *o, float factor, const float *gains, const Grid &z,
-                             const Grid &y, int c, int count) {
+                             const Grid &y, int c, int count, bool sigmoid_gate) {
     F32 x[N];
     load_vectors(z.data, z.dtype, c, x, count);
-    silu(x);
+    if (sigmoid_gate) {
+        for (F32 &gate : x)
+            gate = sigmoid(gate);
+    } else {
+        silu(x);
+    }
     MRT_UNROLL
     for (int i = 0; i < N; ++i)
         x[i] *= load(o + c + i * LANES) * factor * load(gains + c + i * LANES);
@@ -104,9 +109,11 @@ class Source {
             const float *o = block.o + t * block.value_pitch;
             int c = 0;
             for (; c + N * LANES <= values; c += N * LANES)
-                gate_vectors<N>(o, factors[t], gains, z.at(t, 0), y.at(t, 0), c, LANES);
+                gate_vectors<N>(o, factors[t], gains, z.at(t, 0), y.at(t, 0), c, LANES,
+                                p.sigmoid_gate);
             for (; c < values; c += LANES)
-                gate_vectors<1>(o, factors[t], gains, z.at(t, 0), y.at(t, 0), c, values - c);
+                gate_vectors<1>(o, factors[t], gains, z.at(t, 0), y.at(t, 0), c, values - c,
+                                p.sigmoid_gate);
         }
     }
 
