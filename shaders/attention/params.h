@@ -30,7 +30,7 @@ struct AttentionParams {
     int32_t pool, page_size, capacity;
     int32_t page_shift; // -1 unless page_size is a power of 2
     int32_t causal, window;
-    int32_t listed, block_size;
+    int32_t listed, block_size;  // for block_keys, key_cache has a cell for each block
     int32_t turned, interleaved; // how many pairs RoPE turns, and whether a pair is adjacent
     int32_t v_norm;
     float scale, rope_scale, eps;

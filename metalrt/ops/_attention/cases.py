@@ -7,6 +7,7 @@ import numpy as np
 from metalrt._batch import Batch
 from metalrt._cases import Case
 from metalrt._dtypes import FLOATS, to_numpy
+from metalrt.ops._attention import block_keys, reference
 from metalrt.ops._attention.rope import Rope
 
 
@@ -42,6 +43,14 @@ def _sparse(case: Case, rng: np.random.Generator) -> Case:
     return Case(case.op, f"{case.label}, sparse", (q, None, None, *others), options, case.tolerance)
 
 
+def _block_keys(case: Case) -> Case:
+    """An indexer's queries and keys, from the same arrays."""
+    q, k, _, keys, _, start_pos = case.args
+    arguments = q, k, keys, start_pos, case.kwargs["page_table"]
+    options = {"rope": case.kwargs["rope"], "batch": case.kwargs["batch"], "ratio": 4}
+    return Case("block_keys", case.label, arguments, options, 1e-3, (block_keys, reference))
+
+
 def cases() -> Iterator[Case]:
     rng = np.random.default_rng(0)
     for dtype in FLOATS:
@@ -55,3 +64,4 @@ def cases() -> Iterator[Case]:
     for tokens in (1, 9):
         yield _case(rng, ("float16", "float16"), tokens, 2, 512)
     yield _sparse(_case(rng, ("float16", "float16"), 2, 12, 256), rng)
+    yield _block_keys(_case(rng, ("float16", "float16"), 9, 4, 128))

@@ -69,6 +69,12 @@ class AttentionParams(NamedTuple):
     parts_inverse: int = 0
     inverse_dim: float = 0
 
+def block_keys(p: Dispatches, params: AttentionParams, groups: Grid, threads: int) -> None:
+    pointers = [params.q, params.k, params.frequencies, params.q_norm, params.k_norm,
+        params.start_pos, params.page_table, params.batch.offsets, params.batch.lengths,
+        params.batch.slots, params.key_cache, params.y]
+    p.launch("block_keys", [], params, pointers, groups, threads)
+
 def attention_finish(p: Dispatches, params: AttentionParams, groups: Grid, threads: int, *,
         sums: Layout | None, stats: Layout | None) -> None:
     pointers = [params.gate, params.sinks, params.start_pos, params.batch.offsets,
@@ -109,3 +115,9 @@ def cpu_attention(p: Dispatches, params: AttentionParams) -> None:
         params.batch.offsets, params.batch.lengths, params.batch.slots, params.key_cache,
         params.value_cache, params.y]
     p.on_cpu("attention", params, pointers, [14, 15, 16])
+
+def cpu_block_keys(p: Dispatches, params: AttentionParams) -> None:
+    pointers = [params.q, params.k, params.frequencies, params.q_norm, params.k_norm,
+        params.start_pos, params.page_table, params.batch.offsets, params.batch.lengths,
+        params.batch.slots, params.key_cache, params.y]
+    p.on_cpu("block_keys", params, pointers, [10, 11])

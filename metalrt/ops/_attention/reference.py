@@ -106,3 +106,27 @@ def attention(
                 y[row, token] *= np.exp(-np.logaddexp(0, -wide(np.asarray(gate)[row, token])))
 
     return deliver(y, out) if outputs else None
+
+
+def block_keys(
+    q: ArrayLike,
+    k: ArrayLike,
+    keys: np.ndarray,
+    start_pos: np.ndarray,
+    page_table: np.ndarray,
+    *,
+    rope: Rope,
+    ratio: int,
+    batch: Batch,
+) -> np.ndarray:
+    """The twin of the private op `block_keys`, for positions whose pages are all in the pool."""
+    q, k, y = wide(q), wide(k), np.zeros(np.shape(q))
+    for sequence in live_sequences(batch, q.shape[0], q.shape[1], len(page_table)):
+        row, span = sequence.tokens
+        for position, token in enumerate(range(span.start, span.stop), start_pos[sequence.number]):
+            y[row, token] = _roped(q[row, token], rope, rope.q_norm, position)
+            if (position + 1) % ratio == 0:
+                page, cell = divmod(position // ratio, keys.shape[1])
+                key = _roped(k[row, token], rope, rope.k_norm, position + 1 - ratio)
+                keys[page_table[sequence.slot, page], cell] = key
+    return y
