@@ -1,117 +1,69 @@
-"""Streams answers from a model, and keeps what the next turn of a chat can resume from."""
+"""Prints an answer on standard output, and how it went on standard error."""
 
-import dataclasses
 import sys
 import threading
 import time
 
 from metalrt import models
+from metalrt._cli.terminal import note, visible
 
-_PIECE = 1024  # tokens of a prompt between two reports of progress
-
-
-def note(text: str) -> None:
-    print(f"[{text}]", file=sys.stderr, flush=True)
+_PATIENCE = 0.5  # seconds between two reports of progress
 
 
-def _progress(text: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+class _Progress:
+    """Shows on a terminal how much of a long prompt has been read, until `stop`."""
+
+    def __init__(self, answer: models.Answer) -> None:
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, args=[answer], daemon=True)
+        self._thread.start()
+
+    def _watch(self, answer: models.Answer) -> None:
+        line = ""
+        while sys.stderr.isatty() and not self._stopped.wait(_PATIENCE):
+            if answer.progress:
+                line = f"[reading the prompt: {answer.progress:.0%}]"
+                print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+        if line:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
 
 
-@dataclasses.dataclass
-class Answerer:
-    """Prints answers on standard output, and how each went on standard error.
+def show(answer: models.Answer, max_tokens: int | None) -> None:
+    """`max_tokens` is the limit that the user gave, if any."""
+    started, first, untimed = time.perf_counter(), 0.0, 0
+    progress, spelt = _Progress(answer), visible if sys.stdout.isatty() else str
+    try:
+        for text in answer:
+            if not first:
+                first, untimed = time.perf_counter(), answer.generated_tokens
+                progress.stop()
+            print(spelt(text), end="", flush=True)
+    finally:
+        ended = time.perf_counter()
+        progress.stop()
+        answer.close()
+    print(flush=True)
+    note(_report(answer, (first or ended) - started, ended - first, untimed))
+    if answer.finish_reason == "length":
+        length = answer.prompt_tokens + answer.generated_tokens
+        if answer.generated_tokens == max_tokens:
+            note(f"stopped at --max-tokens {max_tokens}")
+        else:
+            note(f"the context of {length} tokens ran out; see --context")
 
-    Attributes:
-        resumes: Whether there will be further turns. Their cache takes a second slot.
-        interrupted: Ends the answer at the next token, where the decoder is in a known state.
-    """
 
-    model: models.Model
-    tokenizer: models.Tokenizer
-    sampling: models.Sampling
-    context: int
-    max_tokens: int | None
-    draft: str | None
-    resumes: bool
-
-    def __post_init__(self) -> None:
-        self.interrupted = threading.Event()
-        self._decoder = self.model.decoder(
-            sequences=1 + self.resumes, context=self.context, draft=self.draft
-        )
-        self._kept: list[models.Sequence] = []
-
-    def answer(self, prompt: list[int], lasting: int | None = None) -> str:
-        """`lasting` counts the tokens, short of all, that should begin the next prompt too.
-
-        Templates rewrite what follows: Qwen's drops the thinking of earlier answers. A recurrent
-        state cannot rewind, so a fork stays at that point, in case the answer's own is no use.
-        """
-        started = time.perf_counter()
-        lead = (len(prompt) - 1) // _PIECE * _PIECE if lasting is None else lasting
-        sequence = self._resume(prompt[:lead])
-        cached = len(sequence.tokens)
-        for start in range(cached, lead, _PIECE):
-            if start > cached:
-                _progress(f"[reading the prompt: {start} of {len(prompt)} tokens]")
-            sequence.feed(prompt[start : min(start + _PIECE, lead)])
-            _progress("")
-            if self.interrupted.is_set():
-                note("interrupted")
-                return ""
-        if lasting is not None:
-            self._kept.append(sequence.fork())
-
-        before = self._speculation()
-        text, times = self._stream(sequence, prompt[lead:])
-        reused = f" ({cached} cached)" if cached else ""
-        rate = (len(prompt) - cached) / (times[0] - started)
-        report = f"prompt: {len(prompt)} tokens{reused}, {rate:.0f} tokens/s"
-        report += f"; answer: {len(times)} tokens"
-        if len(times) > 1:
-            report += f", {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s"
-        rounds, drafted, accepted = (
-            n - m for n, m in zip(self._speculation(), before, strict=True)
-        )
-        if self.draft and rounds:
-            report += f"; drafts: {accepted} of {drafted} accepted, {accepted / rounds:.2f} a round"
-        note(report)
-        if sequence.tokens[-1] not in self.model._stop_tokens:
-            note(self._why_cut(len(times)))
-        return text
-
-    def _resume(self, tokens: list[int]) -> models.Sequence:
-        """The kept sequence that holds the longest prefix of `tokens`, or else a new one."""
-        usable = [s for s in self._kept if s.tokens == tokens[: len(s.tokens)]]
-        best = max(usable, key=lambda sequence: len(sequence.tokens), default=None)
-        for sequence in self._kept:
-            if sequence is not best:
-                sequence.close()
-        self._kept = [self._decoder.sequence() if best is None else best]
-        return self._kept[0]
-
-    def _stream(self, sequence: models.Sequence, tokens: list[int]) -> tuple[str, list[float]]:
-        """Prints the answer, and returns it with the time at which each token came."""
-        stream, text, times = self.tokenizer.stream(), "", []
-        for token in sequence.generate(tokens, self.max_tokens, self.sampling):
-            times.append(time.perf_counter())
-            if token not in self.model._stop_tokens:
-                print(piece := stream.push(token), end="", flush=True)
-                text += piece
-            if self.interrupted.is_set():
-                break
-        print(stream.finish(), flush=True)
-        return text + stream.finish(), times
-
-    def _speculation(self) -> tuple[int, int, int]:
-        stats = self._decoder.stats
-        return stats.rounds, stats.drafted, stats.accepted
-
-    def _why_cut(self, count: int) -> str:
-        if self.interrupted.is_set():
-            return "interrupted"
-        if count == self.max_tokens:
-            return f"stopped at --max-tokens {count}"
-        return f"the context of {self.context} tokens ran out; see --context"
+def _report(answer: models.Answer, reading: float, writing: float, untimed: int) -> str:
+    """`untimed` tokens came with the first text, at the end of the `reading` seconds."""
+    prompt, cached, count = answer.prompt_tokens, answer.cached_tokens, answer.generated_tokens
+    report = f"prompt: {prompt} tokens" + (f" ({cached} cached)" if cached else "")
+    report += f", {(prompt - cached) / reading:.0f} tokens/s; answer: {count} tokens"
+    if 0 < untimed < count:
+        report += f", {(count - untimed) / writing:.1f} tokens/s"
+    if (stats := answer.stats).drafted:
+        report += f"; drafts: {stats.accepted} of {stats.drafted} accepted"
+        report += f", {stats.accepted / stats.rounds:.2f} a round"
+    return report

@@ -1,101 +1,93 @@
 """A conversation on the terminal."""
 
-import contextlib
-import signal
 import sys
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 
-from metalrt._cli.answers import Answerer, note
+import prompt_toolkit
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.keys import Keys
+from prompt_toolkit.output import create_output
 
-Message = dict[str, str]
+from metalrt import models
+from metalrt._cli.answers import show
+from metalrt._cli.terminal import complain, note
 
-_KEYS = "Ctrl-C stops an answer, and Ctrl-D ends the chat"
+Messages = list[Mapping[str, object]]
+
+_KEYS = "Alt-Enter: a new line; /new: start again; Ctrl-C: stop an answer; Ctrl-D: end the chat"
 
 
 class Chat:
-    """The messages so far. `variables` go to the chat template."""
+    """The messages so far. `generate` answers them, and `length` counts their tokens."""
 
     def __init__(
-        self, answerer: Answerer, opening: list[Message], variables: Mapping[str, object]
+        self,
+        generate: Callable[[Messages], models.Answer],
+        length: Callable[[Messages], int],
+        context: int,
+        max_tokens: int | None,
     ) -> None:
-        self._answerer, self._opening, self._variables = answerer, opening, variables
-        self._turns: list[Message] = []
+        self._generate, self._length = generate, length
+        self._context, self._max_tokens = context, max_tokens
+        self.turns: Messages = []
 
     def say(self, text: str) -> None:
         """Prints the answer. After a ValueError the conversation is as it was."""
-        turns = self._fitting([*self._turns, {"role": "user", "content": text}])
-        prompt = self._tokens(turns)
-        history = self._tokens(turns, add_generation_prompt=False)
-        same = [ours == theirs for ours, theirs in zip(prompt[:-1], history, strict=False)]
-        answer = self._answerer.answer(prompt, lasting=[*same, False].index(False))
-        self._turns = [*turns, {"role": "assistant", "content": answer}]
+        turns = self._fitting([*self.turns, {"role": "user", "content": text}])
+        answer = self._generate(turns)
+        if dropped := (len(self.turns) + 1 - len(turns)) // 2:
+            note(
+                f"the context of {self._context} tokens is full; earliest turns dropped: {dropped}"
+            )
+        try:
+            show(answer, self._max_tokens)
+        except KeyboardInterrupt:
+            print(flush=True)
+            note("interrupted")
+        self.turns = [*turns, answer.message]
 
-    def _tokens(self, turns: list[Message], **variables: object) -> list[int]:
-        return self._answerer.tokenizer.chat(self._opening + turns, **self._variables, **variables)
+    def _fitting(self, turns: Messages) -> Messages:
+        """Drops the oldest turns when the context is nearly full.
 
-    def _fitting(self, turns: list[Message]) -> list[Message]:
-        """Forgetting costs the whole cache, so it makes room for many turns at once."""
-        context = self._answerer.context
-        if len(self._tokens(turns)) < context - context // 8:
-            return turns
-        check_room(len(self._tokens(turns[-1:])), context)
-        first = 0
-        while first < len(turns) - 1 and len(self._tokens(turns[first:])) > context // 2:
-            first += 2
-        if first:
-            note(f"the context of {context} tokens is full; earliest turns dropped: {first // 2}")
-        return turns[first:]
-
-
-def check_room(length: int, context: int) -> None:
-    if length >= context:
-        raise ValueError(
-            f"a prompt of {length} tokens leaves no room in a context of {context}; see --context"
-        )
+        That invalidates the cache, so it frees half of the context at once.
+        """
+        if len(turns) > 1 and self._length(turns) >= self._context - self._context // 8:
+            while len(turns) > 1 and self._length(turns) > self._context // 2:
+                turns = turns[2:]
+        return turns
 
 
-@contextlib.contextmanager
-def _ctrl_c_sets(event: threading.Event) -> Iterator[None]:
-    """Only a second Ctrl-C raises KeyboardInterrupt."""
+def _line_editor() -> prompt_toolkit.PromptSession[str]:
+    keys = KeyBindings()
 
-    def handle(*_: object) -> None:
-        event.set()
-        signal.signal(signal.SIGINT, usual)
+    @keys.add("enter")
+    @keys.add("c-j")
+    def _(event: KeyPressEvent) -> None:
+        # Some terminals do not mark a paste. Its newlines then show by the keys that wait behind.
+        if any(press.key != Keys.CPRResponse for press in event.key_processor.input_queue):
+            event.current_buffer.insert_text("\n")
+        else:
+            event.current_buffer.validate_and_handle()
 
-    event.clear()
-    usual = signal.signal(signal.SIGINT, handle)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)
-
-
-def _read_line() -> str:
-    """Ctrl-C abandons the line. The marker stays out of standard output when that is a file."""
-    print(file=sys.stderr)
-    try:
-        if sys.stdout.isatty():
-            return input("> ")
-        print("> ", end="", file=sys.stderr, flush=True)
-        return input()
-    except KeyboardInterrupt:
-        print(file=sys.stderr)
-        note(_KEYS)
-        return ""
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    screen = create_output(sys.stdout if sys.stdout.isatty() else sys.stderr)
+    return prompt_toolkit.PromptSession("> ", multiline=True, key_bindings=keys, output=screen)
 
 
-def converse(chat: Chat, interrupted: threading.Event) -> None:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  (gives input() editing and history)
+def converse(chat: Chat) -> None:
+    editor = _line_editor()
     note(_KEYS)
     while True:
         try:
-            if text := _read_line().strip():
-                with _ctrl_c_sets(interrupted):
-                    chat.say(text)
-        except EOFError:
             print(file=sys.stderr)
+            text = editor.prompt().strip()
+            if text == "/new":
+                chat.turns = []
+            elif text:
+                chat.say(text)
+        except KeyboardInterrupt:
+            note(_KEYS)
+        except EOFError:
             return
         except ValueError as error:
-            print(f"metalrt: {error}", file=sys.stderr)
+            complain(error)

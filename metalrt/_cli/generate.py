@@ -5,12 +5,13 @@ import dataclasses
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import metalrt
 from metalrt import models
-from metalrt._cli.answers import Answerer, note
-from metalrt._cli.chat import Chat, check_room, converse
+from metalrt._cli.answers import show
+from metalrt._cli.terminal import note
 
 _ROOM = 8192  # beyond the prompt, by default; a reasoning model can think for thousands of tokens
 
@@ -55,26 +56,40 @@ def generate(
     if (tokenizer := loaded.tokenizer) is None:
         raise ValueError(f"{model}: there is no tokenizer, so this model cannot read text")
     opening = [] if system is None else [{"role": "system", "content": system}]
-    variables = {"enable_thinking": False} if no_think else {}
-    if tokenizer.chat_template is None:
-        if prompt is None or opening:
-            raise ValueError(f"{model}: a chat or --system needs a chat template, and it has none")
-        tokens = tokenizer.encode(prompt, bos=True)
-    elif prompt is not None:
-        tokens = tokenizer.chat([*opening, {"role": "user", "content": prompt}], **variables)
-    else:
-        tokens = []
-
-    context = context or min(len(tokens) + max(_ROOM, max_tokens or 0), loaded._network.context)
-    check_room(len(tokens), context)
+    variables: dict[str, Any] = {"enable_thinking": False} if no_think else {}
+    continues = tokenizer.chat_template is None
+    if continues and (prompt is None or opening):
+        raise ValueError(f"{model}: a chat or --system needs a chat template, and it has none")
     sampling = dataclasses.replace(loaded.sampling, **settings)
-    answerer = Answerer(loaded, tokenizer, sampling, context, max_tokens, draft, prompt is None)
-    size, seconds = loaded._network.nbytes / 1e9, time.perf_counter() - started
-    note(f"{model}: {size:.2f} GB on {dev.kind} ({dev.architecture}), loaded in {seconds:.1f} s")
-    if tokenizer.chat_template is None:
-        note("it has no chat template, so it continues the prompt")
-    if prompt is None:
-        converse(Chat(answerer, opening, variables), answerer.interrupted)
-    else:
-        answerer.answer(tokens)
+    size, seconds = loaded.nbytes / 1e9, time.perf_counter() - started
+    ready = f"{model}: {size:.2f} GB on {dev.kind} ({dev.architecture}), loaded in {seconds:.1f} s"
+
+    def answer(turns: str | list[Mapping[str, object]], limit: int | None) -> models.Answer:
+        given = turns if isinstance(turns, str) else [*opening, *turns]
+        return loaded.generate(given, limit, sampling, context=context, draft=draft, **variables)
+
+    if prompt is not None:
+        turns: list[Mapping[str, object]] = [{"role": "user", "content": prompt}]
+        only = answer(prompt if continues else turns, max_tokens or context or _ROOM)
+        note(ready)
+        if continues:
+            note("it has no chat template, so it continues the prompt")
+        show(only, max_tokens)
+        return True
+
+    from metalrt._cli.chat import Chat, converse  # whose line editor is slow to import
+
+    context = context or min(max(_ROOM, max_tokens or 0), loaded.context)
+    answer(
+        [{"role": "user", "content": "Hello"}], 0
+    ).close()  # a mistake should not wait for a turn
+    note(ready)
+    converse(
+        Chat(
+            lambda turns: answer(turns, max_tokens),
+            lambda turns: len(tokenizer.chat([*opening, *turns], **variables)),
+            context,
+            max_tokens,
+        )
+    )
     return True

@@ -5,8 +5,10 @@ from metalrt.models._decoding.decoder import Decoder, Sequence
 from metalrt.models._decoding.sampling import Sampling
 from metalrt.models._model import Model, load
 from metalrt.models._text import Tokenizer, load_tokenizer
+from metalrt.models._text.answer import Answer
 
 __all__ = [
+    "Answer",
     "Constraint",
     "Decoder",
     "Model",

@@ -1,21 +1,25 @@
 """A loaded checkpoint: its network, its tokenizer and its own settings."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
 from metalrt import Device
+from metalrt.models._constraint import AnyConstraint, after_thinking
 from metalrt.models._decoding.budget import Budget
-from metalrt.models._decoding.decoder import Decoder, Sequence, TextFacts, count_of
+from metalrt.models._decoding.decoder import Decoder, TextFacts, count_of
 from metalrt.models._decoding.runner import DeviceRunner, shapes_of
 from metalrt.models._decoding.sampling import Sampling
 from metalrt.models._drafters import open_drafter
+from metalrt.models._kept import KeptDecoder
 from metalrt.models._load import load_network
 from metalrt.models._network import Network
 from metalrt.models._source import Source
 from metalrt.models._text import Tokenizer
+from metalrt.models._text.answer import Answer
 from metalrt.models._text.prompts import prepare
 
 _CONTEXT = 4096
@@ -43,6 +47,7 @@ class Model:
         self._stops, self.sampling = _stops, _sampling
         self.context, self.vocabulary = _network.context, _network.vocabulary
         self.nbytes = _network.nbytes
+        self._kept = KeptDecoder()
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -107,43 +112,53 @@ class Model:
         *,
         context: int | None = None,
         draft: Source | None = None,
+        stop: str | Iterable[str] | None = None,
+        constraint: AnyConstraint | None = None,
         **variables: object,
-    ) -> Iterator[str]:
+    ) -> Answer:
         """Streams the answer to a string or a list of messages, in whole characters.
 
-        It ends at a stop token, which it leaves out, at `max_tokens`, or at the context's end.
+        It ends at a stop token or a stop string, which it leaves out, at `max_tokens`, or at the
+        context's end. The model keeps a decoder between calls, so a chat that sends its history
+        again computes only what is new. Threads may call it, and answers may be open side by side.
 
         Args:
             prompt: It goes through the chat template. Without one, a string is continued.
             sampling: By default the checkpoint's own settings.
             context: By default the prompt and `max_tokens` (or 4096), within the trained length.
             draft: As in `decoder`.
-            variables: For the template, such as `enable_thinking` or `tools`.
+            stop: Strings at which to end, whichever tokens they span.
+            constraint: As in `Sequence.generate`. It binds after any thinking.
+            variables: For the template, as in `Tokenizer.chat`.
         """
         for name in (field.name for field in dataclasses.fields(Sampling)):
-            if name in variables:  # which a template would ignore
+            if name in variables:
                 raise TypeError(f"generate: pass {name} as sampling=models.Sampling({name}=...)")
-        tokenizer = self.tokenizer
-        if tokenizer is None:
+        if (tokenizer := self.tokenizer) is None:
             raise ValueError("generate: the checkpoint has no tokenizer; give ids to a decoder()")
-        ids = prepare(tokenizer, prompt, variables).ids
-        if context is None:
-            new = count_of("generate", "max_tokens", max_tokens or _CONTEXT, 0)
-            context = min(len(ids) + new, self._network.context)
-        sequence = self.decoder(context=context, draft=draft).sequence()
-        tokens = sequence.generate(ids, max_tokens, self.sampling if sampling is None else sampling)
-        return self._as_text(tokenizer, sequence, tokens)
+        most = self.context if context is None else count_of("generate", "context", context, 1)
+        new = _CONTEXT if context is None else most
+        new = new if max_tokens is None else count_of("generate", "max_tokens", max_tokens, 0)
+        prepared = prepare(tokenizer, prompt, variables, limit=most - 1)
+        ids, stream = prepared.ids, prepared.stream(() if stop is None else stop)
+        new = min(new, most - len(ids))
+        if constraint is not None and tokenizer.chat_template is not None:
+            constraint = after_thinking(constraint, tokenizer, ids)
 
-    def _as_text(
-        self, tokenizer: Tokenizer, sequence: Sequence, tokens: Iterator[int]
-    ) -> Iterator[str]:
-        stream = tokenizer.stream()
-        with contextlib.closing(sequence):
-            for token in tokens:
-                if token not in self._stop_tokens and (text := stream.push(token)):
-                    yield text
-        if text := stream.finish():
-            yield text
+        # A decoder refers to its model. A copy keeps this one out of a cycle, so that dropping it
+        # frees the weights at once.
+        twin = copy.copy(self)
+        del twin._kept
+        needed = len(ids) + new if context is None else most
+        sequence = self._kept.sequence(twin.decoder, len(ids), needed, most, draft)
+        with contextlib.ExitStack() as on_error:
+            on_error.enter_context(sequence)
+            sampling = self.sampling if sampling is None else sampling
+            tokens = sequence.generate(ids, new, sampling, constraint=constraint)
+            on_error.pop_all()
+        tools = variables.get("tools")
+        tools = tools if isinstance(tools, list | tuple) else ()
+        return Answer(prepared, tools, sequence, tokens, self._stop_tokens, stream)
 
 
 def load(

@@ -8,21 +8,22 @@ import select
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from metalrt import models
-from metalrt._cli import bench, main, shapes
-from metalrt._cli.answers import Answerer
+from metalrt._cli import bench, main
 from metalrt._cli.chat import Chat
-from metalrt.models._load import random_network
 from tests.models.checkpoints import SMOLLM2
-from tests.models.text.support import smol_folder, template
+from tests.models.checkpoints.reciter import write_reciter
+from tests.models.text.support import template
 
 COMMAND = (sys.executable, "-m", "metalrt", "generate", "--quantize=Q8_0")
 FRANCE = "What is the capital of France?"
 FERRY = "The ferry leaves the north pier at seven, calls at both islands, and is back before noon."
+READY = r"\x1b\[\?2004h.*>"  # the line editor turns on bracketed paste, and shows its prompt
 STORY = "Write a very long story about a lighthouse."
 
 
@@ -156,53 +157,55 @@ def test_a_mistake_gets_one_line(capsys, arguments, words):
     assert ending.value.code and not out and line.startswith("metalrt") and words in line
 
 
-def chat_of(model, context=256, **variables):
-    answerer = Answerer(model, model.tokenizer, models.Sampling(), context, 6, None, resumes=True)
-    return Chat(answerer, [], variables)
+def chat_of(model, context=256):
+    def generate(turns):
+        return model.generate(turns, 6, models.Sampling(), context=context)
+
+    return Chat(generate, lambda turns: len(model.tokenizer.chat(turns)), context, 6)
 
 
-def cached(err):
-    found = re.search(r"\((\d+) cached\)", err)
-    return int(found[1]) if found else 0
+def test_a_chat_keeps_reasoning_and_content_apart(tmp_path, capsys):
+    source = template("Qwen3.5-4B")
+    write_reciter(tmp_path / "m", source, "<think>\n", "H\n</think>\n\nY", ["<|im_end|>"])
+    chat = chat_of(models.load(tmp_path / "m"))
+    chat.say("?")
+    assert capsys.readouterr().out == "H\n</think>\n\nY\n"
+    assert chat.turns[1] == {"role": "assistant", "content": "Y", "reasoning_content": "H"}
 
 
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    folder = smol_folder(tmp_path_factory.mktemp("qwen"), chat_template=template("Qwen3.5-4B"))
-    network = random_network({**shapes.TINY, "vocab_size": 49152}, format="F32")
-    return models.Model(network, models.load_tokenizer(folder))
-
-
-@pytest.mark.parametrize("variables", [{}, {"enable_thinking": False}])
-def test_a_chat_resumes_from_before_the_thinking_that_qwen_drops(hybrid, capsys, variables):
-    chat, messages, history = chat_of(hybrid, **variables), [], []
-    for text in ("Hello", "And <|im_end|> then?", "Why?"):
-        chat.say(text)
-        out, err = capsys.readouterr()
-        messages.append({"role": "user", "content": text})
-        assert out == "".join(hybrid.generate(messages, max_tokens=6, **variables)) + "\n"
-        assert cached(err) == len(history)
-        history = hybrid.tokenizer.chat(messages, add_generation_prompt=False)
-        messages.append({"role": "assistant", "content": out[:-1]})
-
-
-def test_a_chat_keeps_the_answer_where_the_template_does(smol, capsys):
+def test_a_chat_resumes_from_the_cache(smol, capsys):
     chat = chat_of(smol)
-    chat.say(FRANCE)
+    chat.say(f"{FERRY} " * 4)
+    prompt = int(re.search(r"prompt: (\d+)", capsys.readouterr().err)[1])
     chat.say("And of Italy?")
-    assert cached(capsys.readouterr().err) == 37 + 6
+    assert int(re.search(r"\((\d+) cached\)", capsys.readouterr().err)[1]) > prompt - 64
 
 
-def test_a_chat_outlasts_its_context_and_a_message_that_is_too_long(hybrid, capsys):
-    chat = chat_of(hybrid, context=96)
+def test_a_chat_outlasts_its_context_and_a_message_that_is_too_long(smol, capsys):
+    chat = chat_of(smol, context=128)
     for _ in range(6):
         chat.say("More, please.")
     err = capsys.readouterr().err
     assert "earliest turns dropped" in err and "ran out" not in err
-    with pytest.raises(ValueError, match="no room in a context of 96"):
-        chat.say("word " * 100)
-    chat.say("Hello")
-    assert "answer: 6 tokens" in capsys.readouterr().err
+    before = chat.turns
+    with pytest.raises(ValueError, match="no room in a context of 128"):
+        chat.say("word " * 150)
+    assert chat.turns == before
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_an_answer_cannot_drive_a_terminal(tmp_path, capsys, monkeypatch, terminal):
+    source = template("Qwen-Qwen2.5-7B-Instruct")
+    write_reciter(tmp_path / "m", source, "assistant\n", "\x1b[2J", ["<|im_end|>"])
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    assert main(["generate", "-m", str(tmp_path / "m"), "?"]) == 0
+    assert capsys.readouterr().out == ("\\x1b[2J\n" if terminal else "\x1b[2J\n")
+
+
+def test_it_uses_only_public_calls():
+    for name in ("generate", "answers", "chat"):
+        source = Path(bench.__file__).with_name(f"{name}.py").read_text()
+        assert not re.findall(r"(?<!self)(?<!metalrt)\._[a-z]\w*|metalrt\._(?!cli)", source)
 
 
 def test_a_closed_pipe_ends_it_quietly():
@@ -218,7 +221,11 @@ def test_a_chat_on_a_terminal():
     ours, theirs = pty.openpty()
     # As the leader of a session, with this terminal, it gets the signal for Ctrl-C.
     start = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
-    child = subprocess.Popen([sys.executable, "-c", start, *COMMAND], stdin=theirs)
+    child = subprocess.Popen(
+        [sys.executable, "-c", start, *COMMAND, "--max-tokens=200"],
+        stdin=theirs,
+        env=os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"},
+    )
 
     def until(pattern, typed=""):
         os.write(ours, typed.encode())
@@ -229,10 +236,18 @@ def test_a_chat_on_a_terminal():
         return seen
 
     try:
-        until("\n.*> $")
-        until(r"lighthouse\.\s.*\w+ \w+ \w+", f"{STORY}\n")
-        until(r"\[interrupted].*> $", "\x03")
-        assert "Paris" in until(r"cached\).*> $", f"{FRANCE}\n")
+        until(READY)
+        until(r"lighthouse\..*\x1b\[\?2004l.*\w+ \w+ \w+", f"{STORY}\r")
+        until(rf"\[interrupted].*{READY}", "\x03")
+        assert "Paris" in until(rf"answer: .*{READY}", f"{FRANCE}\r")
+        # Three lines are one turn: pasted with and without a terminal's marks, or with Alt-Enter.
+        lines = ["Say", "the word", "hello."]
+        message = {"role": "user", "content": "\n".join(lines)}
+        length = len(models.load_tokenizer(SMOLLM2).chat([message]))
+        plain = "\r".join(lines)
+        for typed in (plain, f"\x1b[200~{plain}\x1b[201~", "\x1b\r".join(lines)):
+            until(rf"/new.*{READY}", "/new\r")
+            assert f"prompt: {length} tokens" in until(rf"answer: .*{READY}", f"{typed}\r")
         os.write(ours, b"\x04")
         until("\n")
         assert child.wait(120) == 0

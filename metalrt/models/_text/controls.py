@@ -39,7 +39,7 @@ class Controls:
     def __init__(self, spellings: list[str]) -> None:
         self._any = re.compile(f"({_any_of(spellings)})")
         roles = _any_of(filter(_ROLE.fullmatch, spellings))
-        self._marked = re.compile(f"{_MARK}([^{_MARK}]*){_MARK}|{_ROLE_MARK}({roles})?")
+        self._marked = re.compile(f"{_MARK}(?:{self._any.pattern}{_MARK})?|{_ROLE_MARK}({roles})?")
         self.split_all: Callable[[str], list[str]] = self._any.split
 
     def mark(self, value: _T) -> _T | str:
