@@ -34,12 +34,9 @@ def demo(device: str | None, layers: int, prefill: int, decode: int) -> bool:
         if not _check(what, "the float64 reference", error, LAYER_TOLERANCE):
             return False
 
-    decoder = models.Model(network).decoder(sequences=2, context=prefill + decode + 3)
-    prompt, sequence, judge = (
-        random_tokens(network, prefill),
-        decoder.sequence(),
-        decoder.sequence(),
-    )
+    # The judge has a decoder of its own, so that neither finds the other's work in a prefix cache.
+    model, prompt = models.Model(network), random_tokens(network, prefill)
+    sequence, judge = (model.decoder(context=prefill + decode + 3).sequence() for _ in range(2))
     judge.feed(prompt)  # first, so that the timed prefill compiles nothing
     _report("prefill", prefill, time_prefill(sequence, prompt))
     _report("decode", decode, time_decode(sequence, decode))
