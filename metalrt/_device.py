@@ -5,7 +5,7 @@ import ctypes
 import operator
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -69,6 +69,7 @@ class Device:
             raise NoDeviceError(f"no {kind} device: {error}") from None
         self._registry = Registry(self._context)
         self._queue = (CpuQueue if kind == "cpu" else GpuQueue)(self._context, self)
+        self._compiled: set[Hashable] = set()
         _alive.add(self)
 
     def __repr__(self) -> str:
@@ -188,6 +189,17 @@ class Device:
     def capture(self) -> Graph:
         """A context manager that records this thread's work on this device, and runs nothing."""
         return Graph(self._queue)
+
+    def _compile_ahead(self, key: Hashable, work: Callable[[], object]) -> None:
+        """Compiles the kernels of `work` side by side, unless that was done for this key before.
+
+        Eager ops compile their own kernels, one op after another. So this records `work` and throws
+        the graph away. It must change nothing on the host.
+        """
+        if self.kind != "cpu" and key not in self._compiled:
+            with self.capture():
+                work()
+            self._compiled.add(key)
 
     def flush(self) -> None:
         """Submits the queued work, without waiting for it."""

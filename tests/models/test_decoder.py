@@ -312,3 +312,12 @@ def test_text_goes_through_the_template_and_leaves_out_the_stop_token():
         model.generate("Hi", temperature=0.7)
     with pytest.raises(ValueError, match="has no tokenizer"):
         tiny(metalrt.device("cpu")).generate("Hi")
+
+
+def test_a_first_answer_compiles_its_kernels_in_a_few_batches(gpu, rng):
+    dev, batches = metalrt.Device(gpu.kind), []
+    sequence = fresh(tiny(dev))
+    dev._registry.progress = lambda done, total: batches.extend([total] * (done == 0))
+    list(sequence.generate(prompt(rng, 20), 2, WARM, stop=[]))
+    # The prompt's pass, the first draw and a round. A few copies and the head come between them.
+    assert sum(sorted(batches)[-3:]) >= sum(batches) - 4 > 10

@@ -85,3 +85,11 @@ def test_compiling_is_reported_and_timed_once(gpu):
     total = len(dev._registry)
     assert total > 1 and heard == [(done, total) for done in range(total + 1)]
     assert spent[0] == spent[1] > 0
+
+
+def test_work_that_is_compiled_ahead_does_not_run(gpu):
+    dev, calls = metalrt.Device(gpu.kind), []
+    x = dev.zeros(4)
+    for _ in range(2):
+        dev._compile_ahead("key", lambda: calls.append(x.copy_from(1)))
+    assert (len(calls), len(dev._registry), x.tolist()) == (1, 1, [0] * 4)

@@ -125,7 +125,11 @@ class Passes:
         ctx = dataclasses.replace(
             self.context(start_pos, batch), method=method, _segments=self._segments(pieces)
         )
-        return self.forward(self._upload(tokens)[None], ctx)[0]
+        forward = functools.partial(self.forward, self._upload(tokens)[None], ctx)
+        # Passes of about the same length through networks of one size take the same kernels.
+        form = self.network.nbytes, bool(self.drafter), len(tokens).bit_length(), len(pieces) > 1
+        self.network.device._compile_ahead(form, forward)
+        return forward()[0]
 
     def _upload(self, numbers: list[int]) -> Buffer:
         return self.network.device.array(np.array(numbers, np.int32), storage="local")

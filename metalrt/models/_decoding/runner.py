@@ -103,7 +103,12 @@ class DeviceRunner:
         lanes = slice(len(self.lanes.held) - len(drawing), len(self.lanes.held))
         first = _Round(self, [], 1, Controls.of([request.run for request in drawing]), {})
         first.fill_masks(lanes)
-        self.lanes.choose(lanes, first.controls, logits[:, None], self.lanes.uniforms(lanes, 1))
+
+        def draw() -> None:
+            self.lanes.choose(lanes, first.controls, logits[:, None], self.lanes.uniforms(lanes, 1))
+
+        self._device._compile_ahead((logits.shape[1], first.controls), draw)
+        draw()
         self.wait()
         return [first.report(request) for request in drawing]
 
