@@ -3,6 +3,12 @@
 
 enum AdjustCounts { PER_THREAD = SEGMENT / ADJUST_THREADS };
 
+// A SIMD group's threads hold the 32 words of a segment's bit mask. The host writes masks, so on a
+// discrete card they cross the bus, where one whole load costs no more than a part.
+inline bool has_bit(int own_word, int token) {
+    return (simd_shuffle(own_word, ushort(token % SEGMENT / 32)) >> token % 32 & 1) != 0;
+}
+
 KERNEL void adjust_logits(constant AdjustParams &p, const device uchar *logits,
                           const device int *drafts, const device int *counts,
                           const device int *seen, const device uchar *repetition_penalty,
@@ -17,24 +23,25 @@ KERNEL void adjust_logits(constant AdjustParams &p, const device uchar *logits,
 
     // Every load starts before any is used, so that a thread waits for memory once.
     const long start = lane * p.logits.stride[0] + row * p.logits.stride[1];
-    const long mask_start = lane * p.allowed.stride[0] + row * p.allowed.stride[1];
+    const int word = int(at.group.x * (SEGMENT / 32) + at.lane);
+    const bool has_word = 32 * word < p.vocabulary;
+    int seen_word = 0, allowed_word = -1;
+    if (has_word && p.seen.present)
+        seen_word = seen[lane * p.seen.stride[0] + word * p.seen.stride[1]];
+    if (has_word && p.allowed.present)
+        allowed_word = allowed[lane * p.allowed.stride[0] + row * p.allowed.stride[1] +
+                               word * p.allowed.stride[2]];
     uint logit_bits[PER_THREAD], bias_bits[PER_THREAD];
-    int counted[PER_THREAD], seen_words[PER_THREAD], allowed_words[PER_THREAD];
+    int counted[PER_THREAD];
     UNROLL for (int i = 0; i < PER_THREAD; ++i) {
-        const int token = first + i * ADJUST_THREADS, word = token / 32;
+        const int token = first + i * ADJUST_THREADS;
         const bool inside = token < p.vocabulary;
+        const long count_at = lane * p.counts.stride[0] + token * p.counts.stride[1];
+        const long bias_at = lane * p.bias.stride[0] + token * p.bias.stride[1];
         logit_bits[i] =
             load_bits(logits, p.logits.dtype, start + token * p.logits.stride[2], inside);
-        bias_bits[i] =
-            load_bits(bias, p.bias.dtype, lane * p.bias.stride[0] + token * p.bias.stride[1],
-                      inside && p.bias.present);
-        counted[i] = inside && p.counts.present
-                         ? counts[lane * p.counts.stride[0] + token * p.counts.stride[1]]
-                         : 0;
-        seen_words[i] =
-            inside && p.seen.present ? seen[lane * p.seen.stride[0] + word * p.seen.stride[1]] : 0;
-        allowed_words[i] =
-            inside && p.allowed.present ? allowed[mask_start + word * p.allowed.stride[2]] : -1;
+        bias_bits[i] = load_bits(bias, p.bias.dtype, bias_at, inside && p.bias.present);
+        counted[i] = inside && p.counts.present ? counts[count_at] : 0;
     }
     float times[PER_THREAD];
     UNROLL for (int i = 0; i < PER_THREAD; ++i) times[i] = float(max(counted[i], 0));
@@ -52,16 +59,16 @@ KERNEL void adjust_logits(constant AdjustParams &p, const device uchar *logits,
     const float frequency = valid_penalty(from_bits(frequency_bits, p.frequency_penalty.dtype));
     adjusted += lane * p.adjusted.stride[0] + row * p.adjusted.stride[1];
     UNROLL for (int i = 0; i < PER_THREAD; ++i) {
-        // Neutral steps are skipped, since arithmetic would flush a subnormal and lose -0's sign.
         const int token = first + i * ADJUST_THREADS;
+        const bool is_seen = has_bit(seen_word, token), is_allowed = has_bit(allowed_word, token);
+        // Neutral steps are skipped, since arithmetic would flush a subnormal and lose -0's sign.
         float logit = from_bits(logit_bits[i], p.logits.dtype);
-        if (repetition != 1.0f && (times[i] > 0.0f || (seen_words[i] >> token % 32 & 1) != 0))
+        if (repetition != 1.0f && (times[i] > 0.0f || is_seen))
             logit = repeated(logit, repetition);
         const float penalty = times[i] > 0.0f ? fma(times[i], frequency, presence) : 0.0f;
         const float change = from_bits(bias_bits[i], p.bias.dtype) - penalty;
         logit = change != 0.0f ? logit + change : logit;
         if (token < p.vocabulary)
-            adjusted[token * p.adjusted.stride[2]] =
-                (allowed_words[i] >> token % 32 & 1) != 0 ? logit : -INFINITY;
+            adjusted[token * p.adjusted.stride[2]] = is_allowed ? logit : -INFINITY;
     }
 }
