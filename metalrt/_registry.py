@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from metalrt._core.context import Context
 from metalrt._core.pipeline import Pipeline
@@ -44,7 +44,7 @@ class Registry:
 
     Attributes:
         seconds: How long `pipelines` has waited for compilers, for timings to leave out.
-        progress: Hears how many kernels of a batch are done, from 0 on, and how many it has.
+        wanted: How many kernels it will hold when those that are compiling now are done.
     """
 
     def __init__(self, context: Context) -> None:
@@ -54,7 +54,7 @@ class Registry:
         self._context = context
         self._pipelines: dict[Kernel, Pipeline] = {}
         self.seconds = 0.0
-        self.progress: Callable[[int, int], None] | None = None
+        self.wanted = 0
 
     def __len__(self) -> int:
         return len(self._pipelines)
@@ -73,11 +73,9 @@ class Registry:
     def _compile(self, kernels: list[Kernel]) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
-        report = self.progress or (lambda done, total: None)
-        report(0, len(kernels))
+        self.wanted = len(self) + len(kernels)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as executor:
-            for done, _ in enumerate(executor.map(self.pipeline, kernels), 1):
-                report(done, len(kernels))
+            list(executor.map(self.pipeline, kernels))
 
     def pipeline(self, kernel: Kernel) -> Pipeline:
         # Of two threads that compile at once, both get the pipeline that stays here: queued work

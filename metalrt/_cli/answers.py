@@ -2,16 +2,16 @@
 
 import sys
 import threading
-import time
 
 from metalrt import models
+from metalrt._cli import compiling
 from metalrt._cli.terminal import note, visible
 
 _PATIENCE = 0.5  # seconds between two reports of progress
 
 
 class _Progress:
-    """Shows on a terminal how much of a long prompt has been read, until `stop`."""
+    """Shows on a terminal how far the compiler has got, or the prompt, until `stop`."""
 
     def __init__(self, answer: models.Answer) -> None:
         self._stopped = threading.Event()
@@ -21,8 +21,9 @@ class _Progress:
     def _watch(self, answer: models.Answer) -> None:
         line = ""
         while sys.stderr.isatty() and not self._stopped.wait(_PATIENCE):
-            if answer.progress:
-                line = f"[reading the prompt: {answer.progress:.0%}]"
+            reading = f"reading the prompt: {answer.progress:.0%}" if answer.progress else ""
+            if status := compiling.status() or reading:
+                line = f"[{status}]"
                 print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
         if line:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
@@ -34,16 +35,16 @@ class _Progress:
 
 def show(answer: models.Answer, max_tokens: int | None) -> None:
     """`max_tokens` is the limit that the user gave, if any."""
-    started, first, untimed = time.perf_counter(), 0.0, 0
+    started, first, untimed = compiling.clock(), 0.0, 0
     progress, spelt = _Progress(answer), visible if sys.stdout.isatty() else str
     try:
         for text in answer:
             if not first:
-                first, untimed = time.perf_counter(), answer.generated_tokens
+                first, untimed = compiling.clock(), answer.generated_tokens
                 progress.stop()
             print(spelt(text), end="", flush=True)
     finally:
-        ended = time.perf_counter()
+        ended = compiling.clock()
         progress.stop()
         answer.close()
     print(flush=True)

@@ -317,7 +317,19 @@ def test_text_goes_through_the_template_and_leaves_out_the_stop_token():
 def test_a_first_answer_compiles_its_kernels_in_a_few_batches(gpu, rng):
     dev, batches = metalrt.Device(gpu.kind), []
     sequence = fresh(tiny(dev))
-    dev._registry.progress = lambda done, total: batches.extend([total] * (done == 0))
+    compile_batch = dev._registry._compile
+    dev._registry._compile = lambda kernels: (batches.append(len(kernels)), compile_batch(kernels))
     list(sequence.generate(prompt(rng, 20), 2, WARM, stop=[]))
     # The prompt's pass, the first draw and a round. A few copies and the head come between them.
     assert sum(sorted(batches)[-3:]) >= sum(batches) - 4 > 10
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_run_that_is_dropped_during_a_capture_leaves_no_trace(dev, rng):
+    sequence = fresh(tiny(dev))
+    tokens = sequence.generate(prompt(rng, 5), 20, stop=[])
+    next(tokens), next(tokens)  # so a GPU is a round ahead
+    with dev.capture() as graph:
+        tokens.close(), sequence.close()
+        del tokens, sequence
+    assert "0 dispatches" in repr(graph)

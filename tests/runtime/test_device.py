@@ -74,19 +74,6 @@ def test_free_memory_leaves_out_buffers_that_nothing_has_touched(dev):
     assert 0 < dev._free_bytes() <= dev._memory_bytes - untouched.nbytes
 
 
-def test_compiling_is_reported_and_timed_once(gpu):
-    dev, heard = metalrt.Device(gpu.kind), []
-    dev._registry.progress = lambda *counts: heard.append(counts)
-    x, spent = dev.zeros((2, 64)), []
-    for _ in range(2):
-        with dev.capture():
-            metalrt.ops.topk(x.astype("float16"), 2)
-        spent.append(dev._registry.seconds)
-    total = len(dev._registry)
-    assert total > 1 and heard == [(done, total) for done in range(total + 1)]
-    assert spent[0] == spent[1] > 0
-
-
 def test_work_that_is_compiled_ahead_does_not_run(gpu):
     dev, calls = metalrt.Device(gpu.kind), []
     x = dev.zeros(4)
