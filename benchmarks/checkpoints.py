@@ -1,9 +1,12 @@
 """The models that the benchmarks time: SmolLM2's real files, and Qwen3.5's shapes."""
 
+import gc
+import math
 import re
-from functools import partial
+from functools import lru_cache, partial
 
 import metalrt
+from metalrt import models
 from metalrt._cli.shapes import QWEN3_5_0_8B
 from metalrt.models._architectures import built_in
 from metalrt.models._checkpoints.gguf import gguf_names
@@ -12,8 +15,10 @@ from metalrt.models._checkpoints.safetensors import text_model
 from metalrt.models._checkpoints.settings import Settings
 from metalrt.models._checkpoints.tensors import ALL
 from metalrt.models._checkpoints.weights import check
+from metalrt.models._load import random_network
 from scripts import fetch
 from tests.models import checkpoints
+from tests.models.loading.support import weights_in
 
 
 def _qwen(layers, width, heads, key_heads, value_heads, **others):
@@ -40,6 +45,31 @@ SHAPES = {
     "Qwen3.5-4B": _qwen(32, 2560, 16, 4, 32, intermediate_size=9216),
     "Qwen3.5-27B": _qwen(64, 5120, 24, 4, 48, intermediate_size=17408, **_UNTIED),
     "Qwen3.5-35B-A3B": _qwen(40, 2048, 16, 2, 32, **_EXPERTS, **_UNTIED),
+    "Qwen3-4B": {
+        "model_type": "qwen3",
+        "vocab_size": 151_936,
+        "max_position_embeddings": 40_960,
+        "num_hidden_layers": 36,
+        "hidden_size": 2560,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "intermediate_size": 9728,
+        "tie_word_embeddings": True,
+    },
+}
+# llama.cpp's milliseconds for Q4_K on an H100 80GB HBM3, with the better of chunks of 512 and 2048,
+# and our target for the ratio.
+_PHASES = ("decode", "8 rows", "prefill 24", "prefill 512", "prefill 32,768", "32 prompts")
+_H100 = {
+    "Qwen3.5-0.8B": ((1.43, 2.49, 3.27, 16.8, 883, 32.0), (2.5, 2.2, 2.2, 3, 2, 1.8)),
+    "Qwen3-4B": ((3.05, 3.35, 4.49, 33.3, 2961, 82.6), (2, 1.5, 1.4, 1.4, 1.2, 1.2)),
+    "Qwen3.5-35B-A3B": ((3.83, 6.64, 8.70, 58.3, 2792, 114), (2.4, 2, 1.7, 1.9, 1.6, 1.5)),
+    "Qwen3.5-27B": ((12.1, 11.8, 18.3, 189, 11_658, 513), (1.9, 1.5, 1.6, 1.6, 1.4, 1.4)),
+}
+H100 = {
+    name: dict(zip(_PHASES, zip(*figures, strict=True), strict=True))
+    for name, figures in _H100.items()
 }
 # From GGUF's keys to those of config.json.
 _SIZES = {
@@ -104,3 +134,27 @@ def gguf_file(model, kind):
         _write_random(folder / "model.gguf", SHAPES[model], kind)
 
     return fetch.once(fetch.CACHE / f"{model}-{kind}", write) / "model.gguf"
+
+
+def model_of(dev, name, kind, from_file=True):
+    """Only the latest is kept. On CUDA no peer runs beside it, so it needs no file."""
+    return _model(dev, name, kind, from_file and dev.kind != "cuda")
+
+
+@lru_cache(maxsize=1)
+def _model(dev, name, kind, from_file):
+    gc.collect()
+    if from_file:
+        return models.load(gguf_file(name, kind), device=dev)
+    return models.Model(random_network(SHAPES[name], device=dev, format=kind))
+
+
+def product_flops(network, tokens, logits):
+    """Of the matrices that so many tokens meet, and of the head for so many rows of logits."""
+    sizes = (
+        math.prod(weight.shape[-2:]) * (half.k if weight.shape[2:] else 1)
+        for block in network.blocks
+        for half in block.sublayers
+        for weight in weights_in(half)
+    )
+    return 2 * (tokens * sum(sizes) + logits * network.vocabulary * network.width)

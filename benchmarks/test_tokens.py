@@ -2,40 +2,20 @@
 
 import contextlib
 import functools
-import gc
-import itertools
-import math
 
 import numpy as np
 
-from benchmarks.checkpoints import SHAPES, gguf_file
+from benchmarks.checkpoints import H100, gguf_file, model_of, product_flops
 from benchmarks.harness import Case, Row, Timed, assert_close, compare
 from metalrt import models
 from metalrt._cases import relative_error
-from metalrt.models._load import random_network
 from scripts import fetch
 from tests.models import checkpoints
-from tests.models.loading.support import weights_in
 
 _SMOL = "SmolLM2-135M"
 _GROWTH = 256  # tokens, after which a sequence starts again
 # Each engine rounds its activations, and many layers of random weights magnify that.
 _AGREEMENT = 0.1
-
-
-@functools.lru_cache(maxsize=1)
-def _model(dev, name, kind, from_file):
-    gc.collect()
-    if from_file:
-        return models.load(gguf_file(name, kind), device=dev)
-    return models.Model(random_network(SHAPES[name], device=dev, format=kind))
-
-
-def _layer_weights(network):
-    """The sizes of the matrices that a token meets, before the head."""
-    for half in (half for block in network.blocks for half in block.sublayers):
-        for weight in weights_in(half):
-            yield math.prod(weight.shape[-2:]) * (half.k if weight.shape[2:] else 1)
 
 
 class Tokens(Case):
@@ -46,13 +26,14 @@ class Tokens(Case):
     def __init__(self, dev, name, kind, rows=1, sequences=1, keys=8, from_file=True):
         super().__init__(dev)
         self.name, self.kind, self.rows, self.sequences = name, kind, rows, sequences
-        self.model = _model(dev, name, kind, from_file and dev.kind != "cuda")
+        self.model = model_of(dev, name, kind, from_file)
         network = self.model._network
         self.ids = self.rng.integers(100, 40_000, keys + rows).tolist()
         self.prefix, self.context = self.ids[:keys], keys + max(_GROWTH, rows) + 1
         self.bytes = network.token_bytes
-        heads = sequences * (rows if rows <= 16 else 1) * network.vocabulary * network.width
-        self.flops = 2 * (sequences * rows * sum(_layer_weights(network)) + heads)
+        self.flops = product_flops(
+            network, sequences * rows, sequences * (rows if rows <= 16 else 1)
+        )
 
     @functools.cached_property
     def expected(self):
@@ -77,6 +58,7 @@ class Tokens(Case):
         for decoder, forks in self._forks():
             if self.rows > 1:
                 for _ in range(max(_GROWTH // self.rows, 1)):
+                    new[0] = (new[0] + 1) % 40_000  # so that the prefix cache has not seen them
                     yield forks[0].feed(new, all_logits=self.rows <= 16)
                 continue
             for index, fork in enumerate(forks):
@@ -124,16 +106,22 @@ class Tokens(Case):
         return Timed(call, verify, "host")
 
 
-def _rows(name, kind, on_cpu, h100=(), targets=()):
-    """`h100` is llama.cpp's milliseconds on an H100 80GB HBM3, for each of the four phases."""
-    phases = (
-        ("decode", {}, 1.3),
-        ("decode at 8192 keys", {"keys": 8192}, None),
-        ("8 rows", {"rows": 8}, 1.5),
-        ("prefill 512", {"rows": 512, "keys": 0}, 1.3),
-    )
-    for (phase, shape, target), time, gpu_target in itertools.zip_longest(phases, h100, targets):
-        on_a_mac = on_cpu and target
+_PHASES = {
+    "decode": ({}, 1.3),
+    "decode at 8192 keys": ({"keys": 8192}, None),
+    "8 rows": ({"rows": 8}, 1.5),
+    "prefill 512": ({"rows": 512, "keys": 0}, 1.3),
+    "prefill 24": ({"rows": 24}, None),
+    "prefill 32,768": ({"rows": 32_768, "keys": 0}, None),
+}
+
+
+def _rows(name, kind, on_cpu, times=(), targets=()):
+    """`times` are llama.cpp's milliseconds on an H100 for the first phases, where H100 has none."""
+    stated = dict(zip(_PHASES, zip(times, targets, strict=True), strict=False))
+    stated |= H100.get(name, {}) if kind == "Q4_K" else {}
+    for phase, (shape, target) in _PHASES.items():
+        on_a_mac, (time, gpu_target) = on_cpu and target, stated.get(phase, (None, None))
         yield Row(
             f"{name} {kind}, {phase}",
             {"name": name, "kind": kind, **shape},
@@ -142,6 +130,13 @@ def _rows(name, kind, on_cpu, h100=(), targets=()):
             cuda={} if time else None,
             stated=time and ("H100", "llama_cpp", time / 1e3, gpu_target),
         )
+
+
+def _between(name):
+    """Sizes that nothing was tuned for."""
+    for rows in (3, 12, 40, 100):
+        shape = {"name": name, "kind": "Q4_K", "rows": rows}
+        yield Row(f"{name} Q4_K, a feed of {rows}", shape, cuda={})
 
 
 def _batch(name, count):
@@ -165,15 +160,18 @@ test_tokens = compare(
     *_rows(_SMOL, "Q8_0", True),
     *_rows(_SMOL, "Q4_0", True),
     *_rows("Qwen3.5-0.8B", "Q8_0", True, (1.70, 1.78, 2.60, 15.4), (1.8, 1.8, 1.8, 1.5)),
-    *_rows("Qwen3.5-0.8B", "Q4_K", True, (1.46, 1.53, 2.62, 16.3), (1.8, 1.8, 1.8, 1.5)),
+    *_rows("Qwen3.5-0.8B", "Q4_K", True, (1.43, 1.53), (2.5, 1.8)),
+    *_between("Qwen3.5-0.8B"),
     *(_batch("Qwen3.5-0.8B", count) for count in (8, 32)),
     _longer("prefill 5120", ("cpu", "cuda", "metal"), rows=5120, keys=0),
     _longer("decode at 5120 keys", ("cpu",), keys=5120),
     _longer("decode at 81,920 keys", ("cuda", "metal"), keys=81_920),
     *_rows("Qwen3.5-4B", "Q4_K", True, (3.37, 3.51, 3.78, 41.2), (1.6, 1.6, 1.2, 1.2)),
     *map(_format, ("Q6_K", "IQ4_XS", "MLX4", "BF16")),
-    *_rows("Qwen3.5-35B-A3B", "Q4_K", False, (3.93, 4.04, 6.85, 57.5), (1.6, 1.6, 1.3, 1)),
-    *_rows("Qwen3.5-27B", "Q4_K", False, (12.1, 12.3, 12.2, 186), (1.4, 1.4, 1.1, 1)),
+    *_rows("Qwen3-4B", "Q4_K", False),
+    *_between("Qwen3-4B"),
+    *_rows("Qwen3.5-35B-A3B", "Q4_K", False, (3.83, 4.04), (2.4, 1.6)),
+    *_rows("Qwen3.5-27B", "Q4_K", False, (12.1, 12.3), (1.9, 1.4)),
 )
 
 _PASSAGE = (
@@ -189,7 +187,7 @@ class Lookup(Case):
 
     def __init__(self, dev, question):
         super().__init__(dev)
-        self.model = _model(dev, _SMOL, "Q8_0", True)
+        self.model = model_of(dev, _SMOL, "Q8_0")
         self.ids = self.model.tokenizer.chat([{"role": "user", "content": question}])
 
     def _timed(self, draft):
