@@ -80,9 +80,8 @@ def generate(
     from metalrt._cli.chat import Chat, converse  # whose line editor is slow to import
 
     context = context or min(max(_ROOM, max_tokens or 0), loaded.context)
-    answer(
-        [{"role": "user", "content": "Hello"}], 0
-    ).close()  # a mistake should not wait for a turn
+    # This allocates the decoder and loads any drafter, so that a mistake does not wait for a turn.
+    answer([{"role": "user", "content": "Hello"}], 0).close()
     note(ready)
     converse(
         Chat(

@@ -26,7 +26,7 @@ class TokenBytes(dict[int, bytes]):
 
     def __init__(self, backend: "tokenizers.Tokenizer", unused: Iterable[int]) -> None:
         super().__init__(dict.fromkeys(unused, b""))
-        self._spelling = backend.id_to_token
+        self._spelling = backend.model.id_to_token
         self._join: Callable[[list[str]], str] = (
             " ".join if backend.decoder is None else backend.decoder.decode
         )
@@ -34,22 +34,24 @@ class TokenBytes(dict[int, bytes]):
         self._byte_tokens = self._join(["<0x41>"]) == "A"
         self.space_prefix = self._join([f"{SPACE}a"]) == "a"
         for token, added in backend.get_added_tokens_decoder().items():
-            if added.special or self._byte_level:  # these are spelt as plain text
-                self.setdefault(token, added.content.encode())
+            plain = added.special or self._byte_level
+            spelling = added.content if plain else backend.id_to_token(token) or ""
+            self.setdefault(token, spelling.encode() if plain else self._spell(spelling))
 
     def __missing__(self, token: int) -> bytes:
         if not 0 <= token < 2**32:
             raise ValueError(f"a token must be from 0 to 2**32 - 1, got {token}")
         if (spelling := self._spelling(token)) is None:
             return b""
+        return self.setdefault(token, self._spell(spelling))
+
+    def _spell(self, spelling: str) -> bytes:
         if self._byte_level:
-            data = b"".join(_BYTES.get(letter) or letter.encode() for letter in spelling)
-        elif self._byte_tokens and (byte := _BYTE_TOKEN.fullmatch(spelling)):
-            data = bytes.fromhex(byte[1])
-        else:  # after another token, since a decoder treats the first one differently
-            data = self._join(["a", spelling])[1:].encode()
-        self[token] = data
-        return data
+            return b"".join(_BYTES.get(letter) or letter.encode() for letter in spelling)
+        if self._byte_tokens and (byte := _BYTE_TOKEN.fullmatch(spelling)):
+            return bytes.fromhex(byte[1])
+        # After another token, since a decoder treats the first one differently.
+        return self._join(["a", spelling])[1:].encode()
 
 
 class TextStream:

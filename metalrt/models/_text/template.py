@@ -48,7 +48,8 @@ class ChatTemplates:
         name = "tool_use" if with_tools else "default"
         if name not in self.sources:
             raise ValueError(f"{self._path}: there is no default chat template")
-        turns = tidy(messages, reasoning_apart="reasoning_content" in self.sources[name])
+        apart = "reasoning_content" in self.sources[name] and "</think>" in self.sources[name]
+        turns = tidy(messages, reasoning_apart=apart)
         given = {key: plain(value) for key, value in variables.items()}
         if field := given.pop("continue_final_message", False):
             if given.setdefault("add_generation_prompt", False):

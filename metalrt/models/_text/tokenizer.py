@@ -58,20 +58,19 @@ class Tokenizer:
         self.chat_template = templates.get("default")
 
         added = backend.get_added_tokens_decoder()
-        self._size = max(backend.get_vocab_size(False), max(added, default=-1) + 1)
         self._added = {token.content: i for i, token in added.items()}
         self._controls = frozenset(i for i, token in added.items() if token.special)
         self._spelt = {added[i].content: added[i] for i in self._controls}
         self._finder = Controls(list(self._spelt))
         self._templates = ChatTemplates(path, templates, named, self._finder)
+        self._bytes = TokenBytes(backend, unused)
+        self._token_bytes = self._bytes.__getitem__
 
         # The library gets only the text between control tokens. Some tokenizers put a space before
         # the first such text alone, so the others follow a token that nobody can guess.
         backend.encode_special_tokens = True
         self._lead = f"\U000f0000{secrets.token_hex(8)}"
         backend.add_tokens([AddedToken(self._lead, normalized=False)])
-        self._bytes = TokenBytes(backend, [*unused, backend.token_to_id(self._lead) or 0])
-        self._token_bytes = self._bytes.__getitem__
         self._cache: dict[tuple[str, bool], Sequence[int]] = {}
         self._cached = 0
 
@@ -107,6 +106,11 @@ class Tokenizer:
         `continue_final_message=True` leaves the last message open.
         """
         return self._encode(self._templates.render(messages, variables), self._chat_bos)
+
+    @functools.cached_property
+    def _size(self) -> int:
+        """One more than the largest id."""
+        return 1 + max([*self._backend.get_vocab(False).values(), *self._added.values()])
 
     @functools.cached_property
     def _turn_ends(self) -> frozenset[int]:

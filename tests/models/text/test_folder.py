@@ -111,11 +111,11 @@ def test_a_template_that_needs_arguments_as_a_string(tmp_path):
 
 
 def test_reasoning_inside_an_old_answer_goes_to_its_own_field(tmp_path):
-    source = "{{ messages[0].reasoning_content }}|{{ messages[0].content }}"
+    source = "{{ messages[0].reasoning_content }}</think>{{ messages[0].content }}"
     tokenizer = load_tokenizer(smol_folder(tmp_path, chat_template=source))
     for answer in ("<think>\nEasy.\n</think>\n\n2", "Easy.\n</think>\n\n2"):
         ids = tokenizer.chat([{"role": "assistant", "content": answer}])
-        assert tokenizer.decode(ids) == "Easy.|2"
+        assert tokenizer.decode(ids) == "Easy.</think>2"
 
 
 def test_a_keyword_that_the_template_never_reads(smol):
@@ -220,6 +220,16 @@ def test_stop_tokens_are_those_of_every_file(tmp_path):
 
 def test_a_base_model_tuned_on_chatml_stops_at_the_end_of_its_turn(tmp_path):
     assert load_tokenizer(smol_folder(tmp_path, eos_token="<|endoftext|>")).stop_tokens == (0, 2)
+
+
+def test_a_vocabulary_with_a_gap_in_its_ids(tmp_path):
+    path = smol_folder(tmp_path) / "tokenizer.json"
+    saved = json.loads(path.read_text())
+    saved["model"]["vocab"]["Ġboat"] = 49152
+    path.write_text(json.dumps(saved))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode("<|im_end|> boat", special=True) == [2, 49152]
+    assert tokenizer.decode([49152]) == " boat" and tokenizer._size == 49153
 
 
 def test_an_added_token_keeps_its_text(tmp_path):

@@ -122,6 +122,20 @@ def test_a_chat_computes_only_what_is_new(hybrid, parts, allocations, variables)
     assert answer.cached_tokens >= len(hybrid.tokenizer.encode(SYSTEM["content"])) - 96
 
 
+def test_a_recurrent_model_goes_on_from_an_answer_that_a_stop_string_cut(hybrid, parts):
+    messages = [SYSTEM, {"role": "user", "content": "Hello"}]
+    whole = "".join(hybrid.generate(messages, 80, enable_thinking=False))
+    stop = whole[-30:-15]
+    cut = "".join(hybrid.generate(messages, 80, enable_thinking=False, stop=[stop]))
+    assert cut == whole.partition(stop)[0]
+    messages.append({"role": "assistant", "content": cut})
+    ours, fresh = (
+        model.generate(messages, 8, continue_final_message=True)
+        for model in (hybrid, models.Model(*parts))
+    )
+    assert list(ours) == list(fresh) and ours.cached_tokens > 0
+
+
 def test_the_kept_decoder_grows_seldom_and_starts_small(hybrid, allocations):
     for words in range(1, 50_000, 3000):
         hybrid.generate(" a" * words, draft="lookup")  # dropped unread, which frees its slot
