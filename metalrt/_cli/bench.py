@@ -72,6 +72,9 @@ def _profile(network: Network, position: int, count: int) -> list[_Kernel]:
     """The kernels that take `count` tokens to the next, each timed alone."""
     bare = BareCaches(network.device, network.caches, position + count)
     tokens, step = bare.ints([random_tokens(network, count)]), bare.at(position)
+    if source := network.host_input:
+        zeros = network.device.zeros((1, count, source.width), storage="local")
+        step = dataclasses.replace(step, from_host=zeros)
     with network.device.capture() as graph:
         ops.sample(network.logits(network.forward(tokens, step)[:, -1]))
     graph.replay()

@@ -73,6 +73,7 @@ class Context:
         method: For the ops that have this keyword. "chunked" gives a prompt the same bits on the
             CPU however it is cut into passes.
         tap: If set, the network calls it with each layer's number and the residual after it.
+        from_host: [B, T, width], for a network that has a `host_input`.
     """
 
     _arrays: Mapping[Cache, Buffer]
@@ -81,6 +82,7 @@ class Context:
     _batch: Batch
     method: Literal["auto", "chunked"] = "auto"
     tap: Callable[[int, Buffer], None] | None = None
+    from_host: Buffer | None = None
     # Under drafts the batch keeps no token, and these advance the states once the verdict is known.
     _commits: list[Callable[[Batch], object]] | None = None
     _segments: Sequence[Segment] = ()

@@ -3,8 +3,27 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
+
 from metalrt import Buffer, Device
 from metalrt.models._context import Cache, Context
+
+
+class HostInput(Protocol):
+    """An input that only the host can make from the tokens, such as rows of a table on disk.
+
+    The host must know a pass's tokens before the pass starts, so no round is queued ahead.
+
+    Attributes:
+        history: How many tokens before its own a token's input depends on.
+        width: The length of that input.
+    """
+
+    history: int
+    width: int
+
+    def __call__(self, windows: np.ndarray) -> np.ndarray:
+        """float32 [N, width] for the last tokens of [N, history + 1], where -1 is no token."""
 
 
 class Network(Protocol):
@@ -16,6 +35,7 @@ class Network(Protocol):
         context: The number of positions that it was trained for.
         nbytes: The memory that its weights take.
         token_bytes: The part of that which one decoded token reads.
+        host_input: If set, `forward` finds what it makes in `ctx.from_host`.
     """
 
     device: Device
@@ -25,6 +45,7 @@ class Network(Protocol):
     context: int
     nbytes: int
     token_bytes: int
+    host_input: HostInput | None
 
     @property
     def caches(self) -> Sequence[Cache]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -21,6 +21,10 @@ _HEADER = 4  # a slot, a position, whether it is fresh, and a word for alignment
 _READ_ROWS = 128  # of logits at a time, for a caller that wants those of many tokens
 
 
+def _part(piece: Piece) -> tuple[list[int], int, list[int]]:
+    return piece.request.tokens, piece.start, piece.request.tokens[piece.start : piece.stop]
+
+
 class Passes:
     """Fills the caches of both models, from prompts or in a round."""
 
@@ -31,6 +35,9 @@ class Passes:
         self._inputs = self.empty(_HEADER + _REPLAYED, dtype="int32")
         self._logits = self.empty(max(rows, _REPLAYED), network.vocabulary)
         self._graphs: dict[tuple[int, int, _Method], tuple[Graph, Buffer]] = {}
+        if source := network.host_input:  # all graphs read it from the start of one array
+            shape = len(self._logits), source.width
+            self._from_host = network.device.zeros(shape, storage="local")
 
     def empty(self, *shape: int, dtype: str = "float32") -> Buffer:
         return self.network.device.empty(shape, dtype, storage="local")
@@ -43,8 +50,27 @@ class Passes:
     ) -> Context:
         return Context(self.caches.arrays, self.caches.tables, start_pos, batch, _commits=commits)
 
+    def supply(self, parts: Iterable[tuple[list[int], int, list[int]]]) -> Buffer | None:
+        """Makes the network's host input for the next pass, if it has one, as [1, tokens, width].
+
+        Each part is a sequence's tokens, a position in them, and what the pass has from there on.
+        """
+        if (source := self.network.host_input) is None:
+            return None
+        history, windows = source.history, []
+        for tokens, start, new in parts:
+            text = [-1] * (history - start) + tokens[max(start - history, 0) : start] + new
+            windows += [text[i : i + history + 1] for i in range(len(new))]
+        fits = len(windows) <= len(self._from_host)
+        array = self._from_host[: len(windows)] if fits else self.empty(len(windows), source.width)
+        array.copy_from(source(np.array(windows)))
+        return array[None]
+
     def forward(self, tokens: Buffer, ctx: Context) -> Buffer:
         """The network's pass over tokens [B, T], which the drafter observes."""
+        if self.network.host_input and ctx.from_host is None:
+            supplied = self._from_host[: tokens.size].reshape(*tokens.shape, -1)
+            ctx = dataclasses.replace(ctx, from_host=supplied)
         if self.drafter is None:
             return self.network.forward(tokens, ctx)
         layers = self.drafter.target_layers
@@ -112,6 +138,7 @@ class Passes:
                     self.logits(x[skipped:])
             self._graphs[key] = graph, x[-1]
         graph, last = self._graphs[key]
+        self.supply([_part(piece)])
         graph.replay()
         self.caches.hidden[request.slot].copy_from(last)
         if reader and skipped < count:
@@ -123,7 +150,10 @@ class Passes:
         parts = [(piece.request.slot, piece.start, piece.stop) for piece in pieces]
         start_pos, batch = self._batch(parts)
         ctx = dataclasses.replace(
-            self.context(start_pos, batch), method=method, _segments=self._segments(pieces)
+            self.context(start_pos, batch),
+            method=method,
+            from_host=self.supply(map(_part, pieces)),
+            _segments=self._segments(pieces),
         )
         forward = functools.partial(self.forward, self._upload(tokens)[None], ctx)
         # Passes of about the same length through networks of one size take the same kernels.

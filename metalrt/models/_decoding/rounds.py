@@ -22,7 +22,7 @@ class Rounds:
 
     Attributes:
         drafts: [lanes, rows - 1] on the host; -1 ends a draft. The host writes them if it drafts,
-            and reads a drafter's if a constraint needs them.
+            and reads a drafter's if a constraint or the network's host input needs them.
     """
 
     def __init__(self, passes: Passes, lanes: Lanes, count: int, rows: int) -> None:
@@ -34,19 +34,24 @@ class Rounds:
         self._costs: dict[int, list[float]] = {}
 
     def graphs(self, count: int, rows: int, controls: Controls) -> list[Graph]:
-        """One graph, or with masks one for each stage, so that the host can work between them."""
+        """One graph, but cut after the drafts if the host reads them, and before any masks."""
         key, drafter = (count, rows, controls), self._passes.drafter
         if key not in self._graphs:
             if drafter and count not in self._costs:
                 self._costs[count] = self._measure(drafter, count)
             stages, graphs = self._stages(count, rows, controls), []
-            for together in [3] if not controls.masks else [1, 1, 1] if drafter else [2, 1]:
+            drafting = [1] if drafter and self._shows_drafts(controls) else []
+            rest = 3 - len(drafting)
+            for together in drafting + ([rest - 1, 1] if controls.masks else [rest]):
                 with self._device.capture() as graph:
                     for _ in range(together):
                         next(stages)
                 graphs.append(graph)
             self._graphs[key] = graphs
         return self._graphs[key]
+
+    def _shows_drafts(self, controls: Controls) -> bool:
+        return controls.masks or self._passes.network.host_input is not None
 
     def _stages(self, count: int, rows: int, controls: Controls) -> Iterator[None]:
         """Drafts, runs the network, and chooses the tokens, with a pause after each.
@@ -70,7 +75,7 @@ class Rounds:
             advice = ops.verify_rows(whole.confidence, self._costs[count], lookahead=True)
             arrays = whole.tokens, whole.candidates, whole.probabilities, whole.confidence
             draft = ops.Draft(*(array[:, : rows - 1] for array in arrays))
-            if controls.masks:
+            if self._shows_drafts(controls):
                 self._drafts[lanes, : rows - 1].copy_from(draft.tokens)
         elif rows > 1:
             tokens, certain = self._drafts[lanes, : rows - 1], passes.empty(count, rows - 1, 1)

@@ -68,7 +68,7 @@ class DeviceRunner:
         self.lanes = Lanes(dev, network.vocabulary, bucket(slots), slots, rows)
         self.rounds = Rounds(self.passes, self.lanes, bucket(slots), rows)
         self.advice = float(rows)  # the running mean of the rows that are worth verifying
-        self._ahead = dev.kind != "cpu" and self._guesser is None
+        self._ahead = dev.kind != "cpu" and self._guesser is None and not network.host_input
         # With more, the CPU's greedy tokens could differ from the plain ones.
         self._most_rows = min(rows, STEPPED) if exact else rows
 
@@ -149,11 +149,22 @@ class _Round:
 
     def launch(self) -> None:
         """The host makes the constraints' masks while the forward pass runs."""
-        tickets = [graph.replay() for graph in self.graphs[:-1]]
-        if len(tickets) > 1:
-            tickets[0].wait()  # for the drafter's tokens
-        self.fill_masks(slice(0, len(self.drafted)))
-        self.ticket = self.graphs[-1].replay()
+        graphs, passes, lanes = list(self.graphs), self.runner.passes, slice(0, len(self.drafted))
+        drafting = graphs.pop(0).replay() if passes.drafter and graphs[1:] else None
+        if passes.network.host_input:
+            if drafting:
+                drafting.wait()
+            texts = [request.tokens for request, _ in self.runner.lanes.held[lanes]]
+            drafts = self.runner.rounds.drafts[lanes, : self.rows - 1].tolist()
+            passes.supply(
+                (x, len(x) - 1, x[-1:] + new) for x, new in zip(texts, drafts, strict=True)
+            )
+        if self.controls.masks:
+            graphs[0].replay()
+            if drafting:
+                drafting.wait()
+            self.fill_masks(lanes)
+        self.ticket = graphs[-1].replay()
 
     def fill_masks(self, lanes: slice) -> None:
         if not self.controls.masks:

@@ -10,6 +10,7 @@ from metalrt.models._context import Cache, Context
 from metalrt.models._layers.linear import Linear
 from metalrt.models._layers.rope import context_length
 from metalrt.models._layers.sizes import Sizes
+from metalrt.models._network import HostInput
 
 
 class Sublayer(Protocol):
@@ -45,6 +46,7 @@ class Transformer:
     """
 
     nbytes = token_bytes = 0  # the loader counts them
+    host_input: HostInput | None = None
 
     def __init__(
         self,
