@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypedDict, Unpack
 
 from metalrt import Batch, Buffer, Device, ops
+from metalrt.ops._attention.block_keys import block_keys
 
 PAGE = 64  # tokens
 
@@ -127,6 +128,12 @@ class Context:
             page_table=self._tables[keys.window],
             batch=self._batch,
         )
+
+    def _block_keys(self, q: Buffer, k: Buffer, keys: Paged, rope: ops.Rope, ratio: int) -> Buffer:
+        """Stores the keys of the blocks that these tokens finish, and gives q for `select`."""
+        pages = self._arrays[keys].reshape(-1, PAGE // ratio, *k.shape[2:])
+        start_pos, table = self._start_pos, self._tables[keys.window]
+        return block_keys(q, k, pages, start_pos, table, rope=rope, ratio=ratio, batch=self._batch)
 
     def recur(
         self, op: Callable[..., Buffer], inputs: Sequence[Buffer], states: Sequence[State]

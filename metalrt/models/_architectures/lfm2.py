@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from metalrt import Batch, Buffer, ops
+from metalrt import Buffer, ops
 from metalrt.models import _layers as layers
+from metalrt.models._layers.conv import CausalConv
 
 CONV = "conv"
 _NAMES = {"o_proj": "out_proj", "q_norm": "q_layernorm", "k_norm": "k_layernorm"}
@@ -14,16 +15,13 @@ class ShortConv:
 
     def __init__(self, s: layers.Sizes, w: layers.Weights, taps: int, norm: Buffer) -> None:
         self.inputs = layers.Linear(w.matrix(s.hidden, in_proj=3 * s.hidden), None, norm, s.eps)
-        self.taps = w.array("conv.weight", s.hidden, taps)
+        self.conv = CausalConv(w.array("conv.weight", s.hidden, taps))
         self.out = layers.Linear(w.matrix(s.hidden, out_proj=s.hidden))
-        self.caches = (layers.State((s.hidden, taps - 1)),)
-
-    def _convolve(self, u: Buffer, state: Buffer, *, batch: Batch, outputs: bool) -> Buffer:
-        return ops.causal_conv1d(u, self.taps, state, activation=None, batch=batch, outputs=outputs)
+        self.caches = self.conv.caches
 
     def __call__(self, x: Buffer, ctx: layers.Context, residual: Buffer | None = None) -> Buffer:
         parts = self.inputs(x).reshape(*x.shape[:2], 3, -1)
-        y = ctx.recur(self._convolve, [ops.multiply(parts[:, :, 0], parts[:, :, 2])], self.caches)
+        y = self.conv(ops.multiply(parts[:, :, 0], parts[:, :, 2]), ctx)
         return self.out(ops.multiply(y, parts[:, :, 1], out=y), residual)
 
 

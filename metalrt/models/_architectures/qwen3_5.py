@@ -12,6 +12,7 @@ import numpy as np
 from metalrt import Batch, Buffer, ops
 from metalrt.models import _layers as layers
 from metalrt.models._layers.attention import in_turn
+from metalrt.ops._gdn.layer import Gate
 
 LINEAR = "linear_attention"
 _MAX_HEAD_SIZE = 256
@@ -21,7 +22,12 @@ class GatedDeltaNet:
     """One product gives qkv | z | b | a, and `ops.gdn_layer` does the rest."""
 
     def __init__(
-        self, config: layers.Settings, s: layers.Sizes, w: layers.Weights, norm: Buffer | None
+        self,
+        config: layers.Settings,
+        s: layers.Sizes,
+        w: layers.Weights,
+        norm: Buffer | None,
+        gate: Gate = "silu",
     ) -> None:
         key_heads, heads = (config.size(f"linear_num_{x}_heads") for x in ("key", "value"))
         key_size = config.size("linear_key_head_dim", most=_MAX_HEAD_SIZE)
@@ -47,6 +53,7 @@ class GatedDeltaNet:
             w.array("dt_bias", heads),
             w.array("norm.weight", value_size),  # the one gain that has no 1 to add
             s.eps,
+            gate,
         )
         self.out = layers.Linear(w.matrix(values, out_proj=s.hidden))
         self.caches = (
@@ -98,10 +105,13 @@ def _log_rates(w: layers.Weights, heads: int) -> np.ndarray:
     return np.asarray(np.log(np.maximum(-stored, np.finfo(np.float32).tiny)))
 
 
-def layer_kinds(config: layers.Settings, count: int) -> Sequence[str]:
+def layer_kinds(
+    config: layers.Settings, count: int, full: Sequence[str] = (layers.FULL,)
+) -> Sequence[str]:
+    """`full` has the names that a layer of attention may go by."""
     interval = config.size("full_attention_interval", 4)
     usual = [LINEAR if (i + 1) % interval else layers.FULL for i in range(count)]
-    return layers.layer_types(config, (layers.FULL, LINEAR), usual)
+    return layers.layer_types(config, (*full, LINEAR), usual)
 
 
 def with_true_gains(
@@ -151,7 +161,7 @@ def build(config: layers.Settings, weights: layers.Weights) -> layers.Transforme
     return layers.Transformer(config, s, weights, blocks, weights.norm("norm", s.hidden))
 
 
-def _from_gguf(own: layers.Settings, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, object]:
+def from_gguf(own: layers.Settings, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, object]:
     count = own.size("block_count") - own.size("nextn_predict_layers", 0, least=0)
     # Ollama's converter calls Qwen3-Next qwen35moe too.
     is_next = any(name.endswith(".ssm_ba.weight") for name in shapes)
@@ -192,7 +202,7 @@ GGUF = layers.GGUFNames(
         "linear_attn.norm": "ssm_norm",
         "linear_attn.out_proj": "ssm_out",
     },
-    settings=_from_gguf,
+    settings=from_gguf,
 )
 DENSE = layers.Architecture(("qwen3_5",), build, GGUF)
 MOE = layers.Architecture(("qwen3_5_moe",), build, dataclasses.replace(GGUF, name="qwen35moe"))

@@ -93,8 +93,8 @@ class _GGUF:
     def error(self, name: str, cause: str) -> ValueError:
         return self._inventory.error(self._name(name), cause)
 
-    def take(self, name: str, shape: Shape) -> Tensor:
-        return self._inventory.take(self._name(name), shape, list(GGUF_TYPES))
+    def take(self, name: str, shape: Shape, types: Sequence[str] = ()) -> Tensor:
+        return self._inventory.take(self._name(name), shape, types or list(GGUF_TYPES))
 
 
 def _headers(path: Path) -> list[Header]:

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -62,7 +63,7 @@ class RandomTensors:
     def check_untaken(self) -> None:
         pass
 
-    def take(self, name: str, shape: Shape) -> Tensor:
+    def take(self, name: str, shape: Shape, types: Sequence[str] = ()) -> Tensor:
         rng, width = np.random.default_rng([self.seed, zlib.crc32(name.encode())]), shape[-1]
         if _GAIN.search(name):
             tensor = Tensor.of(rng.uniform(0.8, 1.2, shape))

@@ -121,7 +121,7 @@ class Safetensors:
     def error(self, name: str, cause: str) -> ValueError:
         return self._inventory.error(self._name(name), cause)
 
-    def take(self, name: str, shape: Shape) -> Tensor:
+    def take(self, name: str, shape: Shape, types: Sequence[str] = ()) -> Tensor:
         """Floats, or MLX's quantised form. The config can be wrong about that; shapes cannot."""
         inventory, name = self._inventory, self._name(name)
         module = name.removesuffix(".weight")
@@ -130,7 +130,7 @@ class Safetensors:
         if name not in inventory and ".experts." in name and len(shape) == 3:
             return self._stack(name, shape)
         if f"{module}.scales" not in inventory:
-            return inventory.take(name, shape, list(FLOATS))
+            return inventory.take(name, shape, types or list(FLOATS))
         data, scales = inventory.peek(name), inventory.peek(f"{module}.scales")
         if scales.type == "U8":
             return self._mxfp4(name, f"{module}.scales", shape)

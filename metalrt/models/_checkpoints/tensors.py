@@ -159,7 +159,8 @@ class Container(Protocol):
     def shape(self, name: str) -> Shape | None:
         """As it is stored, or None if it is absent."""
 
-    def take(self, name: str, shape: Shape) -> Tensor: ...
+    def take(self, name: str, shape: Shape, types: Sequence[str] = ()) -> Tensor:
+        """It must have one of `types`, or by default any type that holds floats."""
 
     def error(self, name: str, cause: str) -> ValueError: ...
 

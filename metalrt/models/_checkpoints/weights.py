@@ -105,6 +105,11 @@ class Weights:
             raise self.error(name, "is damaged: it holds NaN or infinity")
         return values.reshape(shape)
 
+    def integers(self, name: str, count: int) -> list[int]:
+        """A short vector of int64, which only safetensors hold."""
+        tensor = self._run.tensors.take(self._prefix + name, (count,), ["I64"])
+        return [int(value) for value in tensor.read(ALL)[0]]
+
     def upload(self, values: ArrayLike, dtype: str = "float32") -> Buffer:
         """Puts values on the device, and counts them among the weights."""
         run, array = self._run, np.asarray(values, dtype, order="C")

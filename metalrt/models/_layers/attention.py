@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, Unpack
 
 from metalrt import Buffer, ops
 from metalrt.models._checkpoints.weights import Weights
@@ -72,9 +72,15 @@ class Attention:
         gate = heads[:, :, 1:k:2] if self.gated else None
         return heads[:, :, : k : 1 + self.gated], heads[:, :, k:v], heads[:, :, v:], gate
 
-    def __call__(self, x: Buffer, ctx: Context, residual: Buffer | None = None) -> Buffer:
+    def __call__(
+        self,
+        x: Buffer,
+        ctx: Context,
+        residual: Buffer | None = None,
+        **options: Unpack[AttentionOptions],
+    ) -> Buffer:
         q, k, v, gate = self.heads(x)
-        y = ctx.attend(q, k, v, *self.caches, **self.options | {"gate": gate})
+        y = ctx.attend(q, k, v, *self.caches, **self.options | {"gate": gate} | options)
         return self.out(y.reshape(*x.shape[:2], -1), residual)
 
 
