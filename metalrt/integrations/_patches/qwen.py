@@ -50,17 +50,11 @@ def _run(
     norm, (offsets, lengths, _) = module.norm, sequences
     weights = module.conv1d.weight.squeeze(1), module.A_log, module.dt_bias, norm.weight
     others = (*weights, conv_state, None, state, state_out)
+    named = {"lengths": lengths, "eps": norm.variance_epsilon, "gate": "silu"}
     if offsets is None:
-        return library.gdn_layer(*inputs, *others, lengths=lengths, eps=norm.variance_epsilon)
+        return library.gdn_layer(*inputs, *others, **named)
     joined = [x.flatten(0, 1)[None] for x in inputs]
-    y = library.gdn_layer(
-        *joined,
-        *others,
-        offsets=offsets,
-        lengths=lengths,
-        eps=norm.variance_epsilon,
-        max_tokens=inputs.z.shape[1],
-    )
+    y = library.gdn_layer(*joined, *others, offsets=offsets, max_tokens=inputs.z.shape[1], **named)
     return y.view(inputs.z.shape)
 
 

@@ -34,11 +34,12 @@ def test_the_library_ops_pass_opcheck(torch, place, library):
         return torch.tensor(values, dtype=torch.int32, device=place)
 
     inputs = floats(2, 3, 24), floats(2, 3, 2, 4), floats(2, 3, 2), floats(2, 3, 2)
+    named = {"eps": 1e-6, "gate": "silu"}
     layer = (*inputs, floats(24, 4), floats(2), floats(2), floats(4), floats(2, 24, 4), None)
     state, indexer = floats(2, 2, 8, 4), (floats(2, 3, 2, 16), floats(2, 9, 16), floats(2, 3, 2))
     for op, arrays, options in (
-        (library.gdn_layer, (*layer, state, None), {"eps": 1e-6}),
-        (library.gdn_layer, (*layer, state, state * 0, None, ints(1, 3)), {"eps": 1e-6}),
+        (library.gdn_layer, (*layer, state, None), named),
+        (library.gdn_layer, (*layer, state, state * 0, None, ints(1, 3)), named),
         (library.indexer_scores, (*indexer, None, ints([1, 0, 1], [0, 0, 1])), {}),
         (library.indexer_topk, (*indexer, ints(4, 20)), {"k": 3, "ratio": 2}),
         (library.topk, (floats(2, 9), ints(9, 5)), {"k": 3}),
