@@ -70,7 +70,7 @@ inline Range range_of(Entry low, Entry high) {
 // Counts a token, and returns its bin, or -1 if it is out of range.
 inline int count_token(Range range, uint key, uint token, threadgroup FilterShared &shared) {
     const Entry entry = make_entry(key, token);
-    if (entry < range.low || entry > range.high)
+    if (key < entry_key(range.low) || entry < range.low || entry > range.high)
         return -1;
     const int bin = int((range.high - entry) >> range.shift);
     atomic_fetch_add_explicit(&shared.counts[bin], 1u, memory_order_relaxed);
@@ -113,17 +113,11 @@ inline float2 fill_bins(Row row, int segments, float best, Range range, Measure 
         float x[32];
         Walk walk = begin_walk();
         for (int segment; (segment = next_segment(walk, row, segments, range.low, x, at)) >= 0;) {
-            // Few tokens are in range, so a loop over those is quicker than code for every slot.
-            const uint low = entry_key(range.low), width = entry_key(range.high) - low;
-            uint hits = 0u;
-            UNROLL for (int slot = 0; slot < 32; ++slot) hits |=
-                order_key(x[slot]) - low <= width ? 1u << slot : 0u;
-            for (; hits != 0u; hits &= hits - 1u) {
-                const int token = segment * SEGMENT + position_of(int(ctz(hits)), at);
-                const float logit = ((const device float *)row.logits)[row.start + token];
-                const int bin = count_token(range, order_key(logit), uint(token), shared);
+            UNROLL for (int slot = 0; slot < 32; ++slot) {
+                const uint token = uint(segment * SEGMENT + position_of(slot, at));
+                const int bin = count_token(range, order_key(x[slot]), token, shared);
                 if (bin >= 0 && measure == TOKEN_WEIGHTS)
-                    add_weight(bin, weight_of(logit, best, row.sharpness), shared);
+                    add_weight(bin, weight_of(x[slot], best, row.sharpness), shared);
             }
         }
     }
