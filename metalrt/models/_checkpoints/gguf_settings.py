@@ -55,7 +55,9 @@ def own_settings(
     if "general.architecture" not in metadata:
         metadata.refuse("general.architecture", "name the architecture")
     by_name = {x.gguf.name: (x, x.gguf) for x in known if x.gguf}
-    name = metadata.choice("general.architecture", *by_name or [""])
+    if not by_name:
+        raise ValueError(f"{header.path}: this is GGUF, and the architecture has no GGUFNames")
+    name = metadata.choice("general.architecture", *by_name)
     metadata.choice("general.type", "model")
     metadata.choice("prism.hadamard.version", None)  # such weights expect rotated activations
     own = {

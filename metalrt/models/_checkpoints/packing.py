@@ -3,28 +3,25 @@
 import collections
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
 
 from metalrt import Device, ops
 from metalrt._core.sink import outside_capture
 from metalrt.models._checkpoints.tensors import Tensor
-from metalrt.ops._linear.layout import Packing, arrange
+from metalrt.ops._linear.layout import arrange
 from metalrt.ops._linear.weight import _fill
 
 _AHEAD = 2  # pieces
 
 
-class Matrix(NamedTuple):
+class Matrix:
     """Tensors whose rows are to be joined in one Weight, and the type to round them to, if any."""
 
-    tensors: Sequence[Tensor]
-    quantize: str | None
-
-    def packing(self) -> Packing:
-        outlines = (tensor.source(tensor.outline(), self.quantize) for tensor in self.tensors)
-        return arrange([(source.type.layout, source.shape) for source in outlines])
+    def __init__(self, tensors: Sequence[Tensor], quantize: str | None) -> None:
+        self.tensors, self.quantize = tensors, quantize
+        outlines = (tensor.source(tensor.outline, quantize) for tensor in tensors)
+        self.packing = arrange([(source.type.layout, source.shape) for source in outlines])
 
 
 def pack(matrices: Sequence[Matrix], device: Device) -> list[ops.Weight]:
@@ -32,7 +29,7 @@ def pack(matrices: Sequence[Matrix], device: Device) -> list[ops.Weight]:
     with ThreadPoolExecutor(1, "metalrt-reader") as reader:
         pieces = _read_ahead(reader, [tensor for x in matrices for tensor in x.tensors])
         for matrix in matrices:
-            weight, start = ops.Weight._empty(matrix.packing(), device), 0
+            weight, start = ops.Weight._empty(matrix.packing, device), 0
             while start < weight.nbytes:
                 tensor, arrays = next(pieces)
                 source = tensor.source(arrays.result(), matrix.quantize)

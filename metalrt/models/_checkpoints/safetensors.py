@@ -64,6 +64,8 @@ def text_model(top: Settings, known: Sequence[Architecture]) -> tuple[Architectu
     if "text_config" in top:
         top.check_unread()
         text = top.section("text_config")
+        if str(text.get("model_type", name)).removesuffix("_text") not in by_name[name].model_types:
+            text.refuse("model_type", f"be a known text model of {name}")
         if top.choice(_TIED, None, False, True) or (_TIED in top and _TIED not in text):
             text.values[_TIED] = top.get(_TIED)
     text.values["model_type"] = name

@@ -1,7 +1,11 @@
 """Tensors that still lie in their files, and the account of which have been taken."""
 
 import dataclasses
+import fcntl
+import functools
+import math
 import os
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,7 +22,8 @@ FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 SPLIT_MXFP4 = "mxfp4"  # with its exponents in an array of their own, unlike GGUF's
 ALL = slice(None)
 _DTYPES = FLOATS | {"U32": "uint32", "I32": "int32", "I64": "int64"}  # other types are bytes
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 2 << 20
+_BULK_BYTES = 1 << 18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Tensor:
 
         def read(part: slice) -> list[np.ndarray]:
             if not parts[part]:
-                return [np.empty((0, *x.shape), x.dtype) for x in parts[0].outline()]
+                return [np.empty((0, *x.shape), x.dtype) for x in parts[0].outline]
             planes = zip(*(tensor.read(ALL) for tensor in parts[part]), strict=True)
             return [np.stack(arrays) if arrays[1:] else arrays[0][None] for arrays in planes]
 
@@ -75,6 +80,7 @@ class Tensor:
 
         return Tensor((count, width, rows), self.format, read)
 
+    @functools.cached_property
     def outline(self) -> list[np.ndarray]:
         """Arrays like those of `read(ALL)`, with no values behind them."""
         rows = [np.empty(x.shape[-1], x.dtype) for x in self.read(slice(0))]
@@ -83,7 +89,7 @@ class Tensor:
     def pieces(self) -> list[slice]:
         """Ranges of a few MB that cover the first axis, in whole experts or tiles of rows."""
         unit = TILE_ROWS if len(self.shape) == 2 else 1
-        step = unit * max(_PIECE_BYTES // (unit * self.outline()[0][0].nbytes), 1)
+        step = unit * max(_PIECE_BYTES // (unit * self.outline[0][0].nbytes), 1)
         return [slice(first, first + step) for first in range(0, self.shape[0], step)]
 
     def source(self, arrays: Sequence[np.ndarray], quantize: str | None = None) -> sources.Source:
@@ -120,6 +126,8 @@ class File:
 
     def read(self, start: int, count: int) -> np.ndarray:
         data, done = np.empty(count, np.uint8), 0
+        if sys.platform == "darwin":  # a cached copy of the weights would compete with the GPU's
+            fcntl.fcntl(self._descriptor, fcntl.F_NOCACHE, count >= _BULK_BYTES)
         while done < count:
             if not (more := os.preadv(self._descriptor, [data[done:].data], start + done)):
                 raise ValueError(f"{self.path}: truncated: it was cut short while it was in use")
@@ -144,7 +152,7 @@ class Stored(NamedTuple):
                 return [self.file.read(self.start, self.nbytes).view(dtype)]
             chosen, each = range(self.shape[0])[part], self.nbytes // self.shape[0]
             data = self.file.read(self.start + chosen.start * each, len(chosen) * each)
-            row = each // int(np.prod(self.shape[1:-1])) // dtype.itemsize
+            row = each // math.prod(self.shape[1:-1]) // dtype.itemsize
             return [data.view(dtype).reshape(len(chosen), *self.shape[1:-1], row)]
 
         return Tensor(self.shape, self.type, read)

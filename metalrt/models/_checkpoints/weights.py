@@ -124,7 +124,7 @@ class Weights:
         run, tensor = self._run, self.tensor(name, *shape)
         if tensor.format not in FLOATS:
             raise self.error(name, f"has type {tensor.format}; it must hold floats")
-        (outline,) = tensor.outline()
+        (outline,) = tensor.outline
         run.nbytes += outline.nbytes
         if run.packed is None:
             return open_device("cpu").wrap(np.empty(shape, outline.dtype))
@@ -158,7 +158,7 @@ class Weights:
         if run.packed is None:
             run.matrices.append(Matrix(tensors, quantize))
             nothing = open_device("cpu").wrap(np.empty(0, np.uint8))
-            weight = ops.Weight._of(nothing, run.matrices[-1].packing())
+            weight = ops.Weight._of(nothing, run.matrices[-1].packing)
         else:
             weight = run.packed.popleft()
         run.nbytes += weight.nbytes

@@ -134,6 +134,7 @@ def test_sampling_defaults(sharded, generation, expected):
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads must divide"),
         ("llama", {"rms_norm_eps": "small"}, "rms_norm_eps must be a positive number"),
         ("llama", {"rms_norm_eps": True}, "rms_norm_eps must be a positive number, got True"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "known text model .* 'mistral4'"),
         ("lfm2", {"conv_bias": True}, "conv_bias must be False"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers must have a number for each of 4"),
         ("smollm3", {"use_sliding_window": True}, "use_sliding_window must be False"),
