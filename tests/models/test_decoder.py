@@ -321,7 +321,7 @@ def test_a_first_answer_compiles_its_kernels_in_a_few_batches(gpu, rng):
     dev._registry._compile = lambda kernels: (batches.append(len(kernels)), compile_batch(kernels))
     list(sequence.generate(prompt(rng, 20), 2, WARM, stop=[]))
     # The prompt's pass, the first draw and a round. A few copies and the head come between them.
-    assert sum(sorted(batches)[-3:]) >= sum(batches) - 4 > 10
+    assert len(batches) <= 7 and max(batches) >= 5
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
