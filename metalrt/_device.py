@@ -254,6 +254,18 @@ def _on_each_gpu(method: Callable[[GpuQueue], None]) -> None:
             method(found._queue)
 
 
+def _keep_cuda_open() -> None:
+    """Leaves CUDA's context to the driver's own exit, as PyTorch does.
+
+    Python's shutdown would free each device, and so destroy the context under whatever else is
+    still attached to it, such as a profiler.
+    """
+    for found in list(_alive):
+        if found.kind == "cuda":
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(found))
+
+
+atexit.register(_keep_cuda_open)
 os.register_at_fork(after_in_child=lambda: _on_each_gpu(GpuQueue.disown))
 # Shutdown frees memory in no particular order, so no GPU may still be using any.
 atexit.register(_on_each_gpu, GpuQueue.drain)

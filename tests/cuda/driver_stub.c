@@ -39,3 +39,7 @@ int cuPointerGetAttributes(unsigned count, unsigned *keys, void **values, void *
 int cuEventRecord(void) {
     return puts("event") < 0;
 }
+
+int cuDevicePrimaryCtxRelease_v2(void) {
+    return getenv("STUB_TELLS_RELEASES") && puts("released") < 0;
+}

@@ -73,3 +73,11 @@ def test_an_export_waits_for_the_producer_of_an_import(run):
     print(dev.counters.waits)
     """
     assert run(code) == "started\nevent\n1\n"
+
+
+def test_a_device_gives_up_the_context_when_it_is_dropped_but_not_at_exit(run, monkeypatch):
+    monkeypatch.setenv("STUB_TELLS_RELEASES", "1")
+    code = "import atexit, gc; dev = metalrt.Device('cuda')\n"
+    assert run(code + "del dev; gc.collect()") == "started\nreleased\n"
+    assert run(code) == "started\n"
+    assert run(code + "atexit.unregister(metalrt._device._keep_cuda_open)") == "started\nreleased\n"
