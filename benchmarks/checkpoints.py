@@ -18,6 +18,7 @@ from metalrt.models._checkpoints.weights import check
 from metalrt.models._load import random_network
 from scripts import fetch
 from tests.models import checkpoints
+from tests.models.checkpoints.editing import edit_gguf
 from tests.models.loading.support import weights_in
 
 
@@ -158,3 +159,31 @@ def product_flops(network, tokens, logits):
         for weight in weights_in(half)
     )
     return 2 * (tokens * sum(sizes) + logits * network.vocabulary * network.width)
+
+
+def _add_qwen_tokenizer(metadata, _):
+    """Qwen3.5's template and vocabulary. Words fill it up, so that any random token has text."""
+    import gguf
+
+    folder = fetch.llama_cpp() / "models"
+    fields = gguf.GGUFReader(folder / "ggml-vocab-qwen35.gguf").fields
+    text = {key: field.contents() for key, field in fields.items() if key.startswith("tokenizer.")}
+    tokens, types = text["tokenizer.ggml.tokens"], text["tokenizer.ggml.token_type"]
+    used = len(tokens) - types.count(gguf.TokenType.UNUSED)
+    words = range(used, metadata["qwen35.vocab_size"])
+    tokens[used:], types[used:] = [f"\u0120word{i}" for i in words], [1] * len(words)
+    text["tokenizer.chat_template"] = (folder / "templates" / "Qwen3.5-4B.jinja").read_text()
+    # llama.cpp wants these ids unsigned, and finds the stop tokens by their names.
+    metadata |= {key: value for key, value in text.items() if not key.endswith("_token_id")}
+
+
+def chat_file(model, kind):
+    """As `gguf_file`, with a tokenizer and a chat template."""
+    if model not in SHAPES:
+        return gguf_file(model, kind)
+
+    def write(folder):
+        folder.mkdir()
+        edit_gguf(gguf_file(model, kind), folder / "model.gguf", _add_qwen_tokenizer)
+
+    return fetch.once(fetch.CACHE / f"{model}-{kind}-chat", write) / "model.gguf"

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -71,6 +72,31 @@ def _add_generate(command: argparse.ArgumentParser) -> None:
             add(flag, type=float, metavar="X")
 
 
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"must be from 0 to 65535, got {text!r}")
+    return int(text)
+
+
+def _gigabytes(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d*\.?\d+) ?(GB?)?", text.upper())) or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"must be a number of gigabytes, got {text!r}")
+    return round(float(match[1]) * 1e9)
+
+
+def _add_serve(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    _add_model(command)
+    add(
+        "--host", default="127.0.0.1", help="any but the loopback needs a key; default: %(default)s"
+    )
+    add("--port", type=_port, default=8080, help="0 is any free one; default: %(default)s")
+    add("--api-key", metavar="KEY", help="default: METALRT_API_KEY, or none")
+    _add_count(command, "--sequences", 8, "answers at once")
+    add("--context", type=_count, metavar="N", help="default: the trained one, if it fits")
+    add("--memory", type=_gigabytes, metavar="GB", help="for all caches; default: up to half of it")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="metalrt", description=metalrt.__doc__)
     parser.add_argument("--version", action="version", version=f"metalrt {metalrt.__version__}")
@@ -83,6 +109,7 @@ def _parser() -> argparse.ArgumentParser:
 
     generate = add("generate", "answer a prompt, or chat")
     _add_generate(generate)
+    _add_serve(add("serve", "serve a model through OpenAI's and Anthropic's APIs"))
 
     demo = add("demo", "decode through Qwen3.5-0.8B's shape with random weights, and check it")
     _add_count(demo, "--layers", 24, "of the model")

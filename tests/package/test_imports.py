@@ -17,6 +17,7 @@ LAYERS = (
     "reference",
     "_cases",
     "models integrations",
+    "_server",
     "_cli __main__",
 )
 RANKS = {name: rank for rank, layer in enumerate(LAYERS) for name in layer.split()}

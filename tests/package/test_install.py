@@ -14,6 +14,7 @@ import pytest
 
 from bridge.build import ROOT
 from tests.models import checkpoints
+from tests.server.support import anthropic_answers, openai_answers, server_process
 from tests.support.instruction_sets import SIMD
 
 pytestmark = pytest.mark.slow
@@ -62,6 +63,17 @@ def check_answers(metalrt):
         assert re.search(r"answer: \d+ tokens, [\d.]+ tokens/s]$", output)
 
 
+def check_serves(home):
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    command = [home / "venv" / "bin" / "metalrt", "serve"]
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    with server_process(command, cwd=home, env=variables) as (_, served, _):
+        for answer in openai_answers(served, question, max_tokens=16):
+            assert "Paris" in answer.choices[0].message.content
+        for answer in anthropic_answers(served, question, max_tokens=16):
+            assert "Paris" in answer.content[0].text
+
+
 def test_a_wheel_built_from_the_sdist(clone, tmp_path):
     # With no format named, `build` makes the sdist, and then the wheel from it.
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, folder=clone)
@@ -82,6 +94,10 @@ def test_a_wheel_built_from_the_sdist(clone, tmp_path):
     (line,) = metalrt("generate", "Hello", status=1).splitlines()
     assert "metalrt[models]" in line
     check_answers(install(f"{wheel}[models]", tmp_path))
+    (line,) = metalrt("serve", status=1).splitlines()
+    assert "metalrt[serve]" in line
+    install(f"{wheel}[serve]", tmp_path)
+    check_serves(tmp_path)
 
 
 def test_a_git_url(clone, tmp_path):

@@ -9,16 +9,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 Tool = Mapping[str, object]
-Schemas = Mapping[str, Mapping[str, object]]
+Schema = Mapping[str, object]
+Schemas = Mapping[str, Schema]
 
-_JSON_TYPES: dict[type, set[str]] = {
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"integer", "number"},
-    str: {"string"},
-    list: {"array"},
-    dict: {"object"},
-    type(None): {"null"},
+_JSON_TYPES: dict[type, list[str]] = {
+    bool: ["boolean"],
+    int: ["integer", "number"],
+    float: ["integer", "number"],
+    list: ["array"],
+    dict: ["object"],
+    type(None): ["null"],
 }
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 _XML_PARAMETER = re.compile(
@@ -26,7 +26,7 @@ _XML_PARAMETER = re.compile(
     re.DOTALL,
 )
 _GEMMA_WORD = re.compile(
-    r'<\|"\|>(.*?)<\|"\|>|"(?:\\.|[^"\\])*"|([^\s{}\[\],:"<]+)(?=:)', re.DOTALL
+    r'<\|"\|>(.*?)<\|"\|>|"(?:\\.|[^"\\])*"|(?<=[{,])\s*([^{}\[\],:"<]+)(?=:)', re.DOTALL
 )
 
 
@@ -129,7 +129,9 @@ def _read_xml(text: str, schemas: Schemas) -> ToolCall:
     root, arguments, at = schemas.get(name, {}), {}, 0
     while parameter := _XML_PARAMETER.match(body, at):
         key, at = parameter[1], parameter.end()
-        arguments[key] = _typed(parameter[2], json_types(at_path(root, ["properties", key]), root))
+        arguments[key] = _typed(
+            parameter[2], alternatives(at_path(root, ["properties", key]), root)
+        )
     if body[at:].strip():
         raise ValueError("a parameter is malformed")
     return _call(name, arguments)
@@ -141,31 +143,43 @@ def at_path(schema: object, path: Sequence[str]) -> object:
     return schema
 
 
-def json_types(schema: object, root: object) -> set[str]:
-    """The JSON types that a schema names, through its unions and references."""
-    types, waiting, seen = set[str](), [schema], set[int]()
+def alternatives(schema: object, root: Schema) -> list[Schema]:
+    """A schema as a list of plain ones, through its references, unions and lists of values.
+
+    Each has a `const`, or one `type`, or allows anything.
+    """
+    found: list[Schema] = []
+    waiting, seen = [schema], set[int]()
     while waiting:
-        if id(schema := waiting.pop()) in seen or not isinstance(schema, Mapping):
+        if id(schema := waiting.pop()) in seen:
             continue
         seen.add(id(schema))
-        for key, value in schema.items():
-            items = value if isinstance(value, list | tuple) else [value]
-            if key == "type":
-                types.update(map(str, items))
-            elif key in ("enum", "const"):
-                types.update(*(_JSON_TYPES.get(type(item), ()) for item in items))
-            elif key in ("anyOf", "oneOf", "allOf"):
-                waiting += items
-            elif key == "$ref":
-                waiting.append(at_path(root, str(value).split("/")[1:]))
-    return types
+        plain = dict(schema) if isinstance(schema, Mapping) else {}
+        union = plain.get("anyOf") or plain.get("oneOf") or plain.get("allOf")
+        if "$ref" in plain:
+            waiting.append(at_path(root, str(plain["$ref"]).split("/")[1:]))
+        elif isinstance(union, list):
+            waiting += union
+        elif isinstance(values := plain.get("enum"), list):
+            found += [{"const": value} for value in values]
+        elif isinstance(kinds := plain.get("type"), list):
+            found += [plain | {"type": kind} for kind in kinds]
+        else:
+            found.append(plain)
+    return found
 
 
-def _typed(text: str, types: set[str]) -> object:
+def _allows(schema: Schema, value: object) -> bool:
+    if "const" in schema:
+        return schema["const"] == value
+    return "type" not in schema or schema["type"] in _JSON_TYPES[type(value)]
+
+
+def _typed(text: str, schemas: list[Schema]) -> object:
     """XML has only text, so it is read as JSON where that gives a type that the schema allows."""
     with contextlib.suppress(ValueError):
         value = _loads(_PYTHON_WORDS.get(text.strip(), text))
-        if not isinstance(value, str) and (not types or types & _JSON_TYPES[type(value)]):
+        if not isinstance(value, str) and any(_allows(schema, value) for schema in schemas):
             return value
     return text
 

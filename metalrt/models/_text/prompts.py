@@ -49,6 +49,11 @@ def prepare(
     return Prompt(tokenizer, ids, bool(variables.get("continue_final_message")))
 
 
+def spelt_out(tokenizer: Tokenizer, text: str, limit: int) -> list[int]:
+    """The tokens of a document whose writer means the control tokens in it."""
+    return _encode(tokenizer, tokenizer._finder.split_all(text), tokenizer._bos, limit)
+
+
 def _encode(tokenizer: Tokenizer, parts: list[str], bos: list[int], limit: int | None) -> list[int]:
     if limit is None:
         return tokenizer._encode(parts, bos)

@@ -1,0 +1,69 @@
+"""`metalrt serve`: one model behind OpenAI's and Anthropic's APIs."""
+
+import bisect
+import os
+from typing import Literal
+
+import metalrt
+from metalrt import models
+from metalrt._cli.terminal import note
+from metalrt.models._extra import models_extra
+
+_USUAL = 4096  # tokens that each sequence has room for by default, beside one full context
+
+
+def _sizes(
+    model: models.Model, sequences: int, context: int | None, room: int, draft: str | None
+) -> tuple[int, int]:
+    """The longest context that fits in `room` bytes, unless it is given, and the bytes to take."""
+
+    def least(tokens: int) -> int:
+        return model._decoder_bytes(sequences, tokens, draft)[0]
+
+    context = context or max(bisect.bisect(range(1, model.context + 1), room, key=least), 1)
+    ample = least(context) + model._decoder_bytes(sequences, min(context, _USUAL), draft)[1]
+    return context, max(min(ample, room), least(context))
+
+
+def serve(
+    model: str,
+    device: str | None,
+    quantize: Literal["Q8_0", "Q4_0"] | None,
+    draft: str | None,
+    host: str,
+    port: int,
+    sequences: int,
+    context: int | None,
+    memory: int | None,
+    api_key: str | None,
+) -> bool:
+    with models_extra("serve"):
+        from metalrt._server.app import App, is_loopback
+        from metalrt._server.engine import Engine
+        from metalrt._server.run import Server, listen
+        from metalrt._server.service import Service
+
+    key = api_key or os.environ.get("METALRT_API_KEY")
+    with listen(host, port, key) as listener:  # a mistake should not wait for a download
+        dev = metalrt.device(device)
+        loaded = models.load(model, device=dev, quantize=quantize)
+        if (tokenizer := loaded.tokenizer) is None:
+            raise ValueError(f"{model}: there is no tokenizer, so this model cannot read text")
+        # The other half is for the graphs' scratch, a drafter's weights, and other programs.
+        context, usual = _sizes(loaded, sequences, context, memory or dev._free_bytes() // 2, draft)
+        decoder = loaded.decoder(sequences, context, draft, memory=memory or usual)
+        decoder._warm_up()
+        note(
+            f"{model} on {dev.kind} ({dev.architecture}): {sequences} sequences of up to "
+            f"{context} tokens share {decoder.memory / 1e9:.2f} GB"
+        )
+        address, port = listener.getsockname()[:2]
+        engine, service = (
+            Engine(loaded, decoder, sequences),
+            Service(model, loaded, tokenizer, context),
+        )
+        server = Server(App(service, engine, key, host if is_loopback(address) else None), engine)
+        with server.capture_signals():
+            note(f"ready at http://{f'[{address}]' if ':' in address else address}:{port}")
+            server.run([listener])
+    return True
