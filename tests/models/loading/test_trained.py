@@ -31,6 +31,13 @@ def test_divergence(kind):
     assert mean_divergence(expected, found) <= BOUNDS[kind]
 
 
+def test_quantize_q4_0_loses_no_more_than_llama_cpps_file():
+    tokens, expected = checkpoints.smollm2_expected("bfloat16")
+    ours = logits_of(checkpoints.SMOLLM2, tokens, turns=(len(tokens),), quantize="Q4_0")
+    theirs = checkpoints.smollm2_expected("Q4_0")[1]
+    assert mean_divergence(expected, ours) <= 1.05 * mean_divergence(expected, theirs)
+
+
 @pytest.mark.parametrize("kind", ["bfloat16", "Q4_K_M"])
 def test_peak_memory_is_within_a_quarter_of_the_file(kind):
     source, dev = source_of(kind), metalrt.Device("cpu")
