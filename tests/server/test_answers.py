@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 
+import metalrt
 from metalrt import models
 from tests.models import checkpoints
 from tests.server.support import HELLO, THINKING, anthropic_answers, openai_answers, serving
@@ -140,3 +141,29 @@ def test_echoed_log_probabilities_are_transformers():
     assert text.text == "<|im_start|>é sky" + plain.text
     assert text.logprobs.text_offset[:4] == [0, 12, 13, 13]
     assert full.stop_reason == "model_context_window_exceeded"
+
+
+def test_the_context_is_the_trained_one_as_far_as_memory_allows(poet, monkeypatch):
+    def sizes(*options):
+        with serving(poet.folder, *options) as served:
+            assert served.chat().choices[0].message.content == LINE
+            (model,) = served.anthropic.models.list()
+            return model.max_input_tokens, served.engine._decoder.memory
+
+    assert sizes()[0] == 32768
+    context, memory = sizes("--memory=0.002")
+    assert 1000 < context < 32768 and 1.9e6 < memory <= 2e6
+    monkeypatch.setattr(metalrt.Device, "_free_bytes", lambda _: 4_000_000)
+    assert sizes() == (context, memory)
+
+
+def test_a_stop_string_cuts_a_round_of_drafts(poet):
+    quote = [{"role": "user", "content": f"Say:\n\n{LINE}"}]
+    options = {"stop": "water,", "logprobs": True}
+    plain = poet.chat(quote, **options)
+    with serving(poet.folder, "--draft=lookup", "--context=256") as served:
+        for answer in openai_answers(served, quote, **options):
+            assert answer.choices[0].message.content == "Low "
+            assert answer.usage.completion_tokens == plain.usage.completion_tokens
+            assert len(answer.choices[0].logprobs.content) == plain.usage.completion_tokens
+        assert served.engine._decoder.stats.accepted

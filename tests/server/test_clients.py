@@ -133,7 +133,9 @@ def test_64_clients_on_4_sequences_of_which_a_third_leave():
     expected = [_expected(model, chat, 16) for chat in chats]
     assert len(set(expected)) > 48
 
-    with server_process([*SERVE, folder, "--sequences=4"]) as (child, served, log):
+    # With the least memory, a full context needs every page, and clients are often set aside.
+    memory = f"--memory={model._decoder_bytes(4, 512)[0] / 1e9:.9f}"
+    with server_process([*SERVE, folder, "--sequences=4", memory]) as (child, served, log):
 
         def client(i, stream, leaves_after):
             text, count = expected[i]
@@ -160,8 +162,7 @@ def test_64_clients_on_4_sequences_of_which_a_third_leave():
             until(idle)
             sizes.append(process.memory_info().rss)
         assert sizes[-1] - sizes[1] < 8e6
-        # Only a decoder that has all of its slots and pages back can fill each one's context.
-        full = served.complete([[i] * 500 for i in range(10, 14)], max_tokens=1)
-        assert full.usage.total_tokens == 4 * 501
+        full = served.complete([[i] * 511 for i in range(10, 14)], max_tokens=1)
+        assert full.usage.total_tokens == 4 * 512
         child.terminate()
         assert child.wait(60) == 0 and "Traceback" not in log.result()
