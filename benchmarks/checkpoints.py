@@ -9,6 +9,7 @@ import metalrt
 from metalrt import models
 from metalrt._cli.shapes import QWEN3_5_0_8B
 from metalrt.models._architectures import built_in
+from metalrt.models._architectures.qwen4 import QWEN4
 from metalrt.models._checkpoints.gguf import gguf_names
 from metalrt.models._checkpoints.random import RandomTensors
 from metalrt.models._checkpoints.safetensors import text_model
@@ -41,11 +42,30 @@ _EXPERTS = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+_QWEN4 = {
+    "model_type": "qwen4_exp_text",
+    "vocab_size": 20_480,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "output_gate_type": "sigmoid",
+    "hc_count": 4,
+    "hc_lowrank": 320,
+    "indexer_n_heads": 4,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "eos_token_id": 0,
+}
 SHAPES = {
     "Qwen3.5-0.8B": QWEN3_5_0_8B,
     "Qwen3.5-4B": _qwen(32, 2560, 16, 4, 32, intermediate_size=9216),
     "Qwen3.5-27B": _qwen(64, 5120, 24, 4, 48, intermediate_size=17408, **_UNTIED),
     "Qwen3.5-35B-A3B": _qwen(40, 2048, 16, 2, 32, **_EXPERTS, **_UNTIED),
+    # A twelfth of Qwen3.8-Flash-Next: 4 of its 48 layers, and that share of its vocabulary.
+    "Qwen4 (4 layers)": _qwen(4, 2560, 24, 2, 48, **_QWEN4, **_UNTIED),
     "Qwen3-4B": {
         "model_type": "qwen3",
         "vocab_size": 151_936,
@@ -89,29 +109,57 @@ _SIZES = {
 }
 
 
+def _add_qwen4(writer, config):
+    """Its table is small, as random weights' is, and so is always in the file cache."""
+    from gguf import GGUFValueType
+
+    writer.add_expert_count(config["num_experts"])
+    writer.add_expert_used_count(config["num_experts_per_tok"])
+    writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+    writer.add_expert_shared_feed_forward_length(config["shared_expert_intermediate_size"])
+    writer.add_array("qwen4exp.attention.compress_ratios", [0, 0, 0, 4])
+    sizes = {
+        key: config[name] for name, key in QWEN4.gguf.keys.items() if name.startswith(("hc", "ind"))
+    }
+    sizes |= {"ple.ngram_size": 3, "ple.heads_per_ngram": 8, "ple.conv_kernel": 4}
+    sizes |= {"ple.eos_token_id": 0, "embedding_length_per_layer_input": 160}
+    for key, size in sizes.items():
+        writer.add_uint32(f"qwen4exp.{key}", size)
+    writer.add_array("qwen4exp.ple.layers", [1])
+    constants = {
+        "layer_multipliers": [23703573157769, 20109073645365, 8052911324071],
+        "head_vocab_sizes": [1009] * 16,
+        "head_offsets": list(range(0, 1009 * 16, 1009)),
+    }
+    for key, values in constants.items():
+        writer.add_key_value(
+            f"qwen4exp.ple.{key}", values, GGUFValueType.ARRAY, GGUFValueType.UINT64
+        )
+
+
 def _write_random(path, config, kind):
     import gguf
     import numpy as np
 
-    writer = gguf.GGUFWriter(path, "qwen35")
+    architecture, text = text_model(Settings(path, config), built_in())
+    writer = gguf.GGUFWriter(path, architecture.gguf.name)
+    if architecture is QWEN4:
+        _add_qwen4(writer, config)
     sizes = {key: config[name] for key, name in _SIZES.items()}
     sizes["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
     sizes |= {"ssm.conv_kernel": 4, "full_attention_interval": 4, "rope.dimension_count": 64}
     for key, size in sizes.items():
-        writer.add_uint32(f"qwen35.{key}", size)
+        writer.add_uint32(f"{writer.arch}.{key}", size)
     writer.add_rope_dimension_sections([11, 11, 10, 0])
     writer.add_rope_freq_base(1e7)
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_tokenizer_model("none")
 
-    (architecture, text), tensors = (
-        text_model(Settings(path, config), built_in()),
-        RandomTensors(kind),
-    )
+    tensors = RandomTensors(kind)
     check(partial(architecture.build, text), text, tensors, metalrt.device("cpu"))
     for name, tensor in tensors.taken.items():
         called = gguf_names(name, architecture.gguf)[0]
-        if tensor.format == kind:
+        if tensor.format == kind and "_gate_inp" not in called:  # converters spare the routers
             writer.add_tensor(called, *tensor.read(ALL), raw_dtype=gguf.GGMLQuantizationType[kind])
         else:
             values = tensor.floats()
@@ -153,7 +201,7 @@ def _model(dev, name, kind, from_file):
 def product_flops(network, tokens, logits):
     """Of the matrices that so many tokens meet, and of the head for so many rows of logits."""
     sizes = (
-        math.prod(weight.shape[-2:]) * (half.k if weight.shape[2:] else 1)
+        math.prod(weight.shape[-2:]) * (getattr(half, "inner", half).k if weight.shape[2:] else 1)
         for block in network.blocks
         for half in block.sublayers
         for weight in weights_in(half)

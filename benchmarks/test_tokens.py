@@ -28,7 +28,8 @@ class Tokens(Case):
         self.name, self.kind, self.rows, self.sequences = name, kind, rows, sequences
         self.model = model_of(dev, name, kind, from_file)
         network = self.model._network
-        self.ids = self.rng.integers(100, 40_000, keys + rows).tolist()
+        self.most = min(network.vocabulary - sequences, 40_000)
+        self.ids = self.rng.integers(100, self.most, keys + rows).tolist()
         self.prefix, self.context = self.ids[:keys], keys + max(_GROWTH, rows) + 1
         self.bytes = network.token_bytes
         self.flops = product_flops(
@@ -58,7 +59,7 @@ class Tokens(Case):
         for decoder, forks in self._forks():
             if self.rows > 1:
                 for _ in range(max(_GROWTH // self.rows, 1)):
-                    new[0] = (new[0] + 1) % 40_000  # so that the prefix cache has not seen them
+                    new[0] = (new[0] + 1) % self.most  # so that the prefix cache has not seen them
                     yield forks[0].feed(new, all_logits=self.rows <= 16)
                 continue
             for index, fork in enumerate(forks):

@@ -86,8 +86,7 @@ class SparseAttention:
         config.choice("indexer_kv_heads", 1)
 
         w, rows = w / "indexer", {"q_proj": self.heads * size, "k_proj": size}
-        if w.container != "gguf":
-            rows = {"index_qk_proj": sum(rows.values())}
+        w.split("index_qk_proj", (sum(rows.values()), s.hidden), **in_turn(rows))
         self.project = layers.Linear(w.matrix(s.hidden, **rows))
         self.rope = rope(w, rotation, s.eps, *(w.norm(f"{x}_layernorm", size) for x in "qk"))
         self.mean = CausalConv(w.upload(np.full((size, self.ratio), 1 / self.ratio)))

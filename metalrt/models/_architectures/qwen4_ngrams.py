@@ -68,7 +68,7 @@ class Table:
 
         shards = (f"ngram_embedding.shard_{i}.weight" for i in itertools.count())
         names = list(itertools.takewhile(w.__contains__, shards)) or ["ngram_embedding.weight"]
-        if w.container == "gguf":
+        if w.container != "safetensors":
             w, names = root, ["per_layer_token_embd.weight"]
         self.shards = [w.tensor(name, (w.shape(name) or [needed])[0], size) for name in names]
         self.starts = np.cumsum([0] + [shard.shape[0] for shard in self.shards])
