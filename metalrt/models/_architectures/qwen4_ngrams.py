@@ -4,7 +4,9 @@ The table takes tens of GB and a token needs a few KB of it, so it stays in its 
 the rows for each pass, and the device does the rest.
 """
 
+import functools
 import itertools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -29,7 +31,13 @@ GGUF_TENSORS = {
 }
 _RANDOM_ROWS = 1009  # for each head of a table of random weights
 _READERS = 8  # an SSD serves several reads in the time of one
-_SERIAL_ROWS = 64  # fewer are not worth the threads
+_LEAST_ROWS = 4  # that are worth waking one for
+
+
+@functools.cache
+def _readers(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, since a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(_READERS, "metalrt-reader")
 
 
 def from_gguf(own: layers.Settings) -> dict[str, object]:
@@ -83,18 +91,16 @@ class Table:
         hashes = np.bitwise_xor.accumulate(tokens * self.multipliers, axis=1)[:, 1:]
         picked = hashes.repeat(self.each, axis=1) % self.sizes + self.offsets
         rows, places = np.unique(picked.ravel(), return_inverse=True)
-        if len(rows) <= _SERIAL_ROWS:
-            parts = self._read(rows)
-        else:
-            with ThreadPoolExecutor(_READERS, "metalrt-reader") as pool:
-                parts = [*itertools.chain(*pool.map(self._read, np.array_split(rows, _READERS)))]
-        stored, first = [np.concatenate(parts)], self.shards[0]
+        shards = np.searchsorted(self.starts, rows, side="right") - 1
+        wanted = list(zip(shards.tolist(), (rows - self.starts[shards]).tolist(), strict=True))
+        step = max(-(-len(rows) // _READERS), _LEAST_ROWS)
+        parts = (wanted[first : first + step] for first in range(0, len(rows), step))
+        read = _readers(os.getpid()).map(self._read, parts)
+        stored, first = [np.concatenate([*itertools.chain(*read)])], self.shards[0]
         values = Tensor((len(rows), first.shape[1]), first.format, lambda _: stored).floats()
         return values[places].reshape(len(tokens), -1)
 
-    def _read(self, rows: np.ndarray) -> list[np.ndarray]:
-        shards = np.searchsorted(self.starts, rows, side="right") - 1
-        places = zip(shards.tolist(), (rows - self.starts[shards]).tolist(), strict=True)
+    def _read(self, places: list[tuple[int, int]]) -> list[np.ndarray]:
         return [self.shards[shard].read(slice(row, row + 1))[0] for shard, row in places]
 
 

@@ -187,3 +187,24 @@ def _empty_head(tensors):
 )
 def test_refusals(tmp_path, change, settings, cause):
     assert_refused(edit_folder(tiny(NAME), tmp_path, change, **settings), cause)
+
+
+def test_gguf_with_mixed_types_in_joined_matrices(dev, tmp_path):
+    """The indexer's keys are then float16. Rounding swaps a few close blocks and experts."""
+
+    def mix(_, tensors):
+        import gguf
+
+        for name in [name for name in tensors if "down_inject" in name]:
+            data, _ = tensors.pop(name)
+            tensors[name.replace("_inject", "")] = gguf.quants.quantize(data[:32], 8), 8
+            tensors[name.replace("down_", "")] = data[32:], 0
+        for name in "blk.1.attn_k.weight", "blk.1.indexer.k_proj.weight", "blk.2.ple_key.weight":
+            tensors[name] = tensors[name][0].astype(np.float16), 1
+
+    (tokens, logits), path = expected(NAME), tmp_path / "mixed.gguf"
+    found = logits_of(
+        edit_gguf(converted(NAME, "f32.gguf"), path, mix), tokens, dev, turns=(40, 1, 4)
+    )
+    errors = np.linalg.norm(found - logits, axis=-1) / np.linalg.norm(logits, axis=-1)
+    assert np.quantile(errors[15:], 0.75) < 1e-2
