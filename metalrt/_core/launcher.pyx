@@ -63,6 +63,13 @@ cdef int _push_named(Key *key, value) except -1:
     return 0
 
 
+cdef bint _is_named(value) except -1:
+    """Whether it is a string, a named tuple, or a plain tuple of those."""
+    if type(value) is tuple:
+        return all([_is_named(item) for item in <tuple>value])
+    return isinstance(value, tuple) or type(value) in (str, np.str_)
+
+
 cdef int _push_option(Key *key, value) except -1:
     """The type is part of the key: 1, 1.0 and True are equal, but are not checked alike."""
     cdef int overflow = 0
@@ -82,7 +89,7 @@ cdef int _push_option(Key *key, value) except -1:
     elif type(value) is str and PyUnicode_CHECK_INTERNED(value):  # as a literal is
         _push(key, 6)
         _push(key, <size_t><void *>value)
-    elif isinstance(value, tuple) and type(value) is not tuple or type(value) in (str, np.str_):
+    elif _is_named(value):
         _push(key, 5)
         _push_named(key, value)
     elif isinstance(value, np.generic) and type(value.item()) in (bool, int, float):

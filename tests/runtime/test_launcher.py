@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import metalrt
 from metalrt import ops
+from metalrt._cases import all_cases
 from metalrt._core import cache
 from metalrt._op import Op
 from metalrt._plan.layout import Layout
@@ -149,3 +150,13 @@ def test_a_result_too_large_for_memory_is_refused(rng):
         huge = np.broadcast_to(a_log, (rows, 8))
         with pytest.raises((MemoryError, ValueError)):
             ops.gdn_gating(huge, huge, a_log, dt_bias)
+
+
+def test_every_op_finds_its_plan_again(monkeypatch):
+    """An option that cannot be part of a key would be planned at every call, in silence."""
+    cases = list(all_cases())
+    for case in cases:
+        case.run(np.asarray)
+        with monkeypatch.context() as patch:
+            patch.setattr(Op, "plan_layouts", lambda op, *_: pytest.fail(f"{op.name} was planned"))
+            case.run(np.asarray)
