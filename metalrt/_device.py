@@ -1,12 +1,13 @@
 """Devices, and the choice of one."""
 
 import atexit
+import contextlib
 import ctypes
 import operator
 import os
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,13 +20,14 @@ from metalrt._core.gpu_queue import GpuQueue
 from metalrt._core.graph import Graph
 from metalrt._core.queue import CpuQueue
 from metalrt._core.sink import outside_capture
-from metalrt._errors import CompileError, NoDeviceError
+from metalrt._errors import CaptureError, CompileError, NoDeviceError
 from metalrt._registry import Library, Registry
 from metalrt._types import Storage
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
+_T = TypeVar("_T")
 _KINDS = ("metal", "cuda", "cpu")  # in order of preference
 _RAISE_WORKING_SET = (
     "; macOS gives the GPU only a part of the Mac's memory, which "
@@ -190,6 +192,18 @@ class Device:
         """A context manager that records this thread's work on this device, and runs nothing."""
         return Graph(self._queue)
 
+    def _record(self, work: Callable[[], _T]) -> tuple[Graph, _T]:
+        """Captures `work`. Even a Ctrl-C that comes as the capture ends does not leave it open."""
+        graph = self.capture()
+        try:
+            with graph:
+                result = work()
+        except BaseException as error:
+            with contextlib.suppress(CaptureError):  # it has ended already
+                graph.__exit__(type(error), error, None)
+            raise
+        return graph, result
+
     def _compile_ahead(self, key: Hashable, work: Callable[[], object]) -> None:
         """Compiles the kernels of `work` side by side, unless that was done for this key before.
 
@@ -197,8 +211,7 @@ class Device:
         the graph away. It must change nothing on the host.
         """
         if self.kind != "cpu" and key not in self._compiled:
-            with self.capture():
-                work()
+            self._record(work)
             self._compiled.add(key)
 
     def flush(self) -> None:

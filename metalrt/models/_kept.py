@@ -18,7 +18,7 @@ class KeptDecoder:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._decoder: Decoder | None = None
         self._draft: Source | None = None
         self._slots = 1

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import metalrt
-from metalrt import models
+from metalrt import models, ops
 from metalrt.models._drafters import lookup
-from tests.metal import standin
 from tests.models.decoding import (
     VOCABULARY,
     assert_goes_on_as_new,
@@ -137,10 +136,43 @@ FILTERS = {
 
 @pytest.mark.parametrize("name", FILTERS)
 @pytest.mark.parametrize("draft", ["lookup", 2])
-def test_sampled_tokens_have_the_targets_distribution(dev, drafts, monkeypatch, name, draft):
+def test_sampled_tokens_have_the_targets_distribution(drafts, monkeypatch, name, draft):
+    assert _has_the_distribution(metalrt.device("cpu"), drafts.get(draft, draft), monkeypatch, name)
+
+
+@pytest.mark.parametrize("name", FILTERS)
+@pytest.mark.parametrize("draft", ["lookup", 2])
+def test_sampled_tokens_have_the_targets_distribution_on_a_gpu(
+    cuda, drafts, monkeypatch, name, draft
+):
+    assert _has_the_distribution(cuda, drafts.get(draft, draft), monkeypatch, name)
+
+
+def test_a_greedy_verdict_would_not_have_it(monkeypatch):
+    accept = ops.accept
+    monkeypatch.setattr(ops, "accept", lambda logits, draft, **_: accept(logits, draft))
+    assert not _has_the_distribution(metalrt.device("cpu"), "lookup", monkeypatch, "temperature")
+
+
+@pytest.mark.parametrize("name", ["top_p", "penalties"])
+def test_a_seed_and_its_drafts_give_the_tokens_that_they_give_on_the_cpu(gpu, monkeypatch, name):
+    """The simulator is too slow for statistics, but the uniforms are the same on every device."""
+    judge, runs = tiny(metalrt.device("cpu")), []
+    monkeypatch.setattr(
+        lookup.Lookup, "draft", lambda self: list(fresh(judge).generate(self._tokens, 2, stop=[]))
+    )
+    for model in (judge, tiny(gpu)):
+        decoder = model.decoder(sequences=3, context=16, draft="lookup")
+        sequences = [decoder.sequence() for _ in range(3)]
+        for seed, sequence in enumerate(sequences):
+            sequence.start([5], 7, models.Sampling(0.3, **FILTERS[name], seed=seed), stop=[])
+        runs.append(finish(decoder, *sequences))
+        assert 0 < decoder.stats.accepted < decoder.stats.drafted
+    assert runs[0] == runs[1]
+
+
+def _has_the_distribution(dev, draft, monkeypatch, name, count=400):
     """Under the target, a token's place in the cumulative distribution is uniform."""
-    simulated = dev.kind == "metal" and standin.IN_USE
-    count = 12 if simulated else 400
     model, settings = tiny(dev), {"temperature": 0.7, **FILTERS[name]}
     judge, places = tiny(metalrt.device("cpu")), []
     # Drafting the likeliest token is what would bias a wrong rule most.
@@ -155,7 +187,7 @@ def test_sampled_tokens_have_the_targets_distribution(dev, drafts, monkeypatch, 
         sequence.feed(tokens)
         return sequence
 
-    decoder = model.decoder(context=16, draft=drafts.get(draft, draft))
+    decoder = model.decoder(context=16, draft=draft)
     jitter = np.random.default_rng(0)
     for seed in range(count // 4):
         sequence = decoder.sequence()
@@ -169,7 +201,7 @@ def test_sampled_tokens_have_the_targets_distribution(dev, drafts, monkeypatch, 
             places.append(likelier + jitter.random() * chances[new[i]])
     # Kolmogorov and Smirnov's test, at a level of 1e-4.
     gaps = np.abs(np.sort(places) - (np.arange(count) + 0.5) / count)
-    assert gaps.max() < 2.23 / count**0.5
+    return gaps.max() < 2.23 / count**0.5
 
 
 def _distribution(logits, given, earlier, temperature, top_k=None, top_p=1, min_p=0, **penalties):

@@ -16,13 +16,18 @@ from metalrt.models._drafters.protocol import DeviceDrafter
 from metalrt.models._network import Network
 
 _Method = Literal["auto", "chunked"]
+_Results = tuple[Buffer, Buffer | None]  # the residual stream, and any logits
 _REPLAYED = STEPPED + 1  # a feed, and a generated token that comes before it
-_HEADER = 4  # a slot, a position, whether it is fresh, and a word for alignment
+_PADDED_REPLAY = 80  # on a GPU, which takes these in less time than Python needs to queue them
+_HEADER = 4  # a slot, a position, whether it is fresh, and a length
 _READ_ROWS = 128  # of logits at a time, for a caller that wants those of many tokens
 
 
-def _part(piece: Piece) -> tuple[list[int], int, list[int]]:
-    return piece.request.tokens, piece.start, piece.request.tokens[piece.start : piece.stop]
+def _parts(pieces: Sequence[Piece], size: int) -> list[tuple[list[int], int, list[int]]]:
+    """For `Passes.supply`. The last has the padding that brings the pass to `size` tokens."""
+    parts = [(p.request.tokens, p.start, p.request.tokens[p.start : p.stop]) for p in pieces]
+    parts[-1][2].extend([-1] * (size - sum(len(new) for _, _, new in parts)))
+    return parts
 
 
 class Passes:
@@ -32,11 +37,11 @@ class Passes:
         self, network: Network, drafter: DeviceDrafter | None, caches: Caches, rows: int
     ) -> None:
         self.network, self.drafter, self.caches = network, drafter, caches
-        self._inputs = self.empty(_HEADER + _REPLAYED, dtype="int32")
+        self._inputs = self.empty(_HEADER + _PADDED_REPLAY, dtype="int32")
         self._logits = self.empty(max(rows, _REPLAYED), network.vocabulary)
-        self._graphs: dict[tuple[int, int, _Method], tuple[Graph, Buffer]] = {}
+        self._graphs: dict[tuple[int, int, _Method], tuple[Graph, _Results]] = {}
         if source := network.host_input:  # all graphs read it from the start of one array
-            shape = len(self._logits), source.width
+            shape = max(rows, _PADDED_REPLAY), source.width
             self._from_host = network.device.zeros(shape, storage="local")
 
     def empty(self, *shape: int, dtype: str = "float32") -> Buffer:
@@ -108,11 +113,12 @@ class Passes:
         pieces = [piece for piece in pieces if piece.stop > piece.start]
         if not pieces:
             return
-        first = pieces[0]
-        if len(pieces) == 1 and first.stop - first.start <= _REPLAYED and not first.saves:
-            self._replay(first, method)
-            return
-        x, offset = self._packed(pieces, method), 0
+        count, offset = sum(piece.stop - piece.start for piece in pieces), 0
+        longest = _REPLAYED if self.network.device.kind == "cpu" else _PADDED_REPLAY
+        if len(pieces) == 1 and count <= longest and not pieces[0].saves:
+            x, logits = self._replay(pieces[0], self._padded(count), method)
+        else:
+            x, logits = self._packed(pieces, self._padded(count), method), None
         for request, start, stop, saves, _, _ in pieces:
             rows, offset = x[offset : offset + stop - start], offset + stop - start
             self.caches.hidden[request.slot].copy_from(rows[-1])
@@ -120,40 +126,55 @@ class Passes:
                 self.caches.copy(Copy(Move.SAVE, request.slot, row, position), states=False)
             if reader := request.run.reader:
                 for at in range(max(request.run.wanted, start), stop, _READ_ROWS):
-                    reader(at, self.logits(rows[at - start :][:_READ_ROWS]))
+                    some = rows[at - start :][:_READ_ROWS]
+                    reader(at, self.logits(some) if logits is None else logits)
 
-    def _replay(self, piece: Piece, method: _Method) -> None:
-        """A short pass would wait for Python, so it is a graph."""
-        request, start, count = piece.request, piece.start, piece.stop - piece.start
-        reader, inputs = request.run.reader, self._inputs
-        skipped = min(max(request.run.wanted - start, 0), count) if reader else count
-        words = [request.slot, start, not start, 0, *request.tokens[start : piece.stop]]
+    def _padded(self, count: int) -> int:
+        """A new length costs milliseconds of planning, and a GPU works in tiles of rows anyway."""
+        if count <= _REPLAYED or self.network.device.kind == "cpu":
+            return count
+        step = 8 if count <= 64 else 16 if count <= 256 else 64
+        return -(-count // step) * step
+
+    def _replay(self, piece: Piece, size: int, method: _Method) -> _Results:
+        """A short pass as a graph. The shortest also give the logits that their run reads."""
+        run, start, count, inputs = (
+            piece.request.run,
+            piece.start,
+            piece.stop - piece.start,
+            self._inputs,
+        )
+        skipped = size
+        if run.reader and count <= _REPLAYED:
+            skipped = min(max(run.wanted - start, 0), count)
+        parts = _parts([piece], size)
+        words = [piece.request.slot, start, not start, count, *parts[0][2]]
         inputs[: len(words)].copy_from(np.array(words, np.int32))
-        if (key := (count, skipped, method)) not in self._graphs:
-            ctx = self.context(inputs[1:2], Batch(slots=inputs[0:1], fresh=inputs[2:3]))
-            with self.network.device.capture() as graph:
-                tokens = inputs[None, _HEADER : _HEADER + count]
-                x = self.forward(tokens, dataclasses.replace(ctx, method=method))[0]
-                if skipped < count:
-                    self.logits(x[skipped:])
-            self._graphs[key] = graph, x[-1]
-        graph, last = self._graphs[key]
-        self.supply([_part(piece)])
-        graph.replay()
-        self.caches.hidden[request.slot].copy_from(last)
-        if reader and skipped < count:
-            reader(start + skipped, self._logits[: count - skipped])
+        if (key := (size, skipped, method)) not in self._graphs:
+            lengths = inputs[3:4] if size > _REPLAYED else None
+            batch = Batch(slots=inputs[0:1], fresh=inputs[2:3], lengths=lengths)
+            ctx = dataclasses.replace(self.context(inputs[1:2], batch), method=method)
 
-    def _packed(self, pieces: Sequence[Piece], method: _Method) -> Buffer:
-        """The residual stream [T, D] of all the pieces' tokens, one piece after another."""
-        tokens = [t for piece in pieces for t in piece.request.tokens[piece.start : piece.stop]]
-        parts = [(piece.request.slot, piece.start, piece.stop) for piece in pieces]
-        start_pos, batch = self._batch(parts)
+            def run_pass() -> _Results:
+                x = self.forward(inputs[None, _HEADER : _HEADER + size], ctx)[0]
+                return x, self.logits(x[skipped:]) if skipped < size else None
+
+            self._graphs[key] = self.network.device._record(run_pass)
+        graph, results = self._graphs[key]
+        self.supply(parts)
+        graph.replay()
+        return results
+
+    def _packed(self, pieces: Sequence[Piece], size: int, method: _Method) -> Buffer:
+        """The residual stream [size, D] of the pieces' tokens in turn, and then of padding."""
+        parts = _parts(pieces, size)
+        tokens = list(itertools.chain.from_iterable(new for _, _, new in parts))
+        start_pos, batch = self._batch([(p.request.slot, p.start, p.stop) for p in pieces], size)
         ctx = dataclasses.replace(
             self.context(start_pos, batch),
             method=method,
-            from_host=self.supply(map(_part, pieces)),
-            _segments=self._segments(pieces),
+            from_host=self.supply(parts),
+            _segments=self._segments(pieces, size),
         )
         forward = functools.partial(self.forward, self._upload(tokens)[None], ctx)
         # Passes of about the same length through networks of one size take the same kernels.
@@ -164,8 +185,8 @@ class Passes:
     def _upload(self, numbers: list[int]) -> Buffer:
         return self.network.device.array(np.array(numbers, np.int32), storage="local")
 
-    def _batch(self, parts: Sequence[tuple[int, int, int]]) -> tuple[Buffer, Batch]:
-        """The positions and the batch of some (slot, start, stop), packed in that order."""
+    def _batch(self, parts: Sequence[tuple[int, int, int]], size: int) -> tuple[Buffer, Batch]:
+        """The positions and the batch of some (slot, start, stop), packed into `size` tokens."""
         slots, starts, _ = zip(*parts, strict=True)
         lengths, count = [stop - start for _, start, stop in parts], len(parts)
         offsets = itertools.accumulate(lengths, initial=0)
@@ -174,33 +195,32 @@ class Passes:
             slots=words[count : 2 * count],
             fresh=words[2 * count : 3 * count],
             offsets=words[3 * count :] if count > 1 else None,
+            lengths=words[-1:] if count == 1 and lengths[0] < size else None,
             # A power of two, so that batches of similar lengths share a plan.
             max_tokens=1 << (max(lengths) - 1).bit_length() if count > 1 else None,
         )
 
-    def _segments(self, pieces: Sequence[Piece]) -> list[Segment]:
+    def _segments(self, pieces: Sequence[Piece], size: int) -> list[Segment]:
         """Cuts a pass's recurrences wherever a snapshot is to be taken. The products stay whole."""
         has_states = any(isinstance(cache, State) for cache in self.caches.arrays)
-        if not has_states or not any(piece.saves for piece in pieces):
+        if not any(piece.saves for piece in pieces) or not has_states:
             return []
-        segments: list[Segment] = []
-        parts: list[tuple[int, int, int]] = []
-
-        def cut(save: Callable[[State], None] | None) -> None:
-            first = segments[-1].tokens.stop if segments else 0
-            tokens = slice(first, first + sum(stop - start for _, start, stop in parts))
-            segments.append(Segment(tokens, self._batch(parts)[1], save))
-            parts.clear()
-
+        stretches: list[list[tuple[int, int, int]]] = [[]]
+        savers: list[Callable[[State], None] | None] = []
         for request, start, stop, saves, _, _ in pieces:
             for snapshot in saves:
-                parts.append((request.slot, start, start := snapshot.position))
-                cut(functools.partial(self._save, request.slot, snapshot.row))
+                stretches[-1].append((request.slot, start, start := snapshot.position))
+                stretches.append([])
+                savers.append(functools.partial(self._save, request.slot, snapshot.row))
             if start < stop:
-                parts.append((request.slot, start, stop))
-        if parts:
-            cut(None)
-        return segments
+                stretches[-1].append((request.slot, start, stop))
+        stretches = list(filter(None, stretches))
+        lengths = (sum(stop - start for _, start, stop in parts) for parts in stretches[:-1])
+        edges = itertools.pairwise([*itertools.accumulate(lengths, initial=0), size])
+        return [
+            Segment(slice(first, end), self._batch(parts, end - first)[1], save)
+            for (first, end), parts, save in zip(edges, stretches, [*savers, None], strict=False)
+        ]
 
     def _save(self, slot: int, row: int, state: State) -> None:
         self.caches.saved[state][row].copy_from(self.caches.arrays[state][slot])

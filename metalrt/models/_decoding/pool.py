@@ -183,14 +183,15 @@ class PagePool:
         return node
 
     def match(self, tokens: Sequence[int], limit: int, *, at_snapshot: bool) -> Match:
-        """Looks for a prefix of at most `limit` tokens."""
+        """Looks for a prefix of at least a quarter of a page, and at most `limit` tokens."""
         size, node, start = self.page_size, self._root, 0
         path: list[int] = []
         found: list[tuple[Snapshot, int]] = []
         shared, last = 0, -1
         while True:
             key = tuple(tokens[start : min(start + size, limit)])
-            for child in node.children.values():
+            head = () if start else key[: size // 4]  # the root has a child for every prompt
+            for child in (c for c in node.children.values() if c.tokens[: len(head)] == head):
                 end = start + (
                     len(key) if key == child.tokens else common_length(key, child.tokens)
                 )

@@ -1,5 +1,7 @@
 """The graphs of a round: plain, with drafts from the host, and with a drafter's own."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -43,10 +45,8 @@ class Rounds:
             drafting = [1] if drafter and self._shows_drafts(controls) else []
             rest = 3 - len(drafting)
             for together in drafting + ([rest - 1, 1] if controls.masks else [rest]):
-                with self._device.capture() as graph:
-                    for _ in range(together):
-                        next(stages)
-                graphs.append(graph)
+                some = itertools.islice(stages, together)
+                graphs.append(self._device._record(functools.partial(list, some))[0])
             self._graphs[key] = graphs
         return self._graphs[key]
 
@@ -107,11 +107,14 @@ class Rounds:
         passes, zeros = self._passes, self._full(lanes, 0)
         ctx = passes.context(zeros, Batch(slots=self._full(lanes, -1)))
         widths, seconds = sorted({1, (drafter.rows + 1) // 2, drafter.rows}), []
+
+        def run(window: Buffer) -> None:
+            drafter.propose(zeros, ctx)
+            passes.logits(passes.forward(window, ctx).reshape(window.size, -1))
+
         for rows in widths:
             window = self._full(lanes * rows, 0).reshape(lanes, rows)
-            with self._device.capture() as graph:
-                drafter.propose(zeros, ctx)
-                passes.logits(passes.forward(window, ctx).reshape(lanes * rows, -1))
+            graph, _ = self._device._record(functools.partial(run, window))
             seconds.append(max(min(graph._device_seconds() for _ in range(2)), 1e-9))
         totals = np.arange(lanes * drafter.rows + 1) / lanes
         costs: list[float] = np.interp(totals, widths, np.maximum.accumulate(seconds)).tolist()

@@ -269,7 +269,8 @@ class Scheduler:
             if not self._grow(request, length):
                 return False
             start = request.computed
-            if self.limits.reach is not None and length - start > STEPPED + 1:
+            # A shorter prompt costs less to compute again than a snapshot costs to take.
+            if self.limits.reach is not None and 4 * (length - start) > 5 * pool.page_size:
                 ends = self._turn_ends()
                 run.snapshots = snapshots.choose(request.tokens, hit, start, ends, pool.page_size)
             if run.cached is None:
@@ -299,15 +300,19 @@ class Scheduler:
 
     def admit_waiting(self) -> None:
         """Admits requests in order of arrival, until one does not fit."""
-        waiting = self.having(Status.WAITING)
-        active = self.having(*_ACTIVE) if waiting else []
+        if not (waiting := self.having(Status.WAITING)):
+            return
+        # A page for each run to grow into keeps a newcomer from being preempted at once.
+        spare = sum(map(self._will_grow, self.having(*_ACTIVE)))
+        leaders = self.having(Status.PREFILL)
         for request in waiting:
-            read = request.shown == len(request.tokens)
-            if read and not any(self._follows(request, leader) for leader in active):
-                # A page for each run to grow into keeps a newcomer from being preempted at once.
-                if not self.admit(request, spare=sum(map(self._will_grow, active))):
+            long = len(request.tokens) > 2 * self.pool.page_size
+            follows = long and any(self._follows(request, leader) for leader in leaders)
+            if request.shown == len(request.tokens) and not follows:
+                if not self.admit(request, spare):
                     return
-                active.append(request)
+                spare += self._will_grow(request)
+                leaders.append(request)
 
     def _will_grow(self, request: Request) -> bool:
         return self._pages_for(request.run.end - 1) > len(request.pages)
@@ -316,8 +321,6 @@ class Scheduler:
         """Whether to wait for a prefix that the leader is about to compute."""
         size = self.pool.page_size
         done = max(leader.computed, request.computed)
-        if leader.run.status is not Status.PREFILL or len(request.tokens) <= done + 2 * size:
-            return False
         shared = min(common_length(request.tokens, leader.tokens), len(request.tokens) - 1)
         if (position := shared // size * size) < done + 2 * size:
             return False
