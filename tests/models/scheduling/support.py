@@ -1,7 +1,6 @@
 """Checks of the scheduler's books, and a Ctrl-C that comes at a chosen line."""
 
 import contextlib
-import linecache
 import sys
 
 
@@ -34,9 +33,7 @@ def interrupt_at(line):
     place, left = [], [line]
 
     def count(frame, event, _):
-        # A `with` line is traced again just before its `__exit__`, where no signal is handled.
-        source = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-        if event == "line" and ".capture()" not in source:
+        if event == "line":
             left[0] -= 1
             if left[0] == -1:
                 place.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
