@@ -14,7 +14,7 @@ from metalrt import Buffer, Device
 from metalrt.models._context import PAGE, Cache, Paged
 from metalrt.models._decoding.budget import Shapes, nbytes, pages_for
 from metalrt.models._decoding.request import Request
-from metalrt.models._decoding.scheduler import Copy, Move
+from metalrt.models._decoding.work import Copy, Move
 
 _STACK_BYTES = 1 << 30  # Metal limits the length of one buffer
 

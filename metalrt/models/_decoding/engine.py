@@ -16,7 +16,8 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from metalrt._errors import ExecutionError
 from metalrt.models._decoding.request import Report, Request, Run, Status, changing
-from metalrt.models._decoding.scheduler import Copy, Piece, Scheduler
+from metalrt.models._decoding.scheduler import Scheduler
+from metalrt.models._decoding.work import Copy, Piece
 
 T = TypeVar("T")
 _UNREAD = 32  # tokens, after which a run waits for its caller

@@ -11,7 +11,7 @@ import numpy as np
 from metalrt import Batch, Buffer, Graph
 from metalrt.models._context import Context, Segment, State
 from metalrt.models._decoding.caches import Caches
-from metalrt.models._decoding.scheduler import STEPPED, Copy, Move, Piece
+from metalrt.models._decoding.work import STEPPED, Copy, Move, Piece
 from metalrt.models._drafters.protocol import DeviceDrafter
 from metalrt.models._network import Network
 

@@ -14,7 +14,7 @@ from metalrt.models._decoding.passes import Passes
 from metalrt.models._decoding.pool import PagePool
 from metalrt.models._decoding.request import Report, Request
 from metalrt.models._decoding.rounds import Rounds, bucket
-from metalrt.models._decoding.scheduler import STEPPED, Copy, Limits, Piece
+from metalrt.models._decoding.work import STEPPED, Copy, Limits, Piece
 from metalrt.models._drafters.protocol import Drafter, HostDrafter
 from metalrt.models._network import Network
 

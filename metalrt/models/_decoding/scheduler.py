@@ -5,15 +5,13 @@ then those of sequences at rest, and then the youngest run is preempted, to be r
 So the oldest run always goes on.
 """
 
-import collections
-import enum
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
 
 from metalrt._errors import MetalRTError
 from metalrt.models._decoding import snapshots
-from metalrt.models._decoding.pool import Match, PagePool, Snapshot, common_length
+from metalrt.models._decoding.pager import ACTIVE, Pager
+from metalrt.models._decoding.pool import PagePool, Snapshot, common_length
 from metalrt.models._decoding.request import (
     FinishReason,
     Report,
@@ -22,81 +20,20 @@ from metalrt.models._decoding.request import (
     Status,
     changing,
 )
+from metalrt.models._decoding.work import STEPPED, Limits, Piece
 
-STEPPED = 16  # up to this many tokens, the decode kernels give the bits of single steps
 _SAVES = 8  # snapshots in one pass, each of which cuts its recurrences in two
-_ACTIVE = Status.PREFILL, Status.DECODING
 
 
-class Limits(NamedTuple):
-    """What a scheduler knows of its model and its device.
-
-    Attributes:
-        rows: The most that a round runs for one sequence.
-        chunk: The prompt tokens of one step; `shared_chunk`, of one in which others are decoding.
-        pairs: A bound on a step's tokens times their keys.
-        reach: How many tokens the caches can rewind. None is any number, with no snapshots.
-        exact: The kernels that compute a token decide its bits, so a recomputed one takes the same.
-    """
-
-    slots: int
-    rows: int
-    chunk: int
-    shared_chunk: int
-    pairs: int
-    reach: int | None
-    exact: bool
-
-
-class Move(enum.Enum):
-    PAGE = enum.auto()  # from page to page
-    FORK = enum.auto()  # states and windows, from slot to slot
-    SAVE = enum.auto()  # from a slot to a snapshot's row
-    RESTORE = enum.auto()  # from a snapshot's row to a slot
-
-
-class Copy(NamedTuple):
-    move: Move
-    source: int
-    target: int
-    position: int = 0
-
-
-class Piece(NamedTuple):
-    """Tokens of one request to compute, with the snapshots to take on the way.
-
-    Attributes:
-        stepped: It takes the decode kernels, and not those for prompts.
-        draws: It ends a prompt, so a token is to be drawn.
-    """
-
-    request: Request
-    start: int
-    stop: int
-    saves: list[Snapshot]
-    stepped: bool
-    draws: bool
-
-
-class Scheduler:
-    """The only writer of the requests and the pool.
-
-    Attributes:
-        copies: What the device must do, in this order, before any other work.
-    """
+class Scheduler(Pager):
+    """The only writer of the requests and the pool."""
 
     def __init__(
         self, pool: PagePool, limits: Limits, turn_ends: Callable[[], Collection[int]]
     ) -> None:
-        self.pool, self.limits, self._turn_ends = pool, limits, turn_ends
-        self.requests: dict[int, Request] = {}  # by slot
-        self.copies: collections.deque[Copy] = collections.deque()
+        super().__init__(pool, limits)
+        self._turn_ends = turn_ends
         self._arrivals = itertools.count(1)
-
-    def having(self, *statuses: Status) -> list[Request]:
-        """The oldest comes first."""
-        found = [request for request in self.requests.values() if request.run.status in statuses]
-        return sorted(found, key=lambda request: request.arrival)
 
     def open(self, request: Request) -> None:
         count = self.limits.slots
@@ -112,17 +49,6 @@ class Scheduler:
         self.end(request)
         self.set_aside(request)
         del self.requests[request.slot]
-
-    def fork(self, parent: Request, child: Request) -> None:
-        """They share every page, and whichever first writes to the last one copies it."""
-        with changing(child):
-            self.copies.append(Copy(Move.FORK, parent.slot, child.slot))
-            child.tokens, child.shown = list(parent.tokens), parent.shown
-            child.pages = parent.pages[: self._pages_for(parent.computed)]
-            self.pool.hold(child.pages)
-            child.computed, child.floor = parent.computed, parent.floor
-            child.hidden_at, child.arrival = parent.hidden_at, parent.arrival
-            self.truncate(child, child.shown)
 
     def begin(self, request: Request, run: Run, ids: list[int]) -> None:
         """For a request whose last run has ended. Until the last line, this one would be undone."""
@@ -145,88 +71,6 @@ class Scheduler:
             self._remember(request)
             run.status, run.matcher = Status.ENDED, None
 
-    def truncate(self, request: Request, length: int) -> None:
-        with changing(request):
-            request.shown = length
-            if length < len(request.tokens):
-                request.tokens = request.tokens[:length]
-            self._rewind(request, min(length, request.computed))
-
-    def _rewind(self, request: Request, length: int) -> None:
-        """Keeps that many tokens in the caches, or none if they cannot go back so far."""
-        if length < request.floor:
-            self._publish(request, length)
-            length = request.floor = 0
-        kept = self._pages_for(length)
-        self.pool.release(request.pages[kept:])
-        request.pages, request.computed = request.pages[:kept], length
-        request.indexed = min(request.indexed, length // self.pool.page_size)
-        if length < request.hidden_at:
-            request.hidden_at = -1
-
-    def set_aside(self, request: Request) -> None:
-        """Gives a request's pages to the prefix cache, from where it may get them back."""
-        with changing(request):
-            self._remember(request)
-            if self.limits.reach is None:
-                self.pool.publish(request.tokens, request.pages, request.computed)
-            self._rewind(request, 0)
-            if request.run.status in _ACTIVE:
-                request.run.status = Status.WAITING
-
-    def _pages_for(self, length: int) -> int:
-        return -(-length // self.pool.page_size)
-
-    def _publish(self, request: Request, length: int) -> None:
-        """Caches the full pages among that many tokens."""
-        size = self.pool.page_size
-        if (full := min(length, len(request.tokens)) // size) > request.indexed:
-            self.pool.publish(request.tokens, request.pages, full * size)
-            request.indexed = full
-
-    def _remember(self, request: Request) -> None:
-        """Caches what a request has computed, with a snapshot if that ends in an answer."""
-        length, run = request.computed, request.run
-        self._publish(request, length)
-        answered = run.status is not Status.ENDED and length > run.first
-        if self.limits.reach is not None and answered and length >= self.pool.page_size:
-            node = self.pool.publish(request.tokens, request.pages, length)
-            if length not in node.snapshots and (row := self.pool.take_row()) is not None:
-                self.copies.append(Copy(Move.SAVE, request.slot, row, length))
-                self.pool.add_snapshot(node, Snapshot(row, length))
-
-    def _make_room(self, pages: int, spared: Request) -> bool:
-        """Sets aside sequences at rest until that many pages are available."""
-        if self.pool.available < pages:
-            for other in self.having(Status.FINISHED, Status.ENDED, Status.WAITING):
-                if self.pool.available < pages and other.pages and other is not spared:
-                    self.set_aside(other)
-        return self.pool.available >= pages
-
-    def _grow(self, request: Request, length: int) -> bool:
-        """Gives a request its own pages for positions `computed` to `length`, if there are any."""
-        pool, pages = self.pool, request.pages
-        index, used = divmod(request.computed, pool.page_size)
-        new = max(self._pages_for(length) - len(pages), 0)
-
-        def must_copy() -> bool:
-            return used > 0 and pool.is_shared(pages[index])
-
-        if not new and not must_copy():
-            return True
-        if not self._make_room(new + must_copy(), request):
-            if used:
-                pool.seize(pages[index])
-            if pool.available < new + must_copy():
-                return False
-        with changing(request):
-            if must_copy():
-                shared, pages[index] = pages[index], pool.take()
-                self.copies.append(Copy(Move.PAGE, shared, pages[index]))
-                pool.release([shared])
-            pages += [pool.take() for _ in range(new)]
-        return True
-
     def reserve(self, rounds: int) -> bool:
         """Finds the pages for that many rounds of each decoding request, without preempting."""
         rows = self.limits.rows
@@ -237,7 +81,7 @@ class Scheduler:
 
     def preempt(self) -> None:
         """Sets aside the youngest run. No round may be in flight."""
-        self.set_aside(self.having(*_ACTIVE)[-1])
+        self.set_aside(self.having(*ACTIVE)[-1])
 
     def pause(self, request: Request) -> None:
         """Takes a run out of the rounds until its caller has caught up. It keeps its caches."""
@@ -280,30 +124,12 @@ class Scheduler:
             run.status = Status.PREFILL
         return True
 
-    def _look_up(self, request: Request) -> Match:
-        """A hit has a length only if it saves enough to pay for its copies."""
-        run, size = request.run, self.pool.page_size
-        if run.wanted - request.computed <= size // 4:
-            return Match(0, [], 0, [])
-        hit = self.pool.match(request.tokens, run.wanted, at_snapshot=self.limits.reach is not None)
-        return hit if hit.length - request.computed >= size // 4 else Match(0, [], hit.shared, [])
-
-    def _resume(self, request: Request, hit: Match) -> None:
-        self.pool.hold(hit.pages)
-        self.pool.release(request.pages)
-        request.pages, request.computed, request.hidden_at = hit.pages, hit.length, -1
-        request.indexed = hit.length // self.pool.page_size
-        if hit.snapshots:
-            self.copies.append(Copy(Move.RESTORE, hit.snapshots[-1].row, request.slot, hit.length))
-            request.floor = hit.length
-            snapshots.review(self.pool, hit)
-
     def admit_waiting(self) -> None:
         """Admits requests in order of arrival, until one does not fit."""
         if not (waiting := self.having(Status.WAITING)):
             return
         # A page for each run to grow into keeps a newcomer from being preempted at once.
-        spare = sum(map(self._will_grow, self.having(*_ACTIVE)))
+        spare = sum(map(self._will_grow, self.having(*ACTIVE)))
         leaders = self.having(Status.PREFILL)
         for request in waiting:
             long = len(request.tokens) > 2 * self.pool.page_size
@@ -385,11 +211,6 @@ class Scheduler:
         self._publish(request, piece.stop)
         if piece.stop == len(request.tokens):
             run.status = Status.DECODING if piece.draws else Status.FINISHED
-
-    def _advance(self, request: Request, length: int) -> None:
-        request.computed = length
-        if self.limits.reach is not None:
-            request.floor = max(request.floor, length - self.limits.reach)
 
     def take(self, request: Request, report: Report) -> None:
         """Takes in the tokens that a request has generated."""

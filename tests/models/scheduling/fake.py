@@ -5,7 +5,7 @@ layer would read. The next token comes from the last hash.
 """
 
 from metalrt.models._decoding.request import Report, Status
-from metalrt.models._decoding.scheduler import Limits, Move
+from metalrt.models._decoding.work import Limits, Move
 
 PAGE, WINDOW, VOCABULARY = 4, 5, 3
 KINDS = ("attention", "hybrid", "windowed")

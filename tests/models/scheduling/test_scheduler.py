@@ -196,7 +196,7 @@ def test_common_length():
 
 
 def test_policy_imports_no_device():
-    policy = {"request", "pool", "snapshots", "scheduler", "engine", "sampling"}
+    policy = {"request", "pool", "snapshots", "pager", "work", "scheduler", "engine", "sampling"}
     allowed = {f"metalrt.models._decoding.{name}" for name in policy} | {"metalrt._errors"}
     for name in policy:
         source = Path(engine_module.__file__).with_stem(name).read_text()
