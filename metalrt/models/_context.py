@@ -46,6 +46,7 @@ class AttentionOptions(TypedDict, total=False):
     scale: float | None
     causal: bool
     window: int | None
+    first_key: int
     gate: Buffer | None
     sinks: Buffer | None
     blocks: Buffer | None

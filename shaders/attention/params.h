@@ -32,7 +32,7 @@ struct AttentionParams {
     int32_t causal, window;
     int32_t listed, block_size;  // for block_keys, key_cache has a cell for each block
     int32_t turned, interleaved; // how many pairs RoPE turns, and whether a pair is adjacent
-    int32_t v_norm;
+    int32_t v_norm, first_key;
     float scale, rope_scale, eps;
     // On the CPU, whether sequences of up to STEP_TOKENS take the decode kernels. On a GPU, whether
     // the call is one token, whose key attention_vector stores and adds as one more partial result.

@@ -48,7 +48,8 @@ inline Keys visible_keys(constant AttentionParams &p, Chunk chunk, int i) {
         return places;
     }
     const int end = position + (p.causal ? 1 : min(chunk.tokens.length - i, p.window));
-    const Keys keys = {min(max(position - p.window + 1, 0), p.capacity), min(end, p.capacity)};
+    const int begin = max(position - p.window + 1, min(p.first_key, position));
+    const Keys keys = {min(begin, p.capacity), min(end, p.capacity)};
     return keys;
 }
 

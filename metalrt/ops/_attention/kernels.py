@@ -46,6 +46,7 @@ class AttentionParams(NamedTuple):
     turned: int = 0
     interleaved: int = 0
     v_norm: int = 0
+    first_key: int = 0
     scale: float = 0
     rope_scale: float = 0
     eps: float = 0

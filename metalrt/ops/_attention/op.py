@@ -64,6 +64,7 @@ def _attention(
     scale: float | None,
     causal: bool,
     window: int | None,
+    first_key: int,
     block_size: int,
     method: Method,
     outputs: bool,
@@ -88,8 +89,9 @@ def _attention(
         refuse(q, f"have H a positive multiple of Hkv = {kv_heads}", list(q.shape))
     listed = 0 if blocks is None else p.match(blocks, "B", "T", "K")[2]
     within("block_size", block_size, 1, MAX_AXIS // (listed + 1))
-    if blocks is not None and (window is not None or not causal):
-        refuse("blocks", "come with causal=True and no window", f"{causal} and {window}")
+    if blocks is not None and (window is not None or first_key or not causal):
+        given = f"{causal}, {window} and {first_key}"
+        refuse("blocks", "come with causal=True, no window and no first_key", given)
     arrays = BatchArrays(offsets, lengths, slots, None, None)
     batch = check_batch(p, arrays, max_tokens, q, page_table or key_cache)
     sequences = q.shape[0] if offsets is None else offsets.size - 1
@@ -134,6 +136,7 @@ def _attention(
         causal=causal,
         stepping=method == "auto",
         window=window,
+        first_key=within("first_key", first_key, 0, MAX_AXIS),
         listed=listed,
         block_size=block_size,
         v_norm=v_norm,
@@ -162,6 +165,7 @@ def attention(
     scale: float | None = None,
     causal: bool = True,
     window: int | None = None,
+    first_key: int = 0,
     gate: Array | None = None,
     sinks: Array | None = None,
     blocks: Ints | None = None,
@@ -188,6 +192,7 @@ def attention(
         scale: By default d ** -0.5.
         causal: A row sees the keys up to its own position. Otherwise it sees all of this call's.
         window: It sees only the keys that are less than this many positions away.
+        first_key: It sees no earlier key whose position is below this one.
         gate: Like `q`. The result is multiplied by its sigmoid.
         sinks: [H], one more logit in each head's softmax, which has no value and is not scaled.
         blocks: [B, T, K], for sparse attention, as from `indexer_topk`. A token that ends n whole
@@ -211,5 +216,6 @@ def attention(
         refuse_type("attention", "rope", "a metalrt.ops.Rope", rope)
     offsets, lengths, slots, _, _ = batch._arrays
     others = (k, v, key_cache, value_cache, start_pos, page_table, gate, sinks, blocks, *turning)
-    options = (scale, causal, window, block_size, method, outputs, batch._bound, *turning_options)
+    sight = (causal, window, first_key, block_size)
+    options = (scale, *sight, method, outputs, batch._bound, *turning_options)
     return _attention.run((q, *others, offsets, lengths, slots), options, out)

@@ -52,6 +52,7 @@ def attention(
     scale: float | None = None,
     causal: bool = True,
     window: int | None = None,
+    first_key: int = 0,
     gate: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     blocks: ArrayLike | None = None,
@@ -89,6 +90,7 @@ def attention(
         for position, token in own.items() if outputs else ():
             seen = positions[positions < (position + 1 if causal else start + len(own))]
             seen = seen if window is None else seen[abs(seen - position) < window]
+            seen = seen[seen >= min(first_key, position)]
             if blocks is not None:
                 listed = _listed(np.asarray(blocks, np.int64)[row, token], block_size, position)
                 seen = listed[np.isin(listed, seen)]

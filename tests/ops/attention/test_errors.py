@@ -35,6 +35,7 @@ BAD = [
     ({"start_pos": -1}, ValueError, "start_pos must be in 0"),
     ({"start_pos": [1, 2, 3]}, ValueError, r"start_pos must be a number or have shape \[2\]"),
     ({"window": 0}, ValueError, "window must be in 1"),
+    ({"first_key": -1}, ValueError, "first_key must be in 0"),
     ({"scale": np.inf}, ValueError, "scale must be finite"),
     ({"batch": Batch(slots=[0, 2])}, ValueError, "slots must be -1 or below 2"),
     ({"batch": Batch(slots=[0, 0], keep=[0, 0])}, ValueError, "slots must not repeat"),

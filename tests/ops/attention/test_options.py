@@ -121,3 +121,10 @@ def test_scores_that_keep_rising(put, rng, dtype):
     q[...], k[...], keys[...] = 0, 0, 0
     q[..., 0], keys[0, :, 0, 0] = (1, -1), np.arange(4000) // 16
     check(put, (q, k, v, keys, values), 3997, scale=0.125 * np.log(2))
+
+
+@every_form
+@pytest.mark.parametrize(("start", "first"), [(0, 1), (70, 1), (70, 66)])
+def test_no_later_row_sees_the_keys_before_the_first(put, rng, tokens, dtype, start, first):
+    arrays = inputs(rng, tokens, (2, 1), 16, (1, 170), dtype)
+    check(put, arrays, start, first_key=first)
