@@ -138,7 +138,8 @@ _STEERING = {
     },
     "top-5 log-probabilities": lambda: {"logprobs": 5},
     "a JSON schema": lambda: {
-        "constraint": models.Constraint.json({"type": "array", "items": _RECORD, "minItems": 99})
+        "constraint": models.Constraint.json({"type": "array", "items": _RECORD, "minItems": 99}),
+        "stop": [248_319],  # as in any chat; the array does not get far enough for it
     },
 }
 
@@ -159,7 +160,7 @@ class Steered(Case):
         while True:
             sequences = [decoder.sequence() for _ in range(self.sequences)]
             for index, sequence in enumerate(sequences):
-                sequence.start([1000 + index] * 8, 257, stop=[], **options)
+                sequence.start([1000 + index] * 8, 257, **{"stop": []} | options)
             decoder.step()
             for _ in range(256):
                 yield decoder.step()

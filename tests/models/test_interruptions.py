@@ -24,7 +24,11 @@ CPU = metalrt.device("cpu")
 SETTINGS = models.Sampling(1.0, presence_penalty=2.0, seed=1)
 
 
-def interrupt_everywhere(model, rng, every):
+def everything(_):
+    return np.ones(VOCABULARY, bool)
+
+
+def interrupt_everywhere(model, rng, every, constraint=None):
     """One decoder goes through the same calls again and again, each time cut at a later line."""
     decoder, places = model.decoder(sequences=3, context=96), set()
     decoder._runner._ahead = True
@@ -35,7 +39,7 @@ def interrupt_everywhere(model, rng, every):
     for line in itertools.count(0, every):
         first, second, child = decoder.sequence(), decoder.sequence(), None
         with interrupt_at(line) as place:
-            first.start(ids, 5, SETTINGS, [], logprobs=1)
+            first.start(ids, 5, SETTINGS, [], logprobs=1, constraint=constraint)
             second.feed(ids[:80])
             decoder.step(), decoder.step()
             child = first.fork()
@@ -57,6 +61,10 @@ def interrupt_everywhere(model, rng, every):
 
 def test_ctrl_c_at_any_line_loses_nothing(rng):
     assert len(interrupt_everywhere(tiny(CPU), rng, every=3)) > 300
+
+
+def test_ctrl_c_between_the_halves_of_a_constrained_round_loses_nothing(rng):
+    assert len(interrupt_everywhere(tiny(CPU), rng, 7, everything)) > 150
 
 
 def test_ctrl_c_loses_nothing_on_a_gpu(cuda, rng):

@@ -1,5 +1,8 @@
 """Token masks for one run under a constraint, for its next token and for each of its drafts."""
 
+import contextlib
+import functools
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -13,7 +16,7 @@ from metalrt.models._constraint.vocabulary import Vocabulary
 from metalrt.models._text import Tokenizer
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLExecutor, LLMatcher
 
 _Function: TypeAlias = Callable[[list[int]], ArrayLike]
 
@@ -67,9 +70,6 @@ class _FunctionMasks:
             raise ValueError(f"a constraint must return bool {list(self._shape)}, got {got}")
         return _packed(allowed)
 
-    def complete(self, tokens: list[int]) -> bool:
-        return False
-
 
 class _GrammarMasks:
     """Masks from llguidance's parser, which advances or rolls back to the given tokens."""
@@ -83,7 +83,7 @@ class _GrammarMasks:
         self._vocabulary = Vocabulary.of(tokenizer, size)
         self._stops, self._others = stops, others
         self._named_stops = stops & self._vocabulary.markup
-        self._words = np.zeros(ceil_div(size + 1, 32), np.uint32)
+        self.words = np.zeros(ceil_div(size + 1, 32), np.uint32)
         grammar = LLMatcher.grammar_from_lark(lark)
         self._fresh = LLMatcher(self._vocabulary.trie, grammar, log_level=0, limits=limits())
         _check(self._fresh)
@@ -91,7 +91,7 @@ class _GrammarMasks:
         # an interruption the next call starts afresh.
         self._state: tuple[LLMatcher, list[int]] | None = None
 
-    def _parser_after(self, tokens: list[int]) -> "LLMatcher | None":
+    def parser_after(self, tokens: list[int]) -> "LLMatcher | None":
         """None if the grammar forbids the tokens."""
         state, self._state = self._state, None
         parser, taken = state or (self._fresh.deep_copy(), [])
@@ -106,20 +106,20 @@ class _GrammarMasks:
         return parser if kept == len(tokens) else None
 
     def after(self, tokens: list[int]) -> np.ndarray:
-        if (parser := self._parser_after(tokens)) is None:
+        if (parser := self.parser_after(tokens)) is None:
             return np.zeros_like(self._others)
-        parser.unsafe_compute_mask_ptr(self._words.ctypes.data, self._words.nbytes)
+        parser.unsafe_compute_mask_ptr(self.words.ctypes.data, self.words.nbytes)
         _check(parser)
-        mask: np.ndarray = self._words[: len(self._others)] & self._others
+        mask: np.ndarray = self.words[: len(self._others)] & self._others
         if parser.is_accepting():
             _allow(mask, self._stops)
         # A grammar may name a stop token as its own last one.
-        named = [token for token in self._named_stops if _has(self._words, token)]
+        named = [token for token in self._named_stops if _has(self.words, token)]
         _allow(mask, (token for token in named if self._accepts([*tokens, token])))
         return mask
 
     def _accepts(self, tokens: list[int]) -> bool:
-        return (parser := self._parser_after(tokens)) is not None and parser.is_accepting()
+        return (parser := self.parser_after(tokens)) is not None and parser.is_accepting()
 
     def complete(self, tokens: list[int]) -> bool:
         return self._accepts(tokens) and not (self.after(tokens) & self._others).any()
@@ -135,7 +135,11 @@ def _check(parser: "LLMatcher") -> None:
 
 
 class Matcher:
-    """Gives the tokens that a constraint allows. Calls may come with any tokens in any order."""
+    """Gives the tokens that a constraint allows. Calls may come with any tokens in any order.
+
+    Attributes:
+        ends_run: Whether the run has no stop token, and so must end where `complete` says.
+    """
 
     def __init__(
         self,
@@ -145,6 +149,7 @@ class Matcher:
         others: np.ndarray,
     ) -> None:
         self._masks, self._stages, self._stops, self._others = masks, stages, stops, others
+        self.ends_run = isinstance(masks, _GrammarMasks) and not stops
 
     def fill(self, generated: list[int], drafts: list[int], masks: np.ndarray) -> int:
         """Writes bit masks, int32 [R, words]: row r is for after `generated + drafts[:r]`.
@@ -170,10 +175,15 @@ class Matcher:
 
     def complete(self, generated: list[int]) -> bool:
         """Whether the text is whole, and only a stop token could follow."""
+        answer, masks = self._answer(generated), self._masks
+        return answer is not None and isinstance(masks, _GrammarMasks) and masks.complete(answer)
+
+    def _answer(self, generated: list[int]) -> list[int] | None:
+        """The tokens since the constraint began to bind, if it alone says what comes next."""
         if self._stages:
             self._stages.follow(list(generated))
         _, markup, start = self._stage(len(generated))
-        return start is not None and not markup and self._masks.complete(generated[start:])
+        return None if start is None or markup else generated[start:]
 
     def _stage(self, length: int) -> Stage:
         return self._stages.at(length) if self._stages else Stage(start=0)
@@ -192,6 +202,33 @@ class Matcher:
 
     def _obeys(self, tokens: list[int]) -> bool:
         return all(_has(self._masks.after(tokens[:i]), token) for i, token in enumerate(tokens))
+
+
+@functools.cache
+def _executor(process: int) -> "LLExecutor":
+    """One for each process, since a forked child has none of its parent's threads."""
+    from llguidance import LLExecutor
+
+    return LLExecutor()
+
+
+def compute_together(runs: Sequence[tuple[Matcher, list[int]]]) -> None:
+    """Computes the masks after these runs' tokens on several threads, ahead of their `fill`.
+
+    Most masks take microseconds, but one inside a pattern can take a millisecond. Each parser keeps
+    its last, so `fill` then only copies it, and also reports any failure.
+    """
+    parsers = []
+    for matcher, generated in runs if len(runs) > 1 else ():
+        masks, answer = matcher._masks, matcher._answer(generated)
+        with contextlib.suppress(ValueError):
+            if isinstance(masks, _GrammarMasks) and answer is not None:
+                parsers.append(masks.parser_after(answer))
+                words = len(masks.words)
+    if tasks := [(parser, row) for row, parser in enumerate(parsers) if parser]:
+        rows = np.empty((len(parsers), words), np.uint32)
+        executor = _executor(os.getpid())
+        executor.unsafe_compute_mask_ptr(tasks, rows.ctypes.data, rows[0].nbytes, len(rows))
 
 
 def open_matcher(

@@ -9,6 +9,10 @@ from metalrt.models._text import Tokenizer
 
 _TAG = re.compile(rb"<\S+>")
 _MARKER = b"\xff"  # starts the bytes of a token that llguidance never matches as text
+# Classes of tokens that llguidance allows all at once where it can: white space, and the characters
+# of a JSON string up to some length. Its own have too few lengths for a short `maxLength`.
+_LENGTHS = (2, 4, 6, 8, 10, 14, 30, "")
+_SLICES = [r"[ \n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{length}}}' for length in _LENGTHS)]
 
 _built: weakref.WeakKeyDictionary[Tokenizer, "Vocabulary"] = weakref.WeakKeyDictionary()
 _building = threading.Lock()
@@ -62,7 +66,7 @@ class Vocabulary:
         self.eos_token_id = self.bos_token_id = None
         # The collector cannot see references that the trie holds, so none may lead back to it.
         self._tokenizer = weakref.proxy(tokenizer)
-        self.trie = LLTokenizer(TokenizerWrapper(weakref.proxy(self)))
+        self.trie = LLTokenizer(TokenizerWrapper(weakref.proxy(self)), slices=_SLICES)
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, size: int) -> "Vocabulary":

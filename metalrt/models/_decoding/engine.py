@@ -35,7 +35,11 @@ class Stats:
 class Round(Protocol):
     """One round of some requests, ready to run."""
 
-    def launch(self) -> None: ...
+    def launch(self) -> None:
+        """Queues all of it that does not need the tokens of the round before."""
+
+    def finish(self) -> None:
+        """Queues any rest, once those have been read. No other round or pass may come between."""
 
     def wait(self) -> None: ...
 
@@ -194,6 +198,8 @@ class Engine:
             self._launch(decoding)
         if self._flights:
             self._collect()
+        if self._flights:
+            self._attempt(self._finish, self._flights[0].live()[-1:])
         if prompts and (prompts := scheduler.having(Status.PREFILL)):
             self._prefill(scheduler.schedule(prompts, busy=bool(decoding)))
 
@@ -203,16 +209,24 @@ class Engine:
             with changing(*requests):
                 self._flights.append(flight)
                 flight.round.launch()
+                if len(self._flights) == 1:
+                    flight.round.finish()
 
         if requests:
             # The youngest made the batch what it is, and the others have run without it.
             self._attempt(launch, requests[-1:])
+
+    def _finish(self) -> None:
+        if live := self._flights[0].live():
+            with changing(*live):
+                self._flights[0].round.finish()
 
     def _collect(self) -> None:
         flight = self._flights[0]
         live = flight.live()
         try:
             if live:
+                self._finish()  # in case an exception came between its halves
                 flight.round.wait()
         except ExecutionError as error:
             self._lose(error, live)

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from metalrt import ExecutionError, Graph
 from metalrt._core.graph import Ticket
+from metalrt.models._constraint import compute_together
 from metalrt.models._context import PAGE, State
 from metalrt.models._decoding.budget import Budget, Shapes
 from metalrt.models._decoding.caches import Caches
 from metalrt.models._decoding.lanes import Controls, Lanes
 from metalrt.models._decoding.passes import Passes
 from metalrt.models._decoding.pool import PagePool
-from metalrt.models._decoding.request import Report, Request
+from metalrt.models._decoding.request import Report, Request, Status
 from metalrt.models._decoding.rounds import Rounds, bucket
 from metalrt.models._decoding.work import STEPPED, Copy, Limits, Piece
 from metalrt.models._drafters.protocol import Drafter, HostDrafter
@@ -86,7 +87,9 @@ class DeviceRunner:
         self.caches.reset()
 
     def runs_ahead(self, requests: Sequence[Request]) -> bool:
-        return self._ahead and not any(request.run.matcher for request in requests)
+        """The device cannot see a run end that only its grammar ends."""
+        matchers = (request.run.matcher for request in requests)
+        return self._ahead and not any(matcher and matcher.ends_run for matcher in matchers)
 
     def prefill(self, pieces: Sequence[Piece]) -> list[Report]:
         self.caches.upload(piece.request for piece in pieces)
@@ -145,40 +148,46 @@ class _Round:
     controls: Controls
     drafted: dict[Request, int]
     errors: dict[Request, Exception] = dataclasses.field(default_factory=dict)
+    drafting: Ticket | None = None
     ticket: Ticket | None = None
 
     def launch(self) -> None:
-        """The host makes the constraints' masks while the forward pass runs."""
         graphs, passes, lanes = list(self.graphs), self.runner.passes, slice(0, len(self.drafted))
-        drafting = graphs.pop(0).replay() if passes.drafter and graphs[1:] else None
+        self.drafting = graphs.pop(0).replay() if passes.drafter and graphs[1:] else None
         if passes.network.host_input:
-            if drafting:
-                drafting.wait()
+            if self.drafting:
+                self.drafting.wait()
             texts = [request.tokens for request, _ in self.runner.lanes.held[lanes]]
             drafts = self.runner.rounds.drafts[lanes, : self.rows - 1].tolist()
             passes.supply(
                 (x, len(x) - 1, x[-1:] + new) for x, new in zip(texts, drafts, strict=True)
             )
-        if self.controls.masks:
-            graphs[0].replay()
-            if drafting:
-                drafting.wait()
-            self.fill_masks(lanes)
-        self.ticket = graphs[-1].replay()
+        ticket = graphs[0].replay()
+        self.ticket = None if self.controls.masks else ticket
+
+    def finish(self) -> None:
+        """The host makes the constraints' masks while the forward pass runs."""
+        if self.ticket is None:
+            if self.drafting:
+                self.drafting.wait()
+            self.fill_masks(slice(0, len(self.drafted)))
+            self.ticket = self.graphs[-1].replay()
 
     def fill_masks(self, lanes: slice) -> None:
         if not self.controls.masks:
             return
         masks, drafts = self.runner.lanes.masks[1], self.runner.rounds.drafts
+        bound = {}
         for lane, (request, run) in enumerate(self.runner.lanes.held[lanes], lanes.start):
-            if run.matcher is None:
+            if run.matcher and run.status in (Status.PREFILL, Status.DECODING):
+                bound[lane, request] = run.matcher, request.tokens[run.first :]
+            else:
                 masks[lane, : self.rows] = -1
-                continue
+        compute_together(list(bound.values()))
+        for (lane, request), (matcher, generated) in bound.items():
             tried = [token for token in drafts[lane, : self.rows - 1].tolist() if token >= 0]
             try:
-                kept = run.matcher.fill(
-                    request.tokens[run.first :], tried, masks[lane, : self.rows]
-                )
+                kept = matcher.fill(generated, tried, masks[lane, : self.rows])
                 masks[lane, kept : self.rows] = 0  # a row that allows nothing ends the round
             except Exception as error:  # a user's function can raise anything
                 masks[lane], self.errors[request] = 0, error
@@ -193,6 +202,6 @@ class _Round:
         if advice:
             runner.advice += _ADVICE_WEIGHT * (advice - runner.advice) / len(self.drafted)
         complete = False
-        if tokens and run.matcher and not run.stops:
+        if tokens and run.matcher and run.matcher.ends_run:
             complete = run.matcher.complete(request.tokens[run.first :] + tokens)
         return Report(tokens, logprobs, self.drafted.get(request, 0), complete, error)

@@ -9,7 +9,13 @@ import numpy as np
 import pytest
 
 from metalrt.models import Constraint
-from metalrt.models._constraint import json_rule, literal, open_matcher, vocabulary
+from metalrt.models._constraint import (
+    compute_together,
+    json_rule,
+    literal,
+    open_matcher,
+    vocabulary,
+)
 from tests.models.constraints.support import SCHEMAS, Probe, record, short, tokenizer_of, validate
 from tests.models.text.support import gguf_tokenizer
 
@@ -125,6 +131,19 @@ def test_masks_do_not_depend_on_earlier_calls(smol, rng, constraint):
             rows = probe.rows(tokens[:first], tokens[first:last] + wrong)
             np.testing.assert_array_equal(rows[: last - first + 1], expected[first : last + 1])
             assert rows.any(1).all() and probe.kept == len(rows)
+
+
+def test_computing_masks_together_changes_none_and_leaves_failures_to_fill(smol):
+    texts = ['{"', '{"name": "Ann L', '{"name": "Ann", "age": 100}', "wrong"]
+    probes = [Probe(PERSON, smol) for _ in texts]
+    empty = Probe(Constraint.json({"$ref": "#"}), smol)
+    runs = [(probe.matcher, probe.ids(text)) for probe, text in zip(probes, texts, strict=True)]
+    compute_together([*runs, (empty.matcher, [])])
+    for probe, text in zip(probes, texts[:3], strict=False):
+        assert probe.allowed(text) == Probe(PERSON, smol).allowed(text)
+    for probe, text in ((probes[3], "wrong"), (empty, "")):
+        with pytest.raises(ValueError, match=r"allows nothing|no token fits"):
+            probe.allowed(text)
 
 
 def test_an_interruption_at_any_line_is_raised_and_does_no_harm(smol, capfd):

@@ -17,6 +17,7 @@ def test_100_sampled_answers_are_valid_under_their_schemas(draft):
     """Each batch mixes all the schemas. The prompts quote them, so that lookup drafts JSON."""
     model = models.load(checkpoints.smollm2("Q8_0"), device=metalrt.device("cpu"))
     tokenizer, decoder = model.tokenizer, model.decoder(len(SCHEMAS), 400, draft)
+    decoder._runner._ahead = not draft  # as on a GPU
     constraints = [models.Constraint.json(schema) for schema in SCHEMAS]
     requests = [f"Answer in JSON: {json.dumps(schema)}" for schema in SCHEMAS]
     prompts = [tokenizer.chat([{"role": "user", "content": text}]) for text in requests]

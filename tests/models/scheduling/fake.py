@@ -118,6 +118,9 @@ class Round:
                 runner.slots[request.slot][position % runner.ring] = "a rejected draft"
             self.reports[request] = Report(tokens, [])
 
+    def finish(self):
+        pass
+
     def wait(self):
         pass
 
