@@ -9,6 +9,7 @@ from metalrt.ops._linear.cases import random_blocks
 
 _FOOTPRINT = 200 << 20
 _CHECKED_ROWS = 2
+_SMALL_TYPES = "Q2_K", "Q3_K", "IQ3_S", "MXFP4", "MLX2", "MLX3"
 
 
 class Linear(Case):
@@ -28,15 +29,18 @@ class Linear(Case):
         self.expected = reference.linear(self.x[:_CHECKED_ROWS], self._pack(type, self.arrays))
 
     def _random(self, type):
-        if type != "MLX4":
+        if not type.startswith("MLX"):
             return (random_blocks(self.rng, type, self.shape),)
-        data = self.rng.integers(0, 2**32, (self.shape[0], self.shape[1] // 8), np.uint32)
+        bits = int(type[3])
+        data = self.rng.integers(0, 2**32, (self.shape[0], self.shape[1] * bits // 32), np.uint32)
         scales = self.rng.standard_normal((self.shape[0], self.shape[1] // 64))
-        return data, *(x.astype(to_numpy("bfloat16")) for x in (scales, -7.5 * scales))
+        return data, *(
+            x.astype(to_numpy("bfloat16")) for x in (scales, (0.5 - 2 ** (bits - 1)) * scales)
+        )
 
     def _pack(self, type, arrays):
-        if type == "MLX4":
-            return ops.Weight.from_mlx(*arrays, bits=4, device=self.dev)
+        if type.startswith("MLX"):
+            return ops.Weight.from_mlx(*arrays, bits=int(type[3]), device=self.dev)
         return ops.Weight.from_gguf(*arrays, type, device=self.dev)
 
     def _timed(self, call, result, framework):
@@ -71,11 +75,11 @@ class Linear(Case):
     def mlx(self):
         import mlx.core as mx
 
-        x = self.mlx_array(self.x)
+        x, bits = self.mlx_array(self.x), int(self.type[3])
         weights = [[self.mlx_array(a) for a in self.arrays] for _ in range(self.copies)]
 
         def call():
-            return [mx.quantized_matmul(x, *weight, group_size=64, bits=4) for weight in weights]
+            return [mx.quantized_matmul(x, *weight, group_size=64, bits=bits) for weight in weights]
 
         return self._timed(call, lambda results: results[-1], "mlx")
 
@@ -85,7 +89,7 @@ def _row(type, rows, shape):
     if rows == 1 and type in ("Q6_K", "IQ4_XS", "MLX4", "BF16"):
         peers["q4_k_of_equal_bytes"] = 0.8
     cpu, metal = (
-        (peers, peers | {"mlx": None}) if type == "MLX4" else (peers | {"ggml": None}, peers)
+        (peers, peers | {"mlx": None}) if "MLX" in type else (peers | {"ggml": None}, peers)
     )
     name = f"Linear, {rows} x {shape[1]} to {shape[0]}, {type}"
     return Row(name, {"type": type, "rows": rows, "shape": shape}, cpu, peers, metal)
@@ -95,6 +99,7 @@ test_linear = compare(
     Linear,
     *(_row("Q4_0", rows, (1536, 576)) for rows in (1, 8, 512)),
     *(_row(type, rows, (9216, 2560)) for type in ("Q4_K", "Q8_0", "MLX4") for rows in (1, 8, 512)),
+    *(_row(type, rows, (9216, 2560)) for type in _SMALL_TYPES for rows in (1, 8, 512)),
     *(_row(type, 1, (9216, 2560)) for type in ("Q6_K", "IQ4_XS", "BF16")),
 )
 

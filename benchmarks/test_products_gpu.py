@@ -71,5 +71,6 @@ def _row(model, types, rows):
 test_layer = compare(
     Layer,
     *(_row(model, "Q4_K", rows) for model in _MODELS for rows in (1, 8, 512)),
+    *(_row("4B", "Q4_K", rows) for rows in (3, 12, 24, 40, 100, 2048)),
     *(_row("4B", "mixed", rows) for rows in (1, 8, 32)),
 )

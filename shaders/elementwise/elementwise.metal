@@ -8,11 +8,16 @@ inline long start_of(constant Operand &array, uint4 index) {
            index.w * array.stride[3];
 }
 
-inline StridedFloats terms_of(const device uchar *base, constant Operand &array, uint4 index,
-                              long step) {
-    StridedFloats run = strided_floats(base, array, start_of(array, index), 3);
-    run.step = step * float_size(array.dtype);
-    return run;
+inline bool is_whole(constant Operand &array, int count) {
+    return count == 4 && array.aligned && array.dtype == FLOAT32;
+}
+
+// The bits of `count` neighbours, from `offset` elements after `index`.
+inline uint4 neighbours(const device uchar *base, constant Operand &array, uint4 index, long offset,
+                        int count) {
+    const StridedFloats run = strided_floats(base, array, start_of(array, index) + offset, 3);
+    return is_whole(array, count) && offset % 4 == 0 ? quad_bits<FLOAT32>(run, 0, count)
+                                                     : gather_bits(run, 0, count);
 }
 
 // `terms` and `factors` are the whole of x and times, of which `p` describes the first term.
@@ -32,15 +37,14 @@ KERNEL void elementwise(constant ElementwiseParams &p, const device uchar *terms
 
     uint4 addends = uint4(0u);
     if (p.residual.present && stores)
-        addends = gather_bits(terms_of(residual, p.residual, index, 0), 0, count);
+        addends = neighbours(residual, p.residual, index, 0, count);
     float4 sums = float4(0.0f);
     for (int i = p.sums_rows ? int(at.lane) : 0; i < p.terms; i += p.sums_rows ? 32 : 1) {
-        const uint4 bits = gather_bits(terms_of(terms, p.x, index, p.x_step), i, count);
+        const uint4 bits = neighbours(terms, p.x, index, i * p.x_step, count);
         float4 times = float4(1.0f);
-        if (p.times.present) {
-            const StridedFloats from = terms_of(factors, p.times, index, p.times_step);
-            times = from_bits(gather_bits(from, i, count), from.dtype);
-        }
+        if (p.times.present)
+            times = from_bits(neighbours(factors, p.times, index, i * p.times_step, count),
+                              p.times.dtype);
         float4 values = from_bits(bits, p.x.dtype) * p.input_scale;
         UNROLL for (int j = 0; j < 4; ++j) values[j] = activated(p.activation, values[j]);
         sums = fma(values, times, sums);
@@ -48,6 +52,8 @@ KERNEL void elementwise(constant ElementwiseParams &p, const device uchar *terms
     if (p.sums_rows)
         sums = simd_sum(sums);
     sums = fma(sums, float4(p.scale), from_bits(addends, p.residual.dtype) + p.offset);
-    if (stores)
+    if (stores && is_whole(p.y, count))
+        store4((device float *)y + start_of(p.y, index), sums);
+    else if (stores)
         store_quad<ANY_FLOAT>(y, p.y.dtype, start_of(p.y, index), p.y.stride[3], sums, count);
 }

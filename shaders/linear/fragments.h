@@ -29,6 +29,21 @@ struct Fragments : TileUnit<false> {
         }
         return x;
     }
+    // Four terms of a cell, from a byte for each: scale * (code - centre) + middle.
+    static void put_codes(Left &x, int cell, int side, uint4 codes, float centre, float4 scale,
+                          float4 middle) {
+        const uint ones = 0x3f803f80u, shift = (as_type<uint>(-128.0f - centre) >> 16) * 0x10001u;
+        UNROLL for (int i = 0; i < 4; ++i) {
+            const int row = i % 2;
+            uint pair = __byte_perm(0x43u, codes[row], i < 2 ? 0x0504 : 0x0706); // 128 + code
+            asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(ones), "r"(shift));
+            asm("fma.rn.bf16x2 %0, %0, %1, %2;"
+                : "+r"(pair)
+                : "r"(rounded_pair(bf16(), scale[row], scale[row])),
+                  "r"(rounded_pair(bf16(), middle[row], middle[row])));
+            x.part[2 * cell + side].r[i] = pair;
+        }
+    }
     static void multiply_add(float4 &sum, const Left &a, uint4 first, uint4 second) {
         UNROLL for (int i = 0; i < 4; ++i) {
             const uint4 b = i < 2 ? first : second;

@@ -78,6 +78,23 @@ template <int Codes, int Most>
 inline Fragments::Left left_factor(thread const Block<Codes, 2, Most> *blocks,
                                    thread const Scales *scales, int quarter,
                                    threadgroup const CodeTable &table) {
+#ifdef __CUDACC_RTC__
+    // Pairs of bfloat16 take a third fewer instructions. Measuring codes from their centre keeps
+    // the rounding of the scale and the minimum as small as that of a weight.
+    if (has_minimum(Codes) && Codes != CODES_8) {
+        constexpr uint range = 1u << code_bits(Codes) % 8;
+        Fragments::Left x;
+        UNROLL for (int i = 0; i < 4; ++i) {
+            const float4 scale =
+                scales[i / 2].scale[quarter / 2] * (Codes == CODES_ODD ? 2.0f : 1.0f);
+            const float4 middle = fma(scale, float4(range / 2), scales[i / 2].minimum[quarter / 2]);
+            const uint4 codes =
+                blocks[i / 2].bytes(2 * quarter + i % 2) & 0x01010101u * (range - 1u);
+            Fragments::put_codes(x, i / 2, i % 2, codes, range / 2, scale, middle);
+        }
+        return x;
+    }
+#endif
     float4 weights[2][8];
     UNROLL for (int cell = 0; cell < 2; ++cell) {
         blocks[cell].unpack(quarter, table, weights[cell]);
@@ -93,7 +110,7 @@ inline Fragments::Left left_factor(thread const Block<Codes, 2, Most> *blocks,
 // A step's right factors, by quarter and then band. If `Ahead`, they are fetched `HELD` at a time.
 template <int Bands, bool Ahead>
 struct RightFactors {
-    enum { HELD = Bands < 4 ? 4 : Bands };
+    enum { HELD = Bands < 3 ? 4 : Bands < 8 ? Bands : Bands / 2 };
 
     const device uint4 *from[2];
     uint4 held[HELD][2];
@@ -116,8 +133,9 @@ template <int Codes, long Known, int Span, int Bands>
 inline void add_steps(thread Patch<Known, Span, Bands> &patch, Fragments fragments,
                       constant WeightLayout &given, int width, int step, int stride,
                       threadgroup const CodeTable &table) {
-    // In the other forms, those registers are better spent on more SIMD groups.
-    constexpr bool ahead = Fragments::ROOMY != 0 && Bands > 1 && (Bands < 8 || Span > 1);
+    // In two forms, those registers are better spent on more SIMD groups.
+    constexpr bool spare = Codes == CODES_4 ? Bands == 4 && Span == 2 : Bands == 1;
+    constexpr bool ahead = Fragments::ROOMY != 0 && !spare;
     typedef RightFactors<Bands, ahead> Right;
     const WeightLayout layout = known_layout<Codes, Known>(given);
     ROLLED for (; step * STEP < width; step += stride) {
@@ -147,6 +165,8 @@ inline void add_steps(thread Patch<Known, Span, Bands> &patch, Fragments fragmen
             }
             UNROLL for (int band = 0; band < Bands; ++band) {
                 const int index = quarter * Bands + band;
+                if (ahead && band > 0 && index % Right::HELD == 0)
+                    right.fetch(index);
                 const uint4 first = right.get(index, 0), second = right.get(index, 1);
                 UNROLL for (int t = 0; t < Span; ++t) {
                     Fragments::multiply_add(patch.sums[t][band], left[t], first, second);
@@ -156,7 +176,7 @@ inline void add_steps(thread Patch<Known, Span, Bands> &patch, Fragments fragmen
     }
 }
 
-template <int Set, long Known, int Span, int Bands>
+template <int Set, long Known, bool Plain, int Span, int Bands>
 KERNEL void gemm(constant ProductParams &p, const device uint4 *bands, const device uchar *weight,
                  const device uchar *up, const device int *ids, const device uchar *bias,
                  const device uchar *gate_bias, const device uchar *up_bias,
@@ -180,15 +200,17 @@ KERNEL void gemm(constant ProductParams &p, const device uint4 *bands, const dev
         UNROLL for (int band = 0; band < Bands; ++band) patch.sums[t][band] = float4(0.0f);
     }
     WITH_CODES(Set, part.layout.codes, add_steps,
-               (patch, fragments, part.layout, p.width, split.first_step, 1 << p.split_shift,
-                memory.table));
+               (patch, fragments, part.layout, p.width, split.first_step, p.splits, memory.table));
 
     const Epilogue to = {bias, gate_bias, up_bias, residual, y, expert};
     threadgroup float *own = (threadgroup float *)memory.sums + at.simd * (BAND * columns);
     const int first_row = int(at.group.x) * Bands * BAND;
+    Results<Plain, BAND, columns> next;
+    next.fetch(p, to, split, first_row, at);
     ROLLED for (int band = 0; band < Bands && first_row + band * BAND < p.rows; ++band) {
-        Results<BAND, columns> results;
-        results.fetch(p, to, split, first_row + band * BAND, at);
+        const Results<Plain, BAND, columns> results = next;
+        if (band + 1 < Bands)
+            next.fetch(p, to, split, first_row + (band + 1) * BAND, at);
         if (band > 0)
             threadgroup_barrier(mem_flags::mem_threadgroup);
         UNROLL for (int t = 0; t < Span; ++t) {

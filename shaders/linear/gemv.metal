@@ -2,7 +2,7 @@
 #include "dots.h"
 #include "split_k.h"
 
-template <int Set, long Known, int Rows>
+template <int Set, long Known, bool Plain, int Rows>
 KERNEL void gemv(constant ProductParams &p, const device uchar *x, const device uchar *norm,
                  const device uchar *weight, const device uchar *up, const device int *ids,
                  const device uchar *bias, const device uchar *gate_bias,
@@ -28,10 +28,10 @@ KERNEL void gemv(constant ProductParams &p, const device uchar *x, const device 
     const device uchar *tile =
         tile_of(p.gated && split.part ? up : weight, part, expert, split.tile);
     WITH_CODES(Set, part.layout.codes, add_dots,
-               (dots, tile, part.layout, split.first_step, 1 << p.split_shift, memory.table, at));
+               (dots, tile, part.layout, split.first_step, p.splits, memory.table, at));
 
     const Epilogue to = {bias, gate_bias, up_bias, residual, y, expert};
-    Results<Rows, TILE_ROWS> results;
+    Results<Plain, Rows, TILE_ROWS> results;
     results.fetch(p, to, split, first_row, at);
     dots.reduce();
     UNROLL for (int r = 0; r < Rows; ++r) {

@@ -12,12 +12,12 @@ enum Stepping { STEP = 256, BAND = 8, MOST_SORTED_EXPERTS = 4096 };
 // The grid is [groups of rows, groups of units]. A unit is one or two tiles, whose steps along K
 // are split among several SIMD groups (split-K). If gated, as many again take `up`'s.
 struct ProductParams {
-    int32_t rows, width;        // M and K
-    int32_t units, split_shift; // K is split 2^split_shift ways
-    int32_t gated;              // parts[0] is the gate, and parts[1] is in `up`
-    int32_t part_count;         // 1 if gated
-    int32_t experts;            // if any, `ids` names that of each group of rows, or none of them
-    int32_t repeats;            // this many groups of rows in turn read the same rows of x
+    int32_t rows, width;   // M and K
+    int32_t units, splits; // K is split this many ways
+    int32_t gated;         // parts[0] is the gate, and parts[1] is in `up`
+    int32_t part_count;    // 1 if gated
+    int32_t experts;       // if any, `ids` names that of each group of rows, or none of them
+    int32_t repeats;       // this many groups of rows in turn read the same rows of x
     float eps;
     Operand x, norm;           // [M, K] and [K]; with matrix units, `bands` stands for both
     Operand bias, residual, y; // [experts, N], [M, N] and [M, N]

@@ -26,134 +26,130 @@ struct SplitK {
 
 template <int Span>
 inline SplitK split_of(constant ProductParams &p, Place at) {
-    const int shift = p.split_shift + p.gated;
-    const int unit = int((at.group.y * (at.threads / 32u) + at.simd) >> uint(shift));
+    SplitK split;
+    split.size = p.splits << p.gated;
+    // Quotients of such small numbers are exact in floats, which spares two integer divisions.
+    const float inverse = fast::divide(1.0f, float(split.size));
+    const int units = int((float(at.threads / 32u) + 0.5f) * inverse);
+    const int own = int((float(at.simd) + 0.5f) * inverse), unit = int(at.group.y) * units + own;
     int part = 0;
     ROLLED for (int i = 1; i < p.part_count; ++i) part += int(unit >= p.parts[i].first_tile);
-    SplitK split;
-    split.size = 1 << shift;
-    split.member = int(at.simd) & (split.size - 1);
-    split.part = part + (split.member >> p.split_shift);
+    split.member = int(at.simd) - own * split.size;
+    const bool up = split.member >= p.splits;
+    split.part = part + int(up);
     split.tile = (unit - p.parts[part].first_tile) * Span;
-    split.first_step =
-        unit < p.units ? split.member & ((1 << p.split_shift) - 1) : p.width / STEP + 1;
+    split.first_step = unit < p.units ? split.member - (up ? p.splits : 0) : p.width / STEP + 1;
     split.column = p.parts[part].first_row + split.tile * TILE_ROWS;
     split.columns = p.parts[part].rows - split.tile * TILE_ROWS;
     return split;
 }
 
-// What the epilogue reads and writes.
+// The arrays that the epilogue reads and writes.
 struct Epilogue {
     const device uchar *bias, *gate_bias, *up_bias, *residual;
     device uchar *y;
     int expert;
-
-    uint bias_bits(const device uchar *base, constant Operand &array, int column) const thread {
-        return load_bits(base, array.dtype, along(array, 0, expert) + along(array, 1, column),
-                         true);
-    }
 };
 
-// A thread's share of its unit's next results, which are [Rows][Columns] in threadgroup memory.
-template <int Rows, int Columns>
+// A thread's share of its unit's next results, which are [Rows][Columns] in threadgroup memory. It
+// takes WIDTH neighbouring columns, in up to SHARE rows.
+// `Plain` says that any gate is SiLU with no biases. Most layers then do not pay for the options.
+template <bool Plain, int Rows, int Columns>
 struct Results {
-    enum { COUNT = Rows * Columns, SHARE = (COUNT + 31) / 32, AT_ONCE = SHARE == 1 ? 4 : 1 };
+    enum { WIDTH = Rows < BAND ? 1 : 4, ACROSS = Columns / WIDTH, COUNT = Rows * Columns };
+    enum { SHARE = (Rows * ACROSS + 31) / 32 };
 
-    int first_row, column;
-    int own_row, row_stride, end_row; // from the first; there are none if the column is padding
-    uint bias_bits, residual_bits[SHARE];
-
-    // Call it before the barrier: it starts the loads that `finish` needs.
-    void fetch(constant ProductParams &p, Epilogue to, SplitK split, int first, Place at) thread {
-        const int own_column = int(at.lane % Columns);
-        first_row = first;
-        column = split.column + own_column;
-        own_row = int((32u * uint(split.member) + at.lane) / Columns);
-        row_stride = 32 / Columns * split.size;
-        end_row = own_column < split.columns ? min(p.rows - first, Rows) : 0;
-        bias_bits = 0u;
-        UNROLL for (int i = 0; i < SHARE; ++i) residual_bits[i] = 0u;
-        if (!has(0))
-            return;
-        if (p.bias.present)
-            bias_bits = to.bias_bits(to.bias, p.bias, column);
-        if (!p.residual.present)
-            return;
-        long index = along(p.residual, 0, first + own_row) + along(p.residual, 1, column);
-        const long step = along(p.residual, 0, row_stride);
-        UNROLL for (int i = 0; i < SHARE; ++i, index += step) {
-            residual_bits[i] = load_bits(to.residual, p.residual.dtype, index, has(i));
-        }
-    }
+    int first_row, column, count;     // `count` of its columns are not padding
+    int own_row, row_stride, end_row; // from the first
+    float4 addends[SHARE];
 
     bool has(int i) const thread { return own_row + i * row_stride < end_row; }
 
-    template <typename T>
-    void write(device T *to, long step, thread const float *values) const thread {
-        UNROLL for (int i = 0; i < SHARE; ++i, to += step) {
-            if (has(i))
-                store(to, values[i]);
+    bool whole(constant Operand &array) const thread {
+        return WIDTH == 4 && count >= 4 && column % 4 == 0 && array.aligned &&
+               array.dtype == FLOAT32;
+    }
+
+    float4 read(const device uchar *base, constant Operand &array, int row) const thread {
+        float4 values = float4(0.0f);
+        if (!array.present)
+            return values;
+        const long start = along(array, 0, row) + along(array, 1, column);
+        if (whole(array))
+            return load4((const device float *)base + start);
+        UNROLL for (int j = 0; j < WIDTH; ++j) {
+            values[j] = load_any(base, array.dtype, start + along(array, 1, j < count ? j : 0));
+        }
+        return values;
+    }
+
+    void write(device uchar *base, constant Operand &array, int row, float4 values) const thread {
+        const long start = along(array, 0, row) + along(array, 1, column);
+        if (whole(array))
+            return store4((device float *)base + start, values);
+        UNROLL for (int j = 0; j < WIDTH; ++j) {
+            if (j < count)
+                store_any(base, array.dtype, start + along(array, 1, j), values[j]);
         }
     }
 
-    // Adds up what `splits` SIMD groups have left, `apart` from each other and rows `down`.
-    void gather(const threadgroup float *from, int splits, int apart, int down,
-                thread float *sums) const thread {
-        UNROLL for (int i = 0; i < SHARE; ++i) sums[i] = 0.0f;
-        ROLLED for (int first = 0; first < splits; first += AT_ONCE) {
-            UNROLL for (int i = 0; i < SHARE * AT_ONCE; ++i) {
-                const int row = min(own_row + i % SHARE * row_stride, Rows - 1);
-                const int part = first + i / SHARE;
-                sums[i % SHARE] += part < splits ? from[part * apart + row * down] : 0.0f;
-            }
+    // Call it before the barrier: it starts the loads of the residual.
+    void fetch(constant ProductParams &p, Epilogue to, SplitK split, int first, Place at) thread {
+        const int own_column = int(at.lane % ACROSS) * WIDTH;
+        first_row = first;
+        column = split.column + own_column;
+        count = split.columns - own_column;
+        own_row = int((32u * uint(split.member) + at.lane) / ACROSS);
+        row_stride = 32 / ACROSS * split.size;
+        end_row = count > 0 ? min(p.rows - first, Rows) : 0;
+        UNROLL for (int i = 0; i < SHARE; ++i) {
+            addends[i] = float4(0.0f);
+            if (has(i))
+                addends[i] = read(to.residual, p.residual, first + own_row + i * row_stride);
         }
+    }
+
+    // Adds up what `splits` SIMD groups have left, `apart` floats from each other.
+    static float4 gather(const threadgroup float *from, int splits, int apart) {
+        float4 sums = float4(0.0f);
+        ROLLED for (int i = 0; WIDTH == 4 && i < splits; ++i) sums +=
+            *(const threadgroup float4 *)(from + i * apart);
+        ROLLED for (int first = 0; WIDTH == 1 && first < splits; first += 4) {
+            UNROLL for (int i = 0; i < 4; ++i) sums.x +=
+                first + i < splits ? from[(first + i) * apart] : 0.0f;
+        }
+        return sums;
     }
 
     void finish(constant ProductParams &p, Epilogue to, threadgroup SplitMemory<COUNT> &memory,
                 SplitK split, Place at) const thread {
-        if (!has(0))
-            return;
-        const int leader = int(at.simd) - split.member, splits = 1 << p.split_shift;
-        const threadgroup float *sums =
-            (const threadgroup float *)memory.sums + leader * COUNT + int(at.lane % Columns);
-        float values[SHARE], factors[SHARE], ups[SHARE];
-        gather(sums, splits, COUNT, Columns, values);
-        UNROLL for (int i = 0; i < SHARE; ++i) factors[i] = 1.0f;
-        if (Rows < BAND && p.norm.present) {
-            gather(memory.squares + leader * Rows, splits, Rows, 1, factors);
-            UNROLL for (int i = 0; i < SHARE; ++i) {
-                factors[i] = norm_factor(factors[i], p.width, p.eps);
-                values[i] *= factors[i];
+        const int leader = int(at.simd) - split.member;
+        UNROLL for (int i = 0; i < SHARE; ++i) {
+            if (!has(i))
+                return;
+            const int row = own_row + i * row_stride;
+            const threadgroup float *sums = (const threadgroup float *)memory.sums +
+                                            leader * COUNT + row * Columns +
+                                            int(at.lane % ACROSS) * WIDTH;
+            const float4 bias = read(to.bias, p.bias, to.expert);
+            float factor = 1.0f;
+            if (Rows < BAND && p.norm.present)
+                factor = norm_factor(gather(memory.squares + leader * Rows + row, p.splits, Rows).x,
+                                     p.width, p.eps);
+            float4 values = gather(sums, p.splits, COUNT) * factor;
+            if (p.gated) {
+                constant Gating &gating = p.gating;
+                float4 ups = gather(sums + p.splits * COUNT, p.splits, COUNT) * factor;
+                if (!Plain) {
+                    values += read(to.gate_bias, gating.gate_bias, to.expert);
+                    ups += read(to.up_bias, gating.up_bias, to.expert);
+                }
+                const int activation = Plain ? int(ACTIVATION_SILU) : gating.activation;
+                UNROLL for (int j = 0; j < WIDTH; ++j) {
+                    values[j] = gated(activation, gating.limit, values[j], ups[j]);
+                }
             }
+            write(to.y, p.y, first_row + row, values + bias + addends[i]);
         }
-        if (p.gated) {
-            gather(sums + splits * COUNT, splits, COUNT, Columns, ups);
-            constant Gating &gating = p.gating;
-            float2 biases = float2(0.0f);
-            if (gating.gate_bias.present) {
-                const uint gate = to.bias_bits(to.gate_bias, gating.gate_bias, column);
-                const uint up = to.bias_bits(to.up_bias, gating.up_bias, column);
-                biases = float2(from_bits(gate, gating.gate_bias.dtype),
-                                from_bits(up, gating.up_bias.dtype));
-            }
-            UNROLL for (int i = 0; i < SHARE; ++i) {
-                values[i] = gated(gating.activation, gating.limit, values[i] + biases.x,
-                                  fma(ups[i], factors[i], biases.y));
-            }
-        }
-        if (p.bias.present || p.residual.present) {
-            const float addend = from_bits(bias_bits, p.bias.dtype);
-            UNROLL for (int i = 0; i < SHARE; ++i) {
-                values[i] = values[i] + addend + from_bits(residual_bits[i], p.residual.dtype);
-            }
-        }
-        const long start = along(p.y, 0, first_row + own_row) + along(p.y, 1, column);
-        const long step = along(p.y, 0, row_stride);
-        if (p.y.dtype == FLOAT32)
-            write((device float *)to.y + start, step, values);
-        else if (p.y.dtype == FLOAT16)
-            write((device half *)to.y + start, step, values);
-        else
-            write((device bf16 *)to.y + start, step, values);
     }
 };

@@ -184,6 +184,19 @@ struct Block {
         return j < HELD ? held[j % HELD] : fetch_bytes<4 * Count>(lines + j * LINE_BYTES);
     }
 
+    // Codes 4 * four and on, in the low bits of a byte each. Only for those below 8 bits.
+    uint4 bytes(int four) const thread {
+        const uint4 low =
+            BITS < 4 ? line(four / 4) >> uint(four % 4 * 2) : line(four / 2) >> uint(four % 2 * 4);
+        if (BITS == 2 || BITS == 4)
+            return low;
+        const int to = BITS == 3 ? 2 : 4, from = BITS == 6 ? four % 4 * 2 : four;
+        const uint4 tops = line(BITS == 6 ? 4 + four / 4 : to);
+        const uint4 high = from < to ? tops << uint(to - from) : tops >> uint(from - to);
+        const uint mask = BITS == 3 ? 0x03030303u : 0x0f0f0f0fu;
+        return (low & mask) | (high & ~mask);
+    }
+
     // Codes 8 * quarter and on, each divided by its code_factor.
     void unpack(int quarter, threadgroup const CodeTable &table, thread float4 *to) const thread {
         UNROLL for (int side = 0; side < 2; ++side, to += 4) {
@@ -191,10 +204,6 @@ struct Block {
             if (Codes == CODES_2) {
                 split_bytes(line(quarter / 2) >> uint(quarter % 2 * 4), 0x00030003u << 2 * side,
                             to);
-            } else if (Codes == CODES_3) {
-                const uint4 high = four < 2 ? line(2) << uint(2 - four) : line(2) >> uint(four - 2);
-                const uint4 low = line(quarter / 2) >> uint(four % 4 * 2);
-                split_bytes((low & 0x03030303u) | (high & 0xfcfcfcfcu), 0x00070007u, to);
             } else if (Codes == CODES_FP4) {
                 // A sign and three more bits at the top of a half give the value times 2^-14.
                 const uint4 signs = side ? line(quarter) : line(quarter) << 4u;
@@ -209,13 +218,8 @@ struct Block {
                 UNROLL for (int i = 0; i < 16; ++i) {
                     to[i / 4][i % 4] = looked_up(table, byte_of(offsets[i % 4], i / 4));
                 }
-            } else if (Codes == CODES_5 || Codes == CODES_6) {
-                const uint bit = Codes == CODES_5 ? four : four % 4 * 2;
-                const uint4 tops = line(Codes == CODES_5 ? 4 : 4 + quarter / 2);
-                const uint4 high = bit < 4u ? tops << (4u - bit) : tops >> (bit - 4u);
-                const uint4 low = line(quarter) >> uint(4 * side);
-                split_bytes((low & 0x0f0f0f0fu) | (high & 0xf0f0f0f0u),
-                            Codes == CODES_5 ? 0x001f001fu : 0x003f003fu, to);
+            } else if (BITS < 8) {
+                split_bytes(bytes(four), 0x00010001u * ((1u << BITS % 8) - 1u), to);
             } else if (Codes == CODES_8) {
                 split_bytes(line(four), 0x00ff00ffu, to);
             } else if (Codes == CODES_F16) {

@@ -6,7 +6,7 @@ many, the pairs are sorted by expert, so that a band of them unpacks each weight
 
 from metalrt._plan.layout import Layout, ceil_div
 from metalrt._plan.planner import Planner
-from metalrt.ops._linear import kernels
+from metalrt.ops._linear import gpu_schedule, kernels
 from metalrt.ops._linear.checks import near
 from metalrt.ops._linear.gpu_products import Experts, add_product, formats, padded, readable
 from metalrt.ops._linear.gpu_schedule import suits_bands
@@ -46,7 +46,7 @@ def route(
 def _sort(p: Planner, chosen: Layout, experts: int) -> tuple[Experts, Layout]:
     """Groups of rows that have one expert each, and the row that each pair has among them."""
     pairs = chosen.size
-    step = 8 if pairs <= 4 * experts else 16 if pairs < 48 * experts else 64
+    step = gpu_schedule.expert_rows(pairs, experts)
     groups = (pairs + min(pairs, experts) * (step - 1)) // step
     ids, sources = p.scratch((groups,), "int32"), p.scratch((groups * step,), "int32")
     slots = p.scratch((pairs,), "int32")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from metalrt._dtypes import CODES
 from metalrt._plan.layout import Layout, ceil_div
 from metalrt._plan.planner import Planner
+from metalrt.ops._elementwise.op import ACTIVATIONS
 from metalrt.ops._linear import gpu_schedule, kernels
 from metalrt.ops._linear.checks import near
 from metalrt.ops._linear.gpu_schedule import Schedule, suits_bands
@@ -104,17 +105,20 @@ def add_product(
     """
     rows, width, gated = y.shape[0], weight.packing.width, up is not None
     parts, ups = weight.packing.parts, up.packing.parts if up else ()
-    tiles = sum(part.tiles for part in (*parts, *ups))
-    suits = not exact and suits_bands(p.target, (*parts, *ups))
-    step = experts.rows if experts else gpu_schedule.group_rows(p.target, rows, tiles, width, suits)
-    row_groups = ceil_div(rows, step)
-    dense = any(part.layout.dense for part in (*parts, *ups))
-    plan = gpu_schedule.schedule(p.target, step, row_groups * tiles, width, gated, dense)
+    both = (*parts, *ups)
+    suits = not exact and suits_bands(p.target, both)
+    step = experts.rows if experts else gpu_schedule.group_rows(p.target, rows, both, width, suits)
+    row_groups, weights = (
+        ceil_div(rows, step),
+        sum(part.tiles for part in both) * kernels.TILE_ROWS * width,
+    )
+    plan = gpu_schedule.schedule(p.target, step, row_groups, both, width, gated)
+    plain = not gating or (gating.activation == ACTIVATIONS["silu"] and not gating.gate_bias)
     bands = _bands(p, source, rows, plan, experts) if plan.bands else None
     common = kernels.ProductParams(
         rows=rows,
         width=width,
-        split_shift=plan.splits.bit_length() - 1,
+        splits=plan.splits,
         gated=gated,
         experts=weight.packing.experts if experts else 0,
         gating=gating or kernels.Gating(),
@@ -132,9 +136,7 @@ def add_product(
         structs += [kernels.WeightPart()] * (kernels.MAX_PARTS - len(structs))
         params = common._replace(units=units, part_count=len(some), parts=tuple(structs))
         groups = row_groups, ceil_div(32 * units * plan.splits << gated, plan.threads)
-        codes, known = formats(
-            (*some, *ups), tiles * kernels.TILE_ROWS * width, params.x, params.norm
-        )
+        codes, known = formats((*some, *ups), weights, params.x, params.norm)
         if bands:
             kernels.gemm(
                 p,
@@ -143,6 +145,7 @@ def add_product(
                 plan.threads,
                 Set=codes,
                 Known=known,
+                Plain=plain,
                 Span=plan.span,
                 Bands=plan.bands,
                 bands=bands,
@@ -158,6 +161,7 @@ def add_product(
                 plan.threads,
                 Set=codes,
                 Known=known,
+                Plain=plain,
                 Rows=step,
                 weight=weight.data,
                 up=up_data,

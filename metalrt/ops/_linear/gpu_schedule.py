@@ -10,16 +10,18 @@ from metalrt.ops._linear.layout import Part
 
 # Weights times groups of rows, for each core, that take as long as one more dispatch.
 _DISPATCH_WORK = 40_000
-# By a threadgroup's rows, about how many SIMD groups a core holds at once, as measured on an H100.
+# By a threadgroup's rows, about how many SIMD groups a core holds at once, as measured on Hopper.
 # K is split until they are all in use. Any more would have to wait for a second wave.
-_RESIDENT = {1: 28, 2: 16, 4: 12, 8: 24, 16: 16, 32: 16, 64: 12}
+_RESIDENT = {1: 28, 2: 16, 4: 12, 8: 24}
+_RESIDENT_IF_MORE_ROWS = 12
 _RESIDENT_IF_DENSE = 16  # such weights take more registers
+_SIMDS = kernels.MOST_SIMDS
 
 
 class Schedule(NamedTuple):
     rows: int  # of x, that a threadgroup takes; a band or more go to the matrix units
     span: int  # tiles that a SIMD group takes
-    splits: int  # SIMD groups that share a tile's steps along K: a power of two
+    splits: int  # split-K: the SIMD groups that share a tile's steps along K
     threads: int
 
     @property
@@ -32,28 +34,52 @@ def suits_bands(target: Target, parts: Sequence[Part]) -> bool:
     return target.has_matrix and any(part.layout.codes != kernels.CODES_F32 for part in parts)
 
 
-def group_rows(target: Target, rows: int, tiles: int, width: int, bands: bool) -> int:
+def _lean(target: Target, parts: Sequence[Part]) -> bool:
+    """Whether the weights take so few registers that more shapes of gemm fit beside them."""
+    return target.tensor_cores and all(part.layout.codes == kernels.CODES_4 for part in parts)
+
+
+def group_rows(target: Target, rows: int, parts: Sequence[Part], width: int, bands: bool) -> int:
     """The rows of x for which each weight is unpacked once."""
+    tiles = sum(part.tiles for part in parts)
     few = 4 if rows > 2 and target.many_registers else min(rows, 2)
     work = tiles * kernels.TILE_ROWS * width * ceil_div(rows, few)
     small = rows <= 16 and work <= _DISPATCH_WORK * target.cores
     # Only tensor cores are so fast that two rows repay a whole band.
     if small or not bands or rows <= (1 if target.tensor_cores else 2):
         return few
-    step = 8 if rows <= 8 else 16
-    while step < min(rows, 64) and tiles * ceil_div(rows, 2 * step) >= 2 * target.cores:
-        step *= 2
-    return step
+    # Larger groups unpack less often, but must leave each core this many tiles to work on.
+    needs = {64: 2, 32: 1, 16: 1, 8: 0}
+    if _lean(target, parts) and rows > 64:
+        needs = ({96: 24} if rows >= 1024 else {}) | needs | {64: 40}
+    most = next(n for n, need in needs.items() if tiles * ceil_div(rows, n) >= need * target.cores)
+    # Equal groups leave the least padding, which costs as much as real rows.
+    return kernels.BAND * ceil_div(rows, kernels.BAND * ceil_div(rows, most))
+
+
+def expert_rows(pairs: int, experts: int) -> int:
+    """As `group_rows`, where so many pairs of a row and an expert are sorted by expert."""
+    mean = pairs / experts
+    return 8 if mean <= 6 else 16 if mean < 24 else 32 if mean < 128 else 64
 
 
 def schedule(
-    target: Target, rows: int, tiles: int, width: int, gated: bool, dense: bool
+    target: Target, rows: int, groups: int, parts: Sequence[Part], width: int, gated: bool
 ) -> Schedule:
-    """For threadgroups of `rows` rows, with so many `tiles` over all of them."""
-    resident = min(_RESIDENT[rows], _RESIDENT_IF_DENSE if dense else 32) * target.cores
-    span = 2 if rows == 64 and target.tensor_cores and tiles >= resident else 1
-    most = min(ceil_div(width, kernels.STEP), (4 if rows == 64 else 8) >> gated)
-    splits = 1
-    while splits < most and 2 * splits * tiles <= resident * span**2:
-        splits *= 2
+    """For so many groups, of `rows` rows each."""
+    load = groups * sum(part.tiles for part in parts) / target.cores  # in tiles for each core
+    if rows > 32:
+        span = 2 if target.tensor_cores and load >= _RESIDENT_IF_MORE_ROWS else 1
+    else:
+        span = 2 if rows > 8 and _lean(target, parts) and load >= (2 if rows == 32 else 4) else 1
+    room = _RESIDENT.get(rows, _RESIDENT_IF_MORE_ROWS) * span ** (2 if rows > 32 else 1)
+    if any(part.layout.dense for part in parts):
+        room = min(room, _RESIDENT_IF_DENSE * span**2)
+    steps = ceil_div(width, kernels.STEP)
+    # Two splits repay a second wave, if one would leave the first far from full.
+    splits = 2 if rows <= 32 and steps > 1 and load <= 0.85 * room else 1
+    for more in (2, 4, 5, 6, 8):
+        fits = more * load <= room * (0.85 if more in (5, 6) else 1)  # which fill a core less well
+        if fits and more << gated <= _SIMDS and ceil_div(steps, more) < ceil_div(steps, splits):
+            splits = more
     return Schedule(rows, span, splits, 32 * max(4, splits << gated))

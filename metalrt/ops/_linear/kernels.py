@@ -32,6 +32,7 @@ FORMAT_Q6_K: Final = 5
 FORMAT_SMALL_BLOCKS: Final = 1
 MAX_PARTS: Final = 8
 MOE_SIMDS: Final = 9
+MOST_SIMDS: Final = 8
 MOST_SORTED_EXPERTS: Final = 4096
 STEP: Final = 256
 TILE_ROWS: Final = 16
@@ -130,7 +131,7 @@ class ProductParams(NamedTuple):
     rows: int = 0
     width: int = 0
     units: int = 0
-    split_shift: int = 0
+    splits: int = 0
     gated: int = 0
     part_count: int = 0
     experts: int = 0
@@ -203,18 +204,18 @@ def make_bands(p: Dispatches, params: BandParams, groups: Grid, threads: int, *,
     p.launch("make_bands", [], params, pointers, groups, threads)
 
 def gemm(p: Dispatches, params: ProductParams, groups: Grid, threads: int, *, Set: int | str,
-        Known: int | str, Span: int | str, Bands: int | str, bands: Layout | None,
+        Known: int | str, Plain: bool, Span: int | str, Bands: int | str, bands: Layout | None,
         weight: Layout | None, up: Layout | None, ids: Layout | None) -> None:
     pointers = [bands, weight, up, ids, params.bias, params.gating.gate_bias, params.gating.up_bias,
         params.residual, params.y]
-    p.launch("gemm", [Set, Known, Span, Bands], params, pointers, groups, threads)
+    p.launch("gemm", [Set, Known, Plain, Span, Bands], params, pointers, groups, threads)
 
 def gemv(p: Dispatches, params: ProductParams, groups: Grid, threads: int, *, Set: int | str,
-        Known: int | str, Rows: int | str, weight: Layout | None, up: Layout | None,
+        Known: int | str, Plain: bool, Rows: int | str, weight: Layout | None, up: Layout | None,
         ids: Layout | None) -> None:
     pointers = [params.x, params.norm, weight, up, ids, params.bias, params.gating.gate_bias,
         params.gating.up_bias, params.residual, params.y]
-    p.launch("gemv", [Set, Known, Rows], params, pointers, groups, threads)
+    p.launch("gemv", [Set, Known, Plain, Rows], params, pointers, groups, threads)
 
 def moe_route(p: Dispatches, params: RouteParams, groups: Grid, threads: int, *, Held: int | str,
         logits: Layout | None, chosen: Layout | None, shares: Layout | None,

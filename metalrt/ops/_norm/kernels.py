@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 from metalrt._plan.dispatches import Dispatches, Grid
 from metalrt._plan.layout import Layout
 
-MOST_SIMDS: Final = 16
+MOST_SIMDS: Final = 8
 
 class NormParams(NamedTuple):
     x: Layout | None = None
@@ -19,9 +19,10 @@ class NormParams(NamedTuple):
     eps: float = 0
     scale: float = 0
 
-def rms_norm(p: Dispatches, params: NormParams, groups: Grid, threads: int, *, T: str) -> None:
+def rms_norm(p: Dispatches, params: NormParams, groups: Grid, threads: int, *, T: str,
+        Plain: bool) -> None:
     pointers = [params.x, params.weight, params.residual, params.y]
-    p.launch("rms_norm", [T], params, pointers, groups, threads)
+    p.launch("rms_norm", [T, Plain], params, pointers, groups, threads)
 
 def cpu_rms_norm(p: Dispatches, params: NormParams) -> None:
     pointers = [params.x, params.weight, params.residual, params.y]

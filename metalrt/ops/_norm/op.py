@@ -37,7 +37,8 @@ def _rms_norm(
         kernels.cpu_rms_norm(p, params)
     else:
         threads = 32 if width <= _SHORT_ROW else 32 * kernels.MOST_SIMDS
-        kernels.rms_norm(p, params, rows, threads, T=x.dtype)
+        plain = weight is not None and gains == 1 and residual is None and scale == 1
+        kernels.rms_norm(p, params, rows, threads, T=x.dtype, Plain=plain)
 
 
 def rms_norm(

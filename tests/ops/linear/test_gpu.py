@@ -34,10 +34,11 @@ def force(monkeypatch, schedule):
     "schedule",
     [
         Schedule(1, 1, 1, 128),
-        Schedule(1, 1, 4, 256),
+        Schedule(1, 1, 3, 192),
         Schedule(4, 1, 2, 128),
-        Schedule(16, 1, 2, 128),
-        Schedule(64, 2, 2, 128),
+        Schedule(24, 1, 3, 192),
+        Schedule(32, 2, 1, 128),
+        Schedule(96, 2, 2, 128),
     ],
     ids=str,
 )
@@ -70,6 +71,20 @@ def test_kernels_built_for_their_formats(gpu, rng, monkeypatch, formats):
     x = normal(rng, (1, 512))
     y = ops.linear(gpu.array(x), weight, eps=next(_fresh_eps))
     assert_close(y, reference.linear(x, weight), 1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 35])
+def test_five_splits(gpu, rng, monkeypatch, rows):
+    """Rows of 16-byte multiples, and a joined part that starts between them."""
+    force(monkeypatch, Schedule(1 if rows == 1 else 40, 1, 5, 160))
+    weight = ops.Weight.join([matrix(rng, "Q4_0", (n, 2560), gpu)[0] for n in (22, 18)])
+    x, terms = (
+        normal(rng, (rows, 2560)),
+        {"bias": normal(rng, 40), "residual": normal(rng, (rows, 40))},
+    )
+    placed = {name: gpu.array(array) for name, array in terms.items()}
+    y = ops.linear(gpu.array(x), weight, **placed, eps=next(_fresh_eps))
+    assert_close(y, reference.linear(x, weight, **terms), 1e-5 if rows == 1 else 5e-3)
 
 
 def test_many_rows_for_each_expert(gpu, rng):
@@ -116,7 +131,7 @@ def test_experts_take_five_dispatches_and_prefill_sorts_them(target):
 @pytest.mark.parametrize("shape", [(1, 256), (1024, 2048), (248_320, 1024)], ids=str)
 def test_any_number_of_rows_has_a_grid_that_covers_it(target, shape):
     weight = planned(("Q4_K", shape))
-    for rows in (*range(1, 67), 513):
+    for rows in (*range(1, 67), 100, 513, 1030):
         x = packed(rows, shape[1], dtype="float32")
         last = plan_of(target, ops.swiglu, x, weight, weight).dispatches[-1]
         step = int(last.kernel.template[-1]) * (8 if last.kernel.name == "gemm" else 1)
@@ -132,6 +147,14 @@ def test_real_layers_take_the_registers_that_the_schedule_counts_on(rows, regist
     log = compile_program(source, "sm_90", "--ptxas-options=-v").log
     assert int(re.search(r"Used (\d+) registers", log)[1]) <= registers
     assert int(re.search(r"(\d+) bytes stack frame", log)[1]) < 128
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("rows", [24, 40, 100])
+def test_a_large_product_pads_each_group_by_less_than_a_band(target, rows):
+    x, weight = packed(rows, 2560, dtype="float32"), planned(("Q6_K", (9216, 2560)))
+    last = plan_of(target, ops.linear, x, weight).dispatches[-1]
+    assert last.groups[0] * (int(last.kernel.template[-1]) - 1) * 8 < rows
 
 
 def test_subnormal_scales(gpu, rng):

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from metalrt import ops, reference
-from metalrt._cases import relative_error
 from tests.ops.linear.matrices import FORMATS, matrix
-from tests.support.arrays import FLOATS, assert_close, assert_same_bits, cast, get, normal
+from tests.support.arrays import FLOATS, assert_close, assert_same_bits, get, normal
 
 REGIMES = (1, 5, 35)
 
@@ -22,13 +21,9 @@ def whole_numbers(rng, shape):
 
 
 def assert_exact_product(y, x, values):
-    """A GPU's matrix units round the weights to bfloat16, and nothing else may be rounded."""
-    exact, rounded = (
-        relative_error(get(y), reference.linear(x, weights))
-        for weights in (values, cast(values, "bfloat16"))
-    )
-    may_round = y.device.kind != "cpu" and len(x) > 1
-    assert (min(exact, rounded) if may_round else exact) <= 1e-5
+    """Nothing may be rounded, but the weights that NVIDIA's matrix units get."""
+    rounds = y.device.kind == "cuda" and len(x) > 1
+    assert_close(y, reference.linear(x, values), 5e-3 if rounds else 1e-5)
 
 
 @pytest.mark.parametrize("format", FORMATS)
