@@ -34,6 +34,7 @@ class Job:
     Attributes:
         scores_prompt: Whether the log-probabilities begin with those of the prompt.
         one_call: Whether the first tool call ends the answer.
+        reasoned: How many of the `generated` tokens were reasoning.
         finish: None while it runs; then "stop", "length" or "tool_calls".
     """
 
@@ -52,6 +53,7 @@ class Job:
     scored: int = 0
     cached: int = 0
     generated: int = 0
+    reasoned: int = 0
     calls: int = 0
     finish: str | None = None
     error: ApiError | None = None
@@ -156,6 +158,7 @@ class Engine:
         job.cached, finish = sequence.cached_tokens, sequence.finish_reason
         for token in tokens:
             job.generated += 1
+            job.reasoned += job.parser.thinking
             if token not in self._stops:
                 update.parts += job.parser.push(job.text.push(token))
             called = job.one_call and any(isinstance(part, ToolCall) for part in update.parts)

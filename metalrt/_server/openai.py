@@ -79,8 +79,10 @@ class _Choices(Reply):
             "prompt_tokens": prompt,
             "completion_tokens": answer,
             "total_tokens": prompt + answer,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": sum(j.reasoned for j in self.jobs)},
         }
-        return envelope | {"usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}}}
+        return envelope | {"usage": usage}
 
     def whole(self, updates: Mapping[Job, Update]) -> Json:
         return self._envelope([self._choice(updates[job]) for job in self.jobs], with_usage=True)

@@ -23,6 +23,7 @@ def test_a_stream_ends_with_the_totals_of_the_whole_answer(poet):
         assert (choice.message.reasoning_content, choice.message.content) == ("Hm", LINE)
         assert (answer.model, choice.finish_reason) == ("any", "stop")
     assert streamed.usage == whole.usage
+    assert whole.usage.completion_tokens_details.reasoning_tokens == len(["Hm", "\n", "</think>"])
     assert whole.usage.prompt_tokens == len(models.load_tokenizer(poet.folder).chat(HELLO))
     assert all(chunk.choices and not chunk.usage for chunk in poet.chat(stream=True))
 
