@@ -49,13 +49,15 @@ def layer_errors(network: Network) -> tuple[float, float]:
     What each adds is compared alone, since the residual stream or an MLP would hide its errors.
     """
     assert isinstance(network, Transformer)
-    kinds = {type(x): x for block in reversed(network.blocks) for x in block.sublayers}
+    halves = (x for block in reversed(network.blocks) for x in block.sublayers)
+    kinds = {type(getattr(x, "inner", x)): x for x in halves}  # some only wrap another
     caches = [cache for sublayer in kinds.values() for cache in sublayer.caches]
     bare = BareCaches(network.device, caches, _PREFILL + 1)
     x = network.embed(bare.ints([random_tokens(network, _PREFILL + 1)]))
     wide, errors = np.array(x, np.float64), []
     for sublayer in kinds.values():
-        expected = np.asarray(sublayer(cast(Buffer, wide), cast(Context, _Float64Context())))
+        exact = cast(Buffer, wide)
+        expected = np.asarray(sublayer(exact, cast(Context, _Float64Context()), exact)) - wide
         for part in slice(0, _PREFILL), slice(_PREFILL, None):
             y = sublayer(x[:, part], bare.at(part.start), x[:, part])
             errors.append(relative_error(np.array(y) - wide[:, part], expected[:, part]))

@@ -30,7 +30,7 @@ class Loaded(NamedTuple):
 
     network: Network
     stop_tokens: frozenset[int]
-    sampling: dict[str, float]
+    sampling: dict[str, object]
     files: Path
     tokenizer: Callable[[], Tokenizer | None]
 

@@ -61,5 +61,5 @@ class Checkpoint(NamedTuple):
     config: Settings
     tensors: Container
     stop_tokens: frozenset[int]
-    sampling: dict[str, float]
+    sampling: dict[str, object]
     text: Path | Header

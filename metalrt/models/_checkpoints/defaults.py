@@ -1,5 +1,7 @@
 """How a checkpoint asks to be sampled."""
 
+import math
+
 from metalrt.models._checkpoints.settings import Settings
 from metalrt.models._gguf import Header
 
@@ -15,11 +17,11 @@ _GGUF = {
 }
 
 
-def sampling_defaults(generation: Settings) -> dict[str, float]:
+def sampling_defaults(generation: Settings) -> dict[str, object]:
     """Keywords for `Sampling`, which checks their ranges, from a generation_config.json."""
     temperature = generation.values.get("temperature")
     samples = generation.choice("do_sample", temperature is not None, True, False)
-    found: dict[str, float] = {"temperature": 1.0} if samples and temperature != 0 else {}
+    found: dict[str, object] = {"temperature": 1.0} if samples and temperature != 0 else {}
     for key in (*_PENALTIES, *(("temperature", *_FILTERS) if found else ())):
         value = generation.values.get(key, 0)
         if isinstance(value, bool) or not isinstance(value, int | float):
@@ -27,10 +29,13 @@ def sampling_defaults(generation: Settings) -> dict[str, float]:
         # Files switch a setting off with 0, top_k also with -1, and repetition also with 1.
         if value not in (0, {"top_k": -1, "repetition_penalty": 1}.get(key)):
             found[key] = int(value) if key == "top_k" and value % 1 == 0 else value
+    if banned := generation.items("suppress_tokens", int):
+        found["logit_bias"] = dict.fromkeys(banned, -math.inf)
     return found
 
 
-def gguf_sampling_defaults(header: Header) -> dict[str, float]:
+def gguf_sampling_defaults(header: Header) -> dict[str, object]:
     names = {key: f"general.sampling.{name}" for key, (name, _) in _GGUF.items()}
     values = {key: header.metadata.get(names[key], usual) for key, (_, usual) in _GGUF.items()}
+    values["suppress_tokens"] = header.metadata.get("tokenizer.ggml.suppress_tokens")
     return sampling_defaults(Settings(header.path, values, names))

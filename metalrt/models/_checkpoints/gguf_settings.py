@@ -38,7 +38,7 @@ _DERIVED = {"num_hidden_layers": "block_count", "partial_rotary_factor": "rope.d
 # Any other unread key of the architecture may change the arithmetic, and is refused. When Ollama
 # rewrites a file, it also puts llama.cpp's notes of splitting and quantising under that name.
 _HARMLESS = re.compile(
-    r"vocab_size|vision[._].*|.*_token_id|.*mrope.*|rope\.dimension_sections"
+    r"vocab_size|(vision|audio|mm)[._].*|.*_token_id|.*mrope.*|rope\.dimension_sections"
     r"|rope\.scaling\.finetuned|pooling_type|n_deepstack_layers|(split|quantize)\..*"
     # Converters write these, and llama.cpp does not read them for any architecture of ours.
     r"|attention\.(head_dim|layer_norm_epsilon)|rope\.scaling\.yarn_(attn|ext)_factor"
@@ -97,7 +97,7 @@ def gguf_config(
         "vocab_size": (*inventory.peek("token_embd.weight").shape, 0)[0],
         "tie_word_embeddings": "output.weight" not in inventory,
         "partial_rotary_factor": own.size("rope.dimension_count", head_size) / head_size,
-        "rope_parameters": _rope(own),
+        "rope_parameters": read_rope(own),
         "gguf_interleaved": names.interleaved,
     }
     if down := next((shapes[x] for x in shapes if x.endswith(".ffn_down_exps.weight")), None):
@@ -110,20 +110,22 @@ def gguf_config(
     return Settings(own.path, values, called)
 
 
-def _rope(own: Settings) -> dict[str, object]:
+def read_rope(own: Settings, base: float = 10000.0) -> dict[str, object]:
+    """The section `rope_parameters`, with `base` if the file gives none."""
     rope = {key: own.get(name) for key, name in ROPE_KEYS.items() if name in own}
+    rope.setdefault("rope_theta", base)
     rope.setdefault("factor", own.get("rope.scale_linear"))  # its name in the first files
     # As in llama.cpp, a factor alone is linear, and one of 0 is none.
     kind = own.choice("rope.scaling.type", "linear", "yarn", "none")
     if kind == "yarn" and rope["factor"]:
         return rope
     own.choice("rope.scaling.attn_factor", 1.0)
-    plain = {"rope_theta": rope.get("rope_theta", 10000.0)}
+    plain = {"rope_theta": rope["rope_theta"]}
     scaled = kind == "linear" and rope["factor"]
     return plain | {"rope_type": kind, "factor": rope["factor"]} if scaled else plain
 
 
-def generation_settings(header: Header) -> tuple[frozenset[int], dict[str, float]]:
+def generation_settings(header: Header) -> tuple[frozenset[int], dict[str, object]]:
     """The stop tokens, and the keywords for `Sampling`."""
     metadata = Settings(header.path, header.metadata)
     stops = (token for key in _STOPS for token in metadata.items(f"tokenizer.ggml.{key}", int))

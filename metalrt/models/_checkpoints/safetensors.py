@@ -26,7 +26,7 @@ from metalrt.models._source import read_json, refuse_pointer
 _PREFIX = re.compile(r"^(model\.|language_model\.)+")
 # Text needs no other modality, no head for multi-token prediction, and no stored table of RoPE.
 _SPARE = re.compile(
-    r"(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|multi_modal_projector|mtp)\."
+    r"(visual|(vision|audio)_(tower|model|embedder)|embed_(vision|audio)|multi_modal_projector|mtp)\."
     r"|(.*\.)?rotary_emb\w*\.\w+$"
 )
 _FOR_GGUF = "For GGUF, give the file itself: its path, or owner/name:Q4_K_M on the hub"
@@ -112,10 +112,10 @@ class Safetensors:
         return True
 
     def _name(self, name: str) -> str:
-        """mlx-lm has a name of its own for stacked experts, and a bare parameter has no suffix."""
+        """mlx-lm has its own names for stacked experts, and a bare parameter has no suffix."""
         bare = name.removesuffix(".weight").replace(".bias", "_bias")
-        others = name.replace(".experts.", ".switch_mlp."), bare
-        return next((x for x in (name, *others) if x in self._inventory), name)
+        stacked = (name.replace(".experts.", x) for x in (".switch_mlp.", ".experts.switch_glu."))
+        return next((x for x in (name, *stacked, bare) if x in self._inventory), name)
 
     def shape(self, name: str) -> Shape | None:
         return self._inventory.shape(self._name(name))

@@ -1,6 +1,7 @@
 """The gated MLP, and the mixture of experts that stands for it in larger models."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from metalrt import Buffer, ops
 from metalrt.models._checkpoints.settings import Settings
@@ -14,7 +15,7 @@ _NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
 class MLP:
-    """down(silu(gate x) · up x), with `width` rows in gate and up.
+    """down(activation(gate x) · up x), with `width` rows in gate and up.
 
     Args:
         norm: The gain of the norm before it.
@@ -31,13 +32,16 @@ class MLP:
         norm: Buffer | None,
         *,
         names: Sequence[str] = _NAMES,
+        activation: Literal["silu", "gelu_tanh"] = "silu",
     ) -> None:
-        self.norm, self.eps = norm, sizes.eps
+        self.norm, self.eps, self.activation = norm, sizes.eps, activation
         self.gate, self.up = (weights.matrix(sizes.hidden, **{x: width}) for x in names[:2])
         self.down = Linear(weights.matrix(width, **{names[2]: sizes.hidden}))
 
     def __call__(self, x: Buffer, ctx: Context, residual: Buffer | None = None) -> Buffer:
-        hidden = on(x, ops.swiglu)(x, self.gate, self.up, norm=self.norm, eps=self.eps)
+        hidden = on(x, ops.swiglu)(
+            x, self.gate, self.up, activation=self.activation, norm=self.norm, eps=self.eps
+        )
         return self.down(hidden, residual)
 
 

@@ -15,6 +15,7 @@ _COMMON |= {"mrope_section", "mrope_interleaved", "original_max_position_embeddi
 _KINDS = {
     "default": {"factor"},
     "linear": {"factor"},
+    "proportional": set(),
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "attention_factor", "attn_factor", "beta_fast", "beta_slow", "truncate"},
 }
@@ -56,12 +57,18 @@ def from_settings(config: Settings, head_size: int, share: float | None = None) 
         rope.refuse(key, f"be absent from RoPE of the kind {kind!r}")
 
     part = "partial_rotary_factor"
+    share = 1.0 if kind == "proportional" else share
     size = int(head_size * (rope.number(part, share) if share else rope.choice(part, 1.0)) + 1e-6)
     if size % 2 or not 0 < size <= head_size:
         rope.refuse(part, f"turn an even number of a head's {head_size} elements")
     theta = rope.number("rope_theta", 10000.0)
     if theta <= 1:
         rope.refuse("rope_theta", "be above 1")
+    if (
+        kind == "proportional"
+    ):  # the pairs are those of the whole head, and the slow ones stand still
+        steps = np.arange(0.0, head_size, 2)
+        return Rotation(theta ** (steps / -head_size) * (steps < size))
     frequencies = theta ** (np.arange(0.0, size, 2) / -size)
     if kind == "default":
         return Rotation(frequencies)

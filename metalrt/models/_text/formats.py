@@ -223,7 +223,7 @@ def answer_format(template: str) -> AnswerFormat:
     """Recognises a model's markup by how its chat template writes earlier answers."""
     if "<|channel|>analysis" in template:
         return HARMONY
-    if "<|tool_call>call:" in template:
+    if "<|tool_call>call:" in template or "<|turn>model" in template:
         return GEMMA
     calls = None
     tagged = "<tool_call>" in template and "<tool_calls>" not in template

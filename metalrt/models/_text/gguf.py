@@ -7,6 +7,7 @@ from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 
 from metalrt.models._gguf import Header
+from metalrt.models._text import ollama
 from metalrt.models._text.controls import endings
 from metalrt.models._text.stream import SPACE
 from metalrt.models._text.tokenizer import Contents, Tokenizer
@@ -144,7 +145,7 @@ def read(header: Header) -> Tokenizer | None:
             if _NORMAL < kind <= _USER_DEFINED or token in known
         ]
     )
-    templates = {
+    templates = ollama.template(header.metadata) | {
         key.removeprefix("tokenizer.chat_template").removeprefix(".") or "default": source
         for key, source in header.metadata.items()
         if key.startswith("tokenizer.chat_template") and isinstance(source, str)
@@ -180,7 +181,8 @@ def _sentence_pieces(vocabulary: _Vocabulary) -> tuple[tokenizers.Tokenizer, boo
         for cut in range(1, len(token))
         if token[:cut] in ids and token[cut:] in ids
     ]
-    backend = _characters(vocabulary, merges, vocabulary.value("add_space_prefix", bool, True))
+    usual = "<start_of_turn>" not in ids  # Gemma has no space there, which Ollama does not say
+    backend = _characters(vocabulary, merges, vocabulary.value("add_space_prefix", bool, usual))
     return backend, vocabulary.value("add_bos_token", bool, True)
 
 
