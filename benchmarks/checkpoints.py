@@ -1,4 +1,4 @@
-"""The models that the benchmarks time: SmolLM2's real files, and Qwen3.5's shapes."""
+"""The models that the benchmarks time: SmolLM2's real files, and the real shapes of others."""
 
 import gc
 import math
@@ -11,12 +11,12 @@ from metalrt._cli.shapes import QWEN3_5_0_8B
 from metalrt.models._architectures import built_in
 from metalrt.models._architectures.qwen4 import QWEN4
 from metalrt.models._checkpoints.gguf import gguf_names
+from metalrt.models._checkpoints.gguf_settings import _KEYS, ROPE_KEYS
 from metalrt.models._checkpoints.random import RandomTensors
 from metalrt.models._checkpoints.safetensors import text_model
 from metalrt.models._checkpoints.settings import Settings
 from metalrt.models._checkpoints.tensors import ALL
-from metalrt.models._checkpoints.weights import check
-from metalrt.models._load import random_network
+from metalrt.models._checkpoints.weights import assemble, check
 from scripts import fetch
 from tests.models import checkpoints
 from tests.models.checkpoints.editing import edit_gguf
@@ -59,7 +59,52 @@ _QWEN4 = {
     "ple_layer_ids": [2],
     "eos_token_id": 0,
 }
+_GPT_OSS = {
+    "model_type": "gpt_oss",
+    "vocab_size": 201_088,
+    "max_position_embeddings": 131_072,
+    "num_hidden_layers": 24,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "moe_intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "sliding_window": 128,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 150_000.0,
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
+    "gguf": {"attention.value_length": 64},
+}
+_ATTENDING = (2, 5, 8, 10, 12, 14)
+_LFM2 = {
+    "model_type": "lfm2",
+    "vocab_size": 65_536,
+    "max_position_embeddings": 128_000,
+    "num_hidden_layers": 16,
+    "full_attn_idxs": list(_ATTENDING),
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "block_auto_adjust_ff_dim": False,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "conv_L_cache": 3,
+    "norm_eps": 1e-5,
+    "rope_parameters": {"rope_theta": 1e6},
+    "gguf": {"attention.head_count_kv": [8 * (i in _ATTENDING) for i in range(16)]},
+}
 SHAPES = {
+    "LFM2-1.2B": _LFM2,
+    "gpt-oss-20b": _GPT_OSS,
+    # A sixth of it, for a small machine: 4 of its 24 layers, and that share of its vocabulary.
+    "gpt-oss (4 layers)": _GPT_OSS | {"num_hidden_layers": 4, "vocab_size": 33_536},
     "Qwen3.5-0.8B": QWEN3_5_0_8B,
     "Qwen3.5-4B": _qwen(32, 2560, 16, 4, 32, intermediate_size=9216),
     "Qwen3.5-27B": _qwen(64, 5120, 24, 4, 48, intermediate_size=17408, **_UNTIED),
@@ -137,14 +182,7 @@ def _add_qwen4(writer, config):
         )
 
 
-def _write_random(path, config, kind):
-    import gguf
-    import numpy as np
-
-    architecture, text = text_model(Settings(path, config), built_in())
-    writer = gguf.GGUFWriter(path, architecture.gguf.name)
-    if architecture is QWEN4:
-        _add_qwen4(writer, config)
+def _add_hybrid(writer, config):
     sizes = {key: config[name] for key, name in _SIZES.items()}
     sizes["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
     sizes |= {"ssm.conv_kernel": 4, "full_attention_interval": 4, "rope.dimension_count": 64}
@@ -153,14 +191,55 @@ def _write_random(path, config, kind):
     writer.add_rope_dimension_sections([11, 11, 10, 0])
     writer.add_rope_freq_base(1e7)
     writer.add_layer_norm_rms_eps(1e-6)
+
+
+def _add_by_tables(writer, config, names):
+    """Runs the reader's tables backwards. A config's "gguf" has the keys that those lack."""
+    from gguf import GGUFValueType
+
+    keys = _KEYS | {"num_hidden_layers": "block_count", "vocab_size": "vocab_size"} | names.keys
+    rope = config.get("rope_parameters", {})
+    values = {name: config[key] for key, name in keys.items() if key in config}
+    values |= {name: rope[key] for key, name in ROPE_KEYS.items() if key in rope}
+    for name, value in (values | config.get("gguf", {})).items():
+        kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+        writer.add_key_value(f"{names.name}.{name}", value, kind)
+
+
+class _Tensors(RandomTensors):
+    """As in gpt-oss's files, its experts have the type, and its other matrices are Q8_0."""
+
+    def __init__(self, config, kind):
+        super().__init__(kind)
+        self.others = RandomTensors("Q8_0") if config["model_type"] == "gpt_oss" else None
+
+    def take(self, name, *arguments):
+        if self.others and ".experts." not in name:
+            return self.taken.setdefault(name, self.others.take(name, *arguments))
+        return super().take(name, *arguments)
+
+
+def _write_random(path, config, kind):
+    import gguf
+    import numpy as np
+
+    architecture, text = text_model(Settings(path, config), built_in())
+    writer = gguf.GGUFWriter(path, architecture.gguf.name)
+    if architecture is QWEN4:
+        _add_qwen4(writer, config)
+    if "linear_num_value_heads" in config:
+        _add_hybrid(writer, config)
+    else:
+        _add_by_tables(writer, config, architecture.gguf)
     writer.add_tokenizer_model("none")
 
-    tensors = RandomTensors(kind)
+    tensors = _Tensors(config, kind)
     check(partial(architecture.build, text), text, tensors, metalrt.device("cpu"))
     for name, tensor in tensors.taken.items():
         called = gguf_names(name, architecture.gguf)[0]
-        if tensor.format == kind and "_gate_inp" not in called:  # converters spare the routers
-            writer.add_tensor(called, *tensor.read(ALL), raw_dtype=gguf.GGMLQuantizationType[kind])
+        if tensor.format != "F32" and "_gate_inp" not in called:  # converters spare the routers
+            raw = gguf.GGMLQuantizationType[tensor.format]
+            writer.add_tensor(called, *tensor.read(ALL), raw_dtype=raw)
         else:
             values = tensor.floats()
             if layer := re.search(r"layers\.(\d+)\..*norm", name):
@@ -174,7 +253,7 @@ def _write_random(path, config, kind):
 
 
 def gguf_file(model, kind):
-    """Every matrix of a Qwen3.5 file is random blocks of that type. It is kept under .cache."""
+    """Every matrix of a file is random blocks of that type. It is kept under .cache."""
     if model not in SHAPES:
         return checkpoints.smollm2(kind)
 
@@ -195,7 +274,9 @@ def _model(dev, name, kind, from_file):
     gc.collect()
     if from_file:
         return models.load(gguf_file(name, kind), device=dev)
-    return models.Model(random_network(SHAPES[name], device=dev, format=kind))
+    architecture, text = text_model(Settings(name, SHAPES[name]), built_in())
+    build, tensors = partial(architecture.build, text), _Tensors(SHAPES[name], kind)
+    return models.Model(assemble(build, text, tensors, dev))
 
 
 def product_flops(network, tokens, logits):

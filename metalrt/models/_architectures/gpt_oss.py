@@ -108,5 +108,5 @@ _GGUF = layers.GGUFNames(
     },
     settings=_from_gguf,
 )
-GPT_OSS = layers.Architecture(("gpt_oss",), build, _GGUF)
 FROM_OLLAMA = layers.Architecture(("gpt_oss",), build, dataclasses.replace(_GGUF, name="gptoss"))
+GPT_OSS = layers.Architecture(("gpt_oss",), build, _GGUF)
