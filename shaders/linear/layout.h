@@ -20,8 +20,8 @@
 // four broadcast activations and needs no horizontal sums, and a GPU's 16-byte load serves 4 rows.
 // Byte i of the word in line j holds:
 //
-//     2 bits      j < 2    weight 16j + 4s + i in bit pair s
-//     3 bits      j = 2    after those pairs, the third bit of weight 4s + i in bit s
+//     2 bits      j < 2    weight 16j + 8s + 4n + i in bit pair s of nibble n
+//     3 bits      j = 2    then the third bit of weight 8s + 4n + i in bit s of nibble n
 //     4 bits      j < 4    weight 8j + i in its low nibble, and 8j + 4 + i in its high one
 //     5 bits      j = 4    after those nibbles, the fifth bit of weight 4s + i in bit s
 //     6 bits      j = 4, 5 after those nibbles, the top bits of 16(j - 4) + 4s + i in bit pair s

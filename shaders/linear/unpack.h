@@ -104,13 +104,18 @@ inline void split_bytes(uint4 words, uint mask, thread float4 *to) {
     split_halves(words >> 8u & mask, to + 1, 2);
 }
 
+// Shifts bit `from` to bit `to`.
+inline uint4 moved(uint4 words, int from, int to) {
+    return from < to ? words << uint(to - from) : words >> uint(from - to);
+}
+
 constexpr bool has_minimum(int codes) {
     return !is_dense(codes) && codes != CODES_TABLE && codes != CODES_FP4;
 }
 
 // What makes a whole code again of number i of eight.
 constexpr float code_factor(int codes, int i) {
-    const int shift = i < 4 ? 0 : codes == CODES_2 ? 2 : code_bits(codes) == 4 ? 4 : 0;
+    const int shift = i >= 4 && code_bits(codes) <= 4 ? 4 : 0;
     return codes == CODES_FP4    ? 32768.0f
            : !has_minimum(codes) ? 1.0f
                                  : float((codes == CODES_ODD ? 2 : 1) << (24 - shift));
@@ -184,42 +189,44 @@ struct Block {
         return j < HELD ? held[j % HELD] : fetch_bytes<4 * Count>(lines + j * LINE_BYTES);
     }
 
+    // The low bits of codes 8 * quarter and on, laid out as a line of 4-bit codes. With fewer bits,
+    // the rest of each nibble is undefined.
+    uint4 nibbles(int quarter) const thread {
+        const uint4 low = BITS < 4 ? line(quarter / 2) >> uint(quarter % 2 * 2) : line(quarter);
+        return BITS == 3 ? (low & 0x33333333u) | (moved(line(2), quarter, 2) & 0xccccccccu) : low;
+    }
+
     // Codes 4 * four and on, in the low bits of a byte each. Only for those below 8 bits.
     uint4 bytes(int four) const thread {
-        const uint4 low =
-            BITS < 4 ? line(four / 4) >> uint(four % 4 * 2) : line(four / 2) >> uint(four % 2 * 4);
-        if (BITS == 2 || BITS == 4)
+        const uint4 low = nibbles(four / 2) >> uint(four % 2 * 4);
+        if (BITS <= 4)
             return low;
-        const int to = BITS == 3 ? 2 : 4, from = BITS == 6 ? four % 4 * 2 : four;
-        const uint4 tops = line(BITS == 6 ? 4 + four / 4 : to);
-        const uint4 high = from < to ? tops << uint(to - from) : tops >> uint(from - to);
-        const uint mask = BITS == 3 ? 0x03030303u : 0x0f0f0f0fu;
-        return (low & mask) | (high & ~mask);
+        const uint4 high =
+            BITS == 5 ? moved(line(4), four, 4) : moved(line(4 + four / 4), four % 4 * 2, 4);
+        return (low & 0x0f0f0f0fu) | (high & 0xf0f0f0f0u);
     }
 
     // Codes 8 * quarter and on, each divided by its code_factor.
     void unpack(int quarter, threadgroup const CodeTable &table, thread float4 *to) const thread {
+        constexpr uint mask = 0x00010001u * ((1u << BITS % 8) - 1u);
         UNROLL for (int side = 0; side < 2; ++side, to += 4) {
             const int four = 2 * quarter + side;
-            if (Codes == CODES_2) {
-                split_bytes(line(quarter / 2) >> uint(quarter % 2 * 4), 0x00030003u << 2 * side,
-                            to);
-            } else if (Codes == CODES_FP4) {
+            if (Codes == CODES_FP4) {
                 // A sign and three more bits at the top of a half give the value times 2^-14.
                 const uint4 signs = side ? line(quarter) : line(quarter) << 4u;
                 const uint4 tops = (signs & 0xf0f0f0f0u) | (signs >> 3u & 0x0f0f0f0fu);
                 split_halves(tops << 8u & 0x8e008e00u, to, 2);
                 split_halves(tops & 0x8e008e00u, to + 1, 2);
-            } else if (Codes == CODES_4 || Codes == CODES_ODD) {
-                split_bytes(line(quarter), 0x000f000fu << 4 * side, to);
             } else if (Codes == CODES_TABLE) {
                 const uint4 offsets =
                     (side ? line(quarter) >> 2u : line(quarter) << 2u) & 0x3c3c3c3cu;
                 UNROLL for (int i = 0; i < 16; ++i) {
                     to[i / 4][i % 4] = looked_up(table, byte_of(offsets[i % 4], i / 4));
                 }
+            } else if (BITS <= 4) {
+                split_bytes(nibbles(quarter), mask << 4 * side, to);
             } else if (BITS < 8) {
-                split_bytes(bytes(four), 0x00010001u * ((1u << BITS % 8) - 1u), to);
+                split_bytes(bytes(four), mask, to);
             } else if (Codes == CODES_8) {
                 split_bytes(line(four), 0x00ff00ffu, to);
             } else if (Codes == CODES_F16) {

@@ -42,6 +42,10 @@ def _lean(target: Target, parts: Sequence[Part]) -> bool:
 def group_rows(target: Target, rows: int, parts: Sequence[Part], width: int, bands: bool) -> int:
     """The rows of x for which each weight is unpacked once."""
     tiles = sum(part.tiles for part in parts)
+    if (
+        not bands and tiles * rows <= target.cores
+    ):  # as with a router, whose few tiles leave cores idle
+        return 1
     few = 4 if rows > 2 and target.many_registers else min(rows, 2)
     work = tiles * kernels.TILE_ROWS * width * ceil_div(rows, few)
     small = rows <= 16 and work <= _DISPATCH_WORK * target.cores

@@ -20,9 +20,9 @@ def whole_numbers(rng, shape):
     return x
 
 
-def assert_exact_product(y, x, values):
+def assert_exact_product(y, x, values, format):
     """Nothing may be rounded, but the weights that NVIDIA's matrix units get."""
-    rounds = y.device.kind == "cuda" and len(x) > 1
+    rounds = y.device.kind == "cuda" and len(x) > 16 and format not in ("F32", "BF16")
     assert_close(y, reference.linear(x, values), 5e-3 if rounds else 1e-5)
 
 
@@ -31,7 +31,7 @@ def test_every_format(put, rng, format):
     weight, values = matrix(rng, format, (33, 512), put.dev)
     for rows in REGIMES:
         x = whole_numbers(rng, (rows, 512))
-        assert_exact_product(ops.linear(put(x), weight), x, values)
+        assert_exact_product(ops.linear(put(x), weight), x, values, format)
     tokens = np.array([32, 0, 21], np.int32)
     assert_close(ops.embedding(put(tokens), weight), values[tokens], 1e-7)
 
@@ -53,7 +53,8 @@ def test_sizes_that_no_tile_divides(put, rng, rows, format, shape):
         matrix(rng, format, shape, put.dev),
     )
     x = whole_numbers(rng, (rows, shape[1]))
-    assert_exact_product(ops.linear(put(x), weight, out=put.poisoned((rows, shape[0]))), x, values)
+    y = ops.linear(put(x), weight, out=put.poisoned((rows, shape[0])))
+    assert_exact_product(y, x, values, format)
     x = normal(rng, (rows, shape[1]))
     y = ops.swiglu(put(x), weight, up, out=put.poisoned((rows, shape[0])))
     assert_close(y, reference.swiglu(x, values, up_values), 2 * bound(format))

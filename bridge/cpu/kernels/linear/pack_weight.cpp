@@ -25,11 +25,11 @@ void write_block(const WeightLayout &layout, const Fields &f, uint8_t *tile, int
         if (layout.codes == CODES_8)
             lines[q] = f.quads[q];
         else if (layout.codes <= CODES_3)
-            lines[q / 4] |= (f.quads[q] & 0x03030303) << q % 4 * 2;
+            lines[q / 4] |= (f.quads[q] & 0x03030303) << (q % 2 * 4 + (q & 2));
         else
             lines[q / 2] |= (f.quads[q] & 0x0f0f0f0f) << q % 2 * 4;
         if (layout.codes == CODES_3)
-            lines[2] |= (f.quads[q] >> 2 & 0x01010101) << q;
+            lines[2] |= (f.quads[q] >> 2 & 0x01010101) << (q % 2 * 4 + q / 2);
         if (layout.codes == CODES_5)
             lines[4] |= (f.quads[q] >> 4 & 0x01010101) << q;
         if (layout.codes == CODES_6)

@@ -59,11 +59,11 @@ MRT_INLINE void load_quads(const uint8_t *words, U32 (&quads)[QUADS]) {
     const auto line = [&](int j) { return load_bits<U32>(words + j * LINE_BYTES); };
     U32 &quad = quads[Q];
     quad = CODES == CODES_8     ? line(Q)
-           : CODES <= CODES_3   ? line(Q / 4) >> (Q % 4 * 2) & 0x03030303
+           : CODES <= CODES_3   ? line(Q / 4) >> (Q % 2 * 4 + (Q & 2)) & 0x03030303
            : CODES == CODES_ODD ? moved<Q % 2 * 4, 1>(line(Q / 2)) & 0x1e1e1e1e
                                 : line(Q / 2) >> (Q % 2 * 4) & 0x0f0f0f0f;
     if constexpr (CODES == CODES_3)
-        quad |= moved<Q, 2>(line(2)) & 0x04040404;
+        quad |= moved<Q % 2 * 4 + Q / 2, 2>(line(2)) & 0x04040404;
     if constexpr (CODES == CODES_5)
         quad |= moved<Q, 4>(line(4)) & 0x10101010;
     if constexpr (CODES == CODES_6)
