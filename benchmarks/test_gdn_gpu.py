@@ -142,11 +142,14 @@ class Recurrence(_Rotating):
 
 
 class Layer(_Rotating):
-    def __init__(self, dev, rows=1, tokens=1, heads=32, swapped=False):
+    def __init__(self, dev, rows=1, tokens=1, heads=32, swapped=False, matrix_dtype=None):
+        """With `matrix_dtype` the inputs are float32, as a model's are."""
         super().__init__(dev)
+        self.options = {"matrix_dtype": matrix_dtype}
+        dtype = "float32" if matrix_dtype else "bfloat16"
         self.shape = Heads(_KEY_HEADS, heads, 128, 128)
         *self.inputs, self.weights, self.history, self.state = layer_inputs(
-            self.rng, (rows, tokens), self.shape, "bfloat16", history=3 if swapped else 4
+            self.rng, (rows, tokens), self.shape, dtype, history=3 if swapped else 4
         )
         self.tokens, self.swapped = tokens, swapped
         arrays = (*self.inputs, self.inputs[1], *2 * (self.history, self.state))
@@ -168,7 +171,7 @@ class Layer(_Rotating):
         links = [(x, [*self.heads_of(y)][2]) for x, y in ((qkv, other), (other, qkv))]
 
         def step(link, history, state):
-            return layer(link[0], z, a, b, weights, history, state, out=link[1])
+            return layer(link[0], z, a, b, weights, history, state, out=link[1], **self.options)
 
         states = (self.copies(x, self.swapped) for x in (self.history, self.state))
         turns = list(zip(itertools.cycle(links), *states))
@@ -273,6 +276,7 @@ test_layer = compare(
     *(_alone(f"Layer step, Hv {heads}", heads=heads) for heads in (16, 64)),
     _alone("Layer, T = 8", tokens=8),
     _row("Layer, T = 2048", tokens=2048),
+    _alone("Layer, T = 512, float32 with float16 matrices", tokens=512, matrix_dtype="float16"),
 )
 
 test_conv = compare(

@@ -47,6 +47,9 @@ class GatedDeltaNet:
             w.split(f"in_proj_{name}", shape, **_by_key_head(rows, pieces, key_heads))
             w.split(f"joined_{name}", shape, **in_turn(rows))
         self.inputs = layers.Linear(w.matrix(s.hidden, **qkvz, **ba), None, norm, s.eps)
+        # Only a float32 checkpoint needs float32 products, which cost six 16-bit ones.
+        exact = w.cache_dtype(w.tensor("out_proj.weight", s.hidden, values)) == "float32"
+        self.matrix_dtype: Literal["float16"] | None = None if exact else "float16"
         self.weights = ops.GDNWeights(
             w.array("conv1d.weight", self.channels, taps),
             w.upload(_log_rates(w, heads)),
@@ -79,6 +82,7 @@ class GatedDeltaNet:
                 state,
                 head_map=self.head_map,
                 method=ctx.method,
+                matrix_dtype=self.matrix_dtype,
                 batch=batch,
                 outputs=outputs,
             )

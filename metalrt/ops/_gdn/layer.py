@@ -64,6 +64,7 @@ def _gdn_layer(
     gate: Gate,
     head_map: HeadMap,
     method: schedule.Method,
+    matrix_dtype: schedule.MatrixDtype | None,
     outputs: bool,
     max_tokens: int | None,
 ) -> None:
@@ -121,7 +122,7 @@ def _gdn_layer(
     else:
         mix = mix._replace(batch=batch, x=layer.qkv, silu=True, outputs=outputs)
         rule = rule._replace(batch=batch, key_heads=key_heads, qk_l2norm=True, outputs=outputs)
-        schedule.add_layer(p, layer, mix, rule, method)
+        schedule.add_layer(p, layer, mix, rule, method, matrix_dtype or qkv.dtype)
 
 
 def gdn_layer(
@@ -135,6 +136,7 @@ def gdn_layer(
     *,
     head_map: HeadMap = "grouped",
     method: schedule.Method = "auto",
+    matrix_dtype: schedule.MatrixDtype | None = None,
     batch: Batch | None = None,
     outputs: bool = True,
     state_out: Array | None = None,
@@ -156,6 +158,8 @@ def gdn_layer(
         head_map: "grouped" or "tiled", as in `gated_delta_rule`.
         method: As in `gated_delta_rule`. With "chunked" or "recurrent", a sequence gives the same
             bits however it is split into calls at multiples of 64 tokens.
+        matrix_dtype: What a GPU's chunked form rounds its matrix operands to, by default the dtype
+            of `qkv`. It gives float32 inputs the speed and the accuracy of 16-bit ones.
         batch: How sequences share the call. By default there are B, and sequence i is in slot i.
         outputs: False only advances the states, and returns None.
         state_out, conv_state_out: Receive the live slots' new state, and the input stays as it was.
@@ -167,5 +171,5 @@ def gdn_layer(
     state_out = None if state_out is state else state_out
     conv, a_log, dt_bias, norm = weights.conv, weights.a_log, weights.dt_bias, weights.norm
     arrays = qkv, z, a, b, conv, a_log, dt_bias, norm, conv_state, conv_state_out, state, state_out
-    options = (weights.eps, weights.gate, head_map, method, outputs, batch._bound)
+    options = (weights.eps, weights.gate, head_map, method, matrix_dtype, outputs, batch._bound)
     return _gdn_layer.run(arrays + batch._arrays, options, out)

@@ -145,6 +145,7 @@ def gdn_layer(
     *,
     head_map: str = "grouped",
     method: str = "auto",
+    matrix_dtype: str | None = None,
     batch: Batch | None = None,
     outputs: bool = True,
     state_out: np.ndarray | None = None,

@@ -16,18 +16,19 @@ from metalrt.ops._gdn.variants import Fusion
 from metalrt.ops._shared.sequences import INT32_MAX, is_uniform
 
 Method = Literal["auto", "recurrent", "chunked"]
+MatrixDtype = Literal["float16", "bfloat16"]
 
 # With "auto", up to 16 tokens are stepped through, and so have the same bits as single steps.
 CHUNKED_FROM: dict[Method, int] = {"auto": 17, "recurrent": INT32_MAX, "chunked": 1}
 
 
 def _split(
-    p: Planner, rule: DeltaRuleParams, method: Method, dtype: str
+    p: Planner, rule: DeltaRuleParams, method: Method, dtype: str, least_auto: int = 0
 ) -> tuple[DeltaRuleParams, bool, bool]:
     """Sets `chunked_from`, and says whether any sequence may be long, and whether any short."""
     least = CHUNKED_FROM[method]
     if method == "auto":
-        least = max(least, chunked.pays_from(p.target, rule, dtype))
+        least = max(least, least_auto, chunked.pays_from(p.target, rule, dtype))
     any_long = rule.batch.max_tokens >= least
     return rule._replace(chunked_from=least), any_long, not (any_long and is_uniform(rule.batch))
 
@@ -48,13 +49,19 @@ def add_rule(p: Planner, whole: DeltaRuleParams, method: Method) -> None:
 
 
 def add_layer(
-    p: Planner, layer: LayerParams, conv: ConvParams, rule: DeltaRuleParams, method: Method
+    p: Planner,
+    layer: LayerParams,
+    conv: ConvParams,
+    rule: DeltaRuleParams,
+    method: Method,
+    factor: str,
 ) -> None:
+    """`factor` is the dtype to which the chunked form may round its matrix operands."""
     outputs = rule.value_heads * rule.value_dim
     for part in passes(p, rule, conv.channels + 2 * outputs):
         z, y, a, b = map(part.cut, (layer.z, layer.y, layer.a, layer.b))
         own = layer._replace(batch=part.batch, z=z, y=y, a=a, b=b)
-        _add_layer_pass(p, own, part.conv(conv), part.rule(rule), method, part.scratch)
+        _add_layer_pass(p, own, part.conv(conv), part.rule(rule), method, factor, part.scratch)
 
 
 def _add_layer_pass(
@@ -63,13 +70,16 @@ def _add_layer_pass(
     conv: ConvParams,
     rule: DeltaRuleParams,
     method: Method,
+    factor: str,
     scratch: Scratch,
 ) -> None:
     """Short sequences take one fused kernel. Long ones take the convolution, the gates and the
     chunked rule in turn. A last dispatch applies the norm to both, and advances the conv state.
     """
     qkv, a, b, a_log, dt_bias = map(given, (conv.x, layer.a, layer.b, layer.a_log, layer.dt_bias))
-    rule, any_long, any_short = _split(p, rule, method, qkv.dtype)
+    # Stepping saves four dispatches, whose time shows most when the sequences do not fill the GPU.
+    few = rule.batch.sequences * rule.value_heads < p.target.cores
+    rule, any_long, any_short = _split(p, rule, method, factor, 72 if few else 40)
 
     def outputs(name: str, wanted: bool) -> Layout | None:
         return scratch(name, given(layer.z).shape) if wanted and layer.outputs else None
@@ -86,7 +96,7 @@ def _add_layer_pass(
             for index, (heads, size) in enumerate((keys, keys, values))
         )
         long = rule._replace(q=q, k=k, v=v, g=g, beta=beta, o=of_long)
-        chunked.add_chunks(p, long, qkv.dtype, scratch)
+        chunked.add_chunks(p, long, factor, scratch)
     of_short = outputs("short", any_short)
     if any_short:
         _add_short(p, rule._replace(g=a, beta=b, o=of_short), Fusion(conv, a_log, dt_bias))

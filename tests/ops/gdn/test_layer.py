@@ -3,10 +3,10 @@ import dataclasses
 import numpy as np
 import pytest
 
-from metalrt import Batch, ops
+from metalrt import Batch, Buffer, ops
 from metalrt.ops._gdn.inputs import Heads, transposed
 from tests.ops.gdn.support import SMALL, USUAL, Problem
-from tests.support.arrays import FLOATS, assert_close, assert_same_bits, cast, get
+from tests.support.arrays import FLOATS, Guarded, assert_close, assert_same_bits, cast, get
 
 
 def layer(rng, shape, dtype="float32", heads=SMALL, **conv):
@@ -122,3 +122,17 @@ def test_a_fixed_method_gives_the_same_bits_after_a_cached_prefix(
         assert_same_bits(part, get(whole)[:, start:stop])
     for state, wanted in zip(states, expected, strict=True):
         assert_same_bits(state, wanted)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_float32_inputs_may_take_16_bit_matrices(put, rng, dtype):
+    problem = layer(rng, (1, 70))
+    y, _ = problem.check(put, 1e-2, method="chunked", matrix_dtype=dtype)
+    exact, _ = problem.check(put, method="chunked")
+    on_cpu = not isinstance(y, Buffer) or y.device.kind == "cpu"
+    assert np.array_equal(get(y), get(exact)) == on_cpu
+
+
+def test_16_bit_matrices_keep_their_bound_over_4096_tokens(cuda, rng):
+    problem = layer(rng, (1, 4096), heads=USUAL)
+    problem.check(Guarded(cuda), 1e-2, matrix_dtype="float16")
