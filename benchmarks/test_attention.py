@@ -9,10 +9,13 @@ from metalrt._cases import map_arrays
 _PAGE = 64
 _SHAPES = {  # H, Hkv, d, and the elements that RoPE turns
     "9/3 x 64": (9, 3, 64, 64),
+    "64/8 x 64": (64, 8, 64, 64),
     "32/8 x 128": (32, 8, 128, 128),
     "8/2 x 256": (8, 2, 256, 64),
     "16/4 x 256": (16, 4, 256, 64),
     "24/4 x 256": (24, 4, 256, 64),
+    "24/2 x 256": (24, 2, 256, 64),
+    "16/2 x 512": (16, 2, 512, 512),
 }
 
 
@@ -25,7 +28,7 @@ class Attention(Case):
 
     matrix = True
 
-    def __init__(self, dev, heads, tokens, keys):
+    def __init__(self, dev, heads, tokens, keys, blocks=0):
         super().__init__(dev)
         count, kv_count, dim, turned = _SHAPES[heads]
         self.q, self.k, self.v = (
@@ -48,12 +51,23 @@ class Attention(Case):
         self.bytes = self.cache.nbytes + 2 * self.q.nbytes
         self.footprint = self.layers * self.bytes
         self.flops = 2 * tokens * (2 * keys - tokens) * count * dim
+        if blocks:
+            lists = [self.rng.permutation((keys - tokens) // 4)[:blocks] for _ in range(tokens)]
+            self.options |= {"blocks": np.array([lists], np.int32), "block_size": 4}
+            read = min(4 * blocks * tokens, keys)
+            self.bytes = self.cache.nbytes * read // keys + 2 * self.q.nbytes
+            self.footprint, self.flops = (
+                self.layers * self.bytes,
+                16 * tokens * blocks * count * dim,
+            )
 
     def _expected(self, rope):
         """The caches after the call, and the result's last row."""
         cache, new = self.cache.copy(), (self.q, self.k, self.v)
         options = {"page_table": self.options["page_table"], "rope": rope}
         reference.attention(*new, *cache, self.start, **options, outputs=False)
+        if "blocks" in self.options:
+            options |= {"blocks": self.options["blocks"][:, -1:], "block_size": 4}
         last, position = (x[:, -1:] for x in new), self.start + self.q.shape[1] - 1
         return cache, reference.attention(*last, *cache, position, **options)
 
@@ -115,10 +129,16 @@ class Attention(Case):
         return Timed(call, verify, "mlx", self.layers)
 
 
-def _row(heads, tokens, keys):
+def _row(heads, tokens, keys, cpu=True):
     name = f"Attention {heads}, {tokens} of {keys:,} keys"
-    shape = {"heads": heads, "tokens": tokens, "keys": keys}
-    return Row(name, shape, {"pytorch": None}, {"pytorch": None}, {"mlx": None})
+    shape, pytorch = {"heads": heads, "tokens": tokens, "keys": keys}, {"pytorch": None}
+    return Row(name, shape, pytorch if cpu else None, pytorch, {"mlx": None})
+
+
+def _sparse(tokens, keys, cpu=None):
+    """As in Qwen4: each token lists 512 blocks of 4."""
+    shape = {"heads": "24/2 x 256", "tokens": tokens, "keys": keys, "blocks": 512}
+    return Row(f"Sparse attention, {tokens} of {keys:,} keys", shape, cpu, {}, {})
 
 
 test_attention = compare(
@@ -130,4 +150,13 @@ test_attention = compare(
     _row("8/2 x 256", 1, 8192),
     _row("24/4 x 256", 8, 2048),
     _row("16/4 x 256", 512, 512),
+    *(_row("32/8 x 128", tokens, 2048, cpu=False) for tokens in (3, 12, 24, 40, 100, 2048)),
+    _row("32/8 x 128", 2048, 16_384, cpu=False),
+    _row("24/4 x 256", 1, 8192, cpu=False),
+    _row("24/4 x 256", 2048, 16_384, cpu=False),
+    *(_row(heads, 1, 2048) for heads in ("64/8 x 64", "16/2 x 512")),
+    *(_row(heads, 512, 4096, cpu=False) for heads in ("64/8 x 64", "16/2 x 512")),
+    _sparse(1, 4096, cpu={}),
+    _sparse(1, 32_768),
+    _sparse(512, 32_768),
 )

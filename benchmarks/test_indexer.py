@@ -94,6 +94,7 @@ test_indexer = compare(
     _row("k 2048", k=2048),
     _row("32 heads, k 2048", heads=32, k=2048),
     _row("65 heads, 32,769 keys", heads=65, length=32_769),
+    _row("4 heads of 256, 8192 keys", heads=4, dim=256, length=8192),
     _row("2,000 visible keys of 131,072", length=2000, capacity=131_072),
     Row("Indexer, bfloat16", {"dtype": "bfloat16"}, cpu={"onnxruntime": None}),
     Row("Indexer, float32", {"dtype": "float32"}, cuda={"pytorch": None}, metal={"mlx": None}),

@@ -7,13 +7,14 @@ from typing import Literal
 
 import numpy as np
 
-from metalrt import Buffer, Device, MetalRTError, ops
+from metalrt import Batch, Buffer, Device, MetalRTError, ops
 from metalrt._cli.runs import best_seconds
 
 # The sizes of a model of some billions of weights.
 _WIDTH, _HEADS, _TOKENS = 4096, 32, 512
 _HEAD_SIZE = 128
 _WINDOWS = (4, 8, 16)
+_LARGE_HEADS = {"27B": (24, 4), "35B": (16, 2)}  # of Qwen3.5, twice _HEAD_SIZE long
 
 _Call = Callable[[], object]
 
@@ -53,6 +54,15 @@ def _attention(dev: Device, rows: int) -> _Call:
     return lambda: ops.attention(q, kv, kv, key_cache, value_cache, [keys - rows])
 
 
+def _token(dev: Device, heads: tuple[int, int], room: int) -> _Call:
+    """One token of a large model. With `room` for a second, it is planned as a window of drafts."""
+    keys, size = 8 * _TOKENS, 2 * _HEAD_SIZE
+    q, kv = (_random(dev, 1, room, count, size) for count in heads)
+    key_cache, value_cache = (dev.zeros((1, keys, heads[1], size), "float16") for _ in "kv")
+    batch = Batch(lengths=[1])
+    return lambda: ops.attention(q, kv, kv, key_cache, value_cache, [keys - 1], batch=batch)
+
+
 def _delta(dev: Device, rows: int, method: Literal["auto", "chunked", "recurrent"]) -> _Call:
     qkv = _random(dev, 1, rows, _HEADS, _HEAD_SIZE)
     g, beta = (dev.array(np.full((1, rows, _HEADS), x, np.float32)) for x in (-0.1, 0.5))
@@ -90,6 +100,10 @@ def time_choices(dev: Device) -> Iterator[Choice]:
             devices = {"as planned": dev, **(sizes if rows == 1 else {"no matrix units": plain})}
             forms = [_time(name, d, make(d, rows)) for name, d in devices.items()]
             yield Choice(f"{case}, T = {rows}", forms)
+    for model, heads in _LARGE_HEADS.items():
+        ways = {"as planned": (dev, 1), "vector": (plain, 1), "matrices": (dev, 2)}
+        forms = [_time(name, d, _token(d, heads, room)) for name, (d, room) in ways.items()]
+        yield Choice(f"attention, a token of the {model}, {8 * _TOKENS} keys", forms)
     for rows in (_TOKENS // 8, _TOKENS):
         forms = [_time("as planned", dev, _delta(dev, rows, "auto"))]
         if target.has_matrix:

@@ -1,4 +1,5 @@
 // Merges the partial results of each row, and applies the sink and the gate.
+#include "common/strided_floats.h"
 #include "splits.h"
 
 // Four elements of a row's weighted values.
@@ -13,19 +14,26 @@ inline Partial rescaled(Partial x, float top) {
     return result;
 }
 
-// Merges the partial results `first`, `first + step` and so on, below `end`.
+// Merges runs of FINISH_AHEAD partial results, from `first`, `first + step` and so on, below `end`.
+template <int Dim>
 inline Partial merged(constant AttentionParams &p, const device float *sums,
                       const device float *stats, int first, int step, int end) {
-    const Partial none = {float4(0.0f), NO_SCORE, 0.0f};
-    Partial own = none;
-    ROLLED for (; first < end; first += FINISH_AHEAD * step) {
+    Partial own;
+    own.sum = float4(0.0f);
+    own.top = NO_SCORE;
+    own.total = 0.0f;
+    ROLLED for (; first < end; first += step) {
+        const device float2 *own_stats = (const device float2 *)stats + first;
+        const device float *own_sums = sums + first * PITCH;
         Partial loaded[FINISH_AHEAD];
         float top = own.top;
         UNROLL for (int n = 0; n < FINISH_AHEAD; ++n) {
-            const int index = first + n * step;
-            const float2 both =
-                index < end ? ((const device float2 *)stats)[index] : float2(NO_SCORE, 0.0f);
-            loaded[n].sum = index < end ? load4(sums + index * p.pitch) : float4(0.0f);
+            float2 both = float2(NO_SCORE, 0.0f);
+            loaded[n].sum = float4(0.0f);
+            if (n < end - first) {
+                both = own_stats[n];
+                loaded[n].sum = load4(own_sums + n * PITCH);
+            }
             loaded[n].top = both.x;
             loaded[n].total = both.y;
         }
@@ -42,6 +50,7 @@ inline Partial merged(constant AttentionParams &p, const device float *sums,
 
 // The grid is [spans of one token, the token's heads * pitch / 4 quads]. Lanes that are
 // 32 >> way_shift apart share a quad, so no barrier is needed.
+template <int Dim, bool Step>
 KERNEL void attention_finish(constant AttentionParams &p, const device uchar *gate,
                              const device uchar *sinks, const device int *start_pos,
                              const device int *offsets, const device int *lengths,
@@ -50,21 +59,25 @@ KERNEL void attention_finish(constant AttentionParams &p, const device uchar *ga
     const int abreast = 32 >> p.way_shift, way = int(at.lane) >> (5 - p.way_shift);
     const int simd = int(at.group.y * (at.threads / 32u) + at.simd);
     const int column = 4 * (simd * abreast + (int(at.lane) & (abreast - 1)));
-    const int head = column >> ctz(uint(p.pitch)), element = column & (p.pitch - 1);
-    const Span span = span_at(p.batch, offsets, int(at.group.x), 1, p.batch.tokens, at);
-    const int left =
-        way == 0 && head < p.heads && span.token < p.batch.tokens ? p.dim - element : 0;
-    uint4 gates;
-    UNROLL for (int i = 0; i < 4; ++i) {
-        const long index = head_at(p.gate, span.row, span.token, head) + element + i;
-        gates[i] = load_bits(gate, p.gate.dtype, index, p.gate.present && i < left);
+    const int head = USUAL ? int(uint(column) / uint(Dim)) : column >> ctz(uint(p.pitch));
+    const int element = column & (PITCH - 1);
+    const Span span =
+        Step ? step_at(at) : span_at(p.batch, offsets, int(at.group.x), 1, p.batch.tokens, at);
+    const int left = way == 0 && head < p.heads && span.token < p.batch.tokens ? DIM - element : 0;
+    const long gate_at = head_at(p.gate, span.row, span.token, head) + element;
+    uint4 gates = uint4(0u);
+    if (USUAL && p.gate.present && left > 0)
+        gates = *(const device uint4 *)((const device float *)gate + gate_at);
+    UNROLL for (int i = 0; !USUAL && i < 4; ++i) {
+        gates[i] = load_bits(gate, p.gate.dtype, gate_at + i, p.gate.present && i < left);
     }
     const Chunk chunk =
-        chunk_at(p, start_pos, offsets, lengths, slots, span.sequence, int(at.lane));
+        known<Dim>(chunk_at(p, start_pos, offsets, lengths, slots, span.sequence, int(at.lane)));
     const bool live = span.first >= 0 && span.first < chunk.tokens.length && head < p.heads;
     const int first = live ? row_number(p, span, 0, head) * (p.splits + p.stepping) : 0;
     const int end = live ? first + partials_of(p, chunk) : 0;
-    Partial own = merged(p, sums + element, stats, first + way, 1 << p.way_shift, end);
+    Partial own = merged<Dim>(p, sums + element, stats, first + way * FINISH_AHEAD,
+                              FINISH_AHEAD << p.way_shift, end);
 
     float top = own.top;
     ROLLED for (int distance = abreast; distance < 32; distance *= 2) {
@@ -77,11 +90,11 @@ KERNEL void attention_finish(constant AttentionParams &p, const device uchar *ga
     }
     if (left <= 0 || span.token >= chunk.tokens.end)
         return;
-    const float factor = 1.0f / with_sink(p, sinks, head, top, own.total);
-    UNROLL for (int i = 0; i < 4; ++i) {
-        const float open = p.gate.present ? opening(from_bits(gates[i], p.gate.dtype)) : 1.0f;
-        if (i < left)
-            store_any(y, p.y.dtype, head_at(p.y, span.row, span.token, head) + element + i,
-                      own.total == 0.0f ? 0.0f : own.sum[i] * factor * open);
+    float4 x = own.sum * fast::divide(1.0f, with_sink(p, sinks, head, top, own.total));
+    UNROLL for (int i = 0; p.gate.present && i < 4; ++i) {
+        x[i] *= opening(from_bits(gates[i], USUAL ? FLOAT32 : p.gate.dtype));
     }
+    UNROLL for (int i = 0; i < 4; ++i) x[i] = own.total == 0.0f ? 0.0f : x[i];
+    store_quad<USUAL ? FLOAT32 : ANY_FLOAT>(
+        y, p.y.dtype, head_at(p.y, span.row, span.token, head) + element, 1, x, left);
 }

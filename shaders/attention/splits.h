@@ -20,11 +20,16 @@ inline int cached_end(constant AttentionParams &p, Chunk chunk, int i) {
     return p.stepping ? min(end, chunk.start) : end;
 }
 
-// How many partial results each row of a live chunk has. A step's own key gives the first.
+// How many partial results each row of a live chunk has. A step's own key gives the last.
 inline int partials_of(constant AttentionParams &p, Chunk chunk) {
     const int keys =
         cached_end(p, chunk, chunk.tokens.length - 1) - visible_keys(p, chunk, 0).begin;
     return min(((max(keys, 1) - 1) >> p.split_shift) + 1, p.splits) + p.stepping;
+}
+
+// A `Step` is the usual call with one token in each row, and no offsets.
+inline Span step_at(Place at) {
+    return row_span(int(at.group.x), 1, 1);
 }
 
 // A row's number among all those of the call. The planner keeps its partial results within 31 bits.
@@ -45,7 +50,7 @@ inline float opening(float logit) {
     return fast::divide(1.0f, 1.0f + exp2(-LOG2_E * logit));
 }
 
-// A threadgroup's rows and keys, in a grid of [spans, kv_heads * parts, splits + stepping].
+// A threadgroup's rows and keys, in a grid of [spans, kv_heads * parts, splits].
 struct Work {
     Span span;
     Chunk chunk;
@@ -72,19 +77,28 @@ inline int number_of(constant AttentionParams &p, Work work, int row) {
     return row_number(p, work.span, token_of(p, work, row), head_of(p, work, row));
 }
 
-// The index in `stats` of the threadgroup's result for a row.
-inline int partial_of(constant AttentionParams &p, Work work, int row, Place at) {
-    return number_of(p, work, row) * (p.splits + p.stepping) + int(at.group.z);
+// The index in `stats` of one of a row's partial results.
+inline int partial_of(constant AttentionParams &p, Work work, int row, int split) {
+    return number_of(p, work, row) * (p.splits + p.stepping) + split;
 }
 
+template <int Dim, bool Step>
 inline Work work_at(constant AttentionParams &p, const device int *start_pos,
                     const device int *offsets, const device int *lengths, const device int *slots,
                     Place at) {
     Work work;
     // Later tokens see more keys, so they go first.
-    work.span =
-        span_at(p.batch, offsets, p.spans - 1 - int(at.group.x), p.span, p.spans_per_row, at);
-    work.chunk = chunk_at(p, start_pos, offsets, lengths, slots, work.span.sequence, int(at.lane));
+    const int number = p.spans - 1 - int(at.group.x);
+    if (Step)
+        work.span = step_at(at);
+    else if (p.spans_per_row > 0)
+        work.span = row_span(number, p.span, p.spans_per_row);
+    else
+        work.span = span_at(p.batch, offsets, number, p.span, 0, at);
+    work.chunk = known<Dim>(
+        chunk_at(p, start_pos, offsets, lengths, slots, work.span.sequence, int(at.lane)));
+    work.span.row = Step ? work.span.row : work.chunk.tokens.row;
+    work.span.token += !Step && p.spans_per_row > 0 ? work.chunk.tokens.start : 0;
     work.kv_head = divided(int(at.group.y), p.parts_inverse);
     const int member = (int(at.group.y) - work.kv_head * p.parts) * p.members;
     const int first = work.span.first, tokens = min(work.chunk.tokens.length - first, p.span);
@@ -94,13 +108,13 @@ inline Work work_at(constant AttentionParams &p, const device int *start_pos,
     if (first >= 0 && tokens > 0 && int(at.group.z) < partials_of(p, work.chunk)) {
         work.rows = tokens * min(p.members, p.group - member);
         work.keys.begin = visible_keys(p, work.chunk, first).begin;
-        work.keys.begin += max(int(at.group.z) - p.stepping, 0) << p.split_shift;
+        work.keys.begin += int(at.group.z) << p.split_shift;
         work.keys.end = cached_end(p, work.chunk, first + tokens - 1);
     }
     return work;
 }
 
-// The cell of one of the threadgroup's keys. With lists of blocks, a span is one token.
+// The unchecked cell of one of the threadgroup's keys. With lists of blocks, a span is one token.
 inline Cell cell_of(constant AttentionParams &p, const device int *page_table,
                     const device int *blocks, Work work, int key) {
     return key_cell(p, page_table, blocks, work.chunk, work.span.first, key, work.keys.end);

@@ -18,15 +18,16 @@ struct Share {
         return round * (Threads / ABREAST) + int(at.index / uint(ABREAST));
     }
 
-    // `origins` has the first unit of the thread's head in each round, or -1 for zeros.
-    void fetch(constant AttentionParams &p, const device uchar *from, thread const int *origins,
-               Place at) thread {
+    // `origins` has the first unit of the thread's head in each round.
+    void fetch(int dim, const device uchar *from, thread const int *origins, Place at) thread {
         const int first = int(at.index % uint(ABREAST));
         UNROLL for (int round = 0; round < ROUNDS; ++round) {
             const device uint4 *own = (const device uint4 *)from + (origins[round] + first);
-            const int left = origins[round] < 0 ? 0 : p.dim / 8 - first;
+            const int left = dim / 8 - first;
             UNROLL for (int n = 0; n < EACH; ++n) {
-                held[round * EACH + n] = n * ABREAST < left ? own[n * ABREAST] : uint4(0u);
+                held[round * EACH + n] = uint4(0u);
+                if (n * ABREAST < left)
+                    held[round * EACH + n] = own[n * ABREAST];
             }
         }
     }
@@ -53,30 +54,30 @@ struct Share {
 
     // Fills the units whose bits are set.
     void replace(uint bits, uint filling) thread {
-        if (bits != 0u) {
-            UNROLL for (int n = 0; n < ROUNDS * EACH; ++n) {
-                held[n] = (bits >> n & 1u) != 0u ? uint4(filling) : held[n];
-            }
+        UNROLL for (int n = 0; n < ROUNDS * EACH; ++n) {
+            held[n] = (bits >> n & 1u) != 0u ? uint4(filling) : held[n];
         }
     }
 };
 
-// Where a thread's heads of a stage of keys lie, and which of the keys exist.
+// Where a thread's heads of a stage of keys lie, and which of the keys exist. A missing one is read
+// from the cache's start, which saves a branch.
 template <int Rounds>
 struct Origins {
     int first[Rounds];
     uint present;
 };
 
-// `own` is the cell of key `lane` of the stage.
+// `own` is the unchecked cell of key `lane` of the stage.
 template <typename Heads>
 inline Origins<Heads::ROUNDS> origins_of(constant AttentionParams &p, Cell own, int kv_head,
                                          Place at) {
-    const int origin = own.page < 0 ? -1 : unit_at(p, own, kv_head);
+    const bool exists = checked(p, own).page >= 0;
+    const int origin = !exists ? 0 : unit_at(p, own, kv_head);
     Origins<Heads::ROUNDS> origins;
     UNROLL for (int round = 0; round < Heads::ROUNDS; ++round) {
         origins.first[round] = simd_shuffle(origin, ushort(Heads::head(round, at)));
     }
-    origins.present = simd_sum(origin >= 0 ? 1u << at.lane : 0u);
+    origins.present = simd_sum(exists ? 1u << at.lane : 0u);
     return origins;
 }

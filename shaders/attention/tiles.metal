@@ -1,6 +1,6 @@
 // Attends with many rows on the matrix units, after Dao et al.'s FlashAttention-2.
 //
-// A SIMD group holds `Steps` tiles of 16 rows' queries and as many of their sums, and takes the
+// A SIMD group has `RowTiles` tiles of 16 rows, with `Steps` tiles of sums for each, and takes the
 // online softmax in registers. Where a head is too much for one, `Width` of them share the rows,
 // and their parts of the scores meet in threadgroup memory.
 #include "stage.h"
@@ -13,10 +13,12 @@
 #define KEYS (KeyTiles * TILE)
 #define UNITS (2 * Steps * Width) // of a head
 
-template <int Steps, int Width, int RowTiles, int KeyTiles, int Simds, int Stages>
+template <int Steps, int Width, int RowTiles, int KeyTiles, int Simds, int Stages, bool Held>
 struct TilesMemory {
-    // The queries, and then keys and values: side by side with two stages, and in turn with one.
-    uint4 stage[(ROWS > Stages * KEYS ? ROWS : Stages * KEYS) * (UNITS + 1)];
+    // Keys and values: side by side with two stages, and in turn with one. The queries follow them,
+    // unless they are `Held` in registers, and only pass through first.
+    enum { HEADS = Held ? (ROWS > Stages * KEYS ? ROWS : Stages * KEYS) : ROWS + Stages * KEYS };
+    uint4 stage[HEADS * (UNITS + 1)];
     float4 scores[Width > 1 ? Simds * 64 * RowTiles * KeyTiles : 1];
     TileProbe probe;
 };
@@ -65,20 +67,24 @@ struct Softmax {
 template <typename T, int KeyTiles>
 inline void hide(constant AttentionParams &p, Tiles<T, true> tiles, Work work, int first_row,
                  int first, uint present, thread Tile *scores) {
+    Keys seen[4];
+    UNROLL for (int i = 0; i < 4; i += Softmax<T>::STEP) {
+        seen[i] = keys_of(p, work, first_row + tiles.row(i));
+    }
     UNROLL for (int n = 0; n < 8 * KeyTiles; ++n) {
-        const Keys seen = keys_of(p, work, first_row + tiles.row(Softmax<T>::slot(n)));
+        const Keys own = seen[Softmax<T>::slot(n)];
         const int key = n / 8 * TILE + tiles.column(n % 8);
-        if (first + key < seen.begin || first + key >= seen.end || (present >> key & 1u) == 0u)
-            scores[n / 8].e[n % 8] = -INFINITY;
+        const bool shown = (first + key >= own.begin) & (first + key < own.end) & (present >> key);
+        scores[n / 8].e[n % 8] = shown ? scores[n / 8].e[n % 8] : -INFINITY;
     }
 }
 
 // Writes 16 rows' sums from `column` on: to y if `direct`, and otherwise as a partial result.
 template <typename T, int Steps>
 inline void write_rows(constant AttentionParams &p, Tiles<T, true> tiles, Work work, int first_row,
-                       int column, Softmax<T> softmax, thread const Tile *own,
-                       const device uchar *gate, const device uchar *sinks, device float *sums,
-                       device float *stats, Place at) {
+                       int column, Softmax<T> softmax, thread Tile *own, const device uchar *gate,
+                       const device uchar *sinks, device float *sums, device float *stats,
+                       Place at) {
     constexpr int count = Softmax<T>::STEP; // neighbours, which are stored together
     Tile totals = zero_tile();
     UNROLL for (int i = 0; i < 4; i += count) totals.e[i] = softmax.total[i];
@@ -88,21 +94,27 @@ inline void write_rows(constant AttentionParams &p, Tiles<T, true> tiles, Work w
         const int token = work.span.token + token_of(p, work, row);
         if (row >= work.rows)
             continue;
-        const int partial = partial_of(p, work, row, at), first = column + tiles.column(i);
+        const int partial = partial_of(p, work, row, int(at.group.z)),
+                  first = column + tiles.column(i);
         const long start = p.direct ? head_at(p.y, work.span.row, token, head) : partial * p.pitch;
         const device float *gates =
             (const device float *)gate + head_at(p.gate, work.span.row, token, head) + first;
         float factor = 1.0f;
         if (p.direct && totals.e[i] != 0.0f)
-            factor /= with_sink(p, sinks, head, softmax.top[i], totals.e[i]);
+            factor = fast::divide(1.0f, with_sink(p, sinks, head, softmax.top[i], totals.e[i]));
         if (!p.direct && first == 0)
             ((device float2 *)stats)[partial] = float2(softmax.top[i], totals.e[i]);
+        if (p.direct && p.gate.present) {
+            UNROLL for (int n = 0; n < 2 * Steps * count; ++n) {
+                const int block = n / count;
+                own[block / 2].e[i + block % 2 * 4 + n % count] *=
+                    opening(gates[8 * block + n % count]);
+            }
+        }
         UNROLL for (int block = 0; block < 2 * Steps; ++block) {
             float2 x = float2(0.0f);
             UNROLL for (int n = 0; n < count; ++n) {
                 x[n] = own[block / 2].e[i + block % 2 * 4 + n] * factor;
-                if (p.direct && p.gate.present)
-                    x[n] *= opening(gates[8 * block + n]);
             }
             if (count == 2)
                 *(device float2 *)(sums + start + first + 8 * block) = x;
@@ -115,38 +127,41 @@ inline void write_rows(constant AttentionParams &p, Tiles<T, true> tiles, Work w
 // Both caches are of T, with strides in units, and 16 * Steps * Width is the pitch. If `direct`,
 // `sums` is y. With `Ahead`, the next keys and values wait in registers during a stage's products.
 template <typename T, int Steps, int Width, int RowTiles, int KeyTiles, int Simds, int Stages,
-          bool Ahead>
+          bool Held, bool Ahead, int Dim>
 KERNEL void attention_tiles(
     constant AttentionParams &p, const device uchar *queries, const device uchar *key_cache,
     const device uchar *value_cache, const device uchar *gate, const device uchar *sinks,
     const device int *start_pos, const device int *page_table, const device int *blocks,
     const device int *offsets, const device int *lengths, const device int *slots,
     device float *sums, device float *stats,
-    threadgroup TilesMemory<Steps, Width, RowTiles, KeyTiles, Simds, Stages> &memory, Place at) {
+    threadgroup TilesMemory<Steps, Width, RowTiles, KeyTiles, Simds, Stages, Held> &memory,
+    Place at) {
     constexpr int pitch = 8 * (UNITS + 1), value_stage = (Stages - 1) * KEYS;
+    constexpr int query_stage = Held ? 0 : Stages * KEYS;
     typedef Share<KEYS, UNITS, 32 * Simds> Heads;
     typedef Share<ROWS, UNITS, 32 * Simds> Queries;
     typedef typename Tiles<T, true>::Factor Factor;
-    const Work work = work_at(p, start_pos, offsets, lengths, slots, at);
+    const Work work = work_at<Dim, false>(p, start_pos, offsets, lengths, slots, at);
     if (work.rows <= 0)
         return;
 
     const int stride = p.splits * KEYS, own_key = int(at.lane) % KEYS;
-    Cell cell = cell_of(p, page_table, blocks, work, work.keys.begin + own_key);
+    const int last = work.keys.end - 1; // it stands in for those after it, which no row sees
+    Cell cell = cell_of(p, page_table, blocks, work, min(work.keys.begin + own_key, last));
     int query_origins[Queries::ROUNDS];
     UNROLL for (int round = 0; round < Queries::ROUNDS; ++round) {
-        query_origins[round] = number_of(p, work, Queries::head(round, at)) * (p.dim / 8);
+        query_origins[round] = number_of(p, work, Queries::head(round, at)) * (DIM / 8);
     }
     Queries own_queries;
-    own_queries.fetch(p, queries, query_origins, at);
+    own_queries.fetch(DIM, queries, query_origins, at);
     Origins<Heads::ROUNDS> origins = origins_of<Heads>(p, cell, work.kv_head, at);
     Heads keys, values;
     if (Ahead) {
-        keys.fetch(p, key_cache, origins.first, at);
-        values.fetch(p, value_cache, origins.first, at);
+        keys.fetch(DIM, key_cache, origins.first, at);
+        values.fetch(DIM, value_cache, origins.first, at);
     }
-    cell = cell_of(p, page_table, blocks, work, work.keys.begin + stride + own_key);
-    own_queries.put(memory.stage, at);
+    cell = cell_of(p, page_table, blocks, work, min(work.keys.begin + stride + own_key, last));
+    own_queries.put(memory.stage + query_stage * (UNITS + 1), at);
     Tiles<T, true> tiles;
     tiles.start(memory.probe, at);
     threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -154,12 +169,14 @@ KERNEL void attention_tiles(
     const int own_row = int(at.simd) / Width * RowTiles * TILE;
     const int own_column = int(at.simd) % Width * Steps * TILE;
     const threadgroup T *stage = (const threadgroup T *)memory.stage + own_column;
+    const threadgroup T *own_rows = stage + (query_stage + own_row) * pitch;
     Factor held[RowTiles][Steps];
     Tile totals[RowTiles][Steps];
     Softmax<T> softmax[RowTiles];
     UNROLL for (int r = 0; r < RowTiles; ++r) {
         UNROLL for (int step = 0; step < Steps; ++step) {
-            held[r][step] = tiles.left(stage + (own_row + r * TILE) * pitch + step * TILE, pitch);
+            if (Held)
+                held[r][step] = tiles.left(own_rows + (r * pitch + step) * TILE, pitch);
             totals[r][step] = zero_tile();
         }
         UNROLL for (int i = 0; i < 4; ++i) {
@@ -172,35 +189,41 @@ KERNEL void attention_tiles(
 
     ROLLED for (int first = work.keys.begin; first < work.keys.end; first += stride) {
         const Origins<Heads::ROUNDS> next = origins_of<Heads>(p, cell, work.kv_head, at);
-        cell = cell_of(p, page_table, blocks, work, first + 2 * stride + own_key);
+        cell = cell_of(p, page_table, blocks, work, min(first + 2 * stride + own_key, last));
         // A value that is not finite would reach the rows that do not see it, as 0 times itself.
         // So where there may be such rows, it is taken out, and its key is made NaN instead.
         const bool edge =
             first < shared.begin || first + KEYS > shared.end || origins.present != ~0u;
-        if (!Ahead && edge)
-            values.fetch(p, value_cache, origins.first, at);
-        uint dropped = 0u;
-        if (edge)
-            dropped = values.spoilt(p.value_cache.dtype);
-        if (!Ahead)
-            keys.fetch(p, key_cache, origins.first, at);
-        keys.replace(dropped, ~0u);
+        if (!Ahead) {
+            keys.fetch(DIM, key_cache, origins.first, at);
+            values.fetch(DIM, value_cache, origins.first, at);
+        }
+        if (edge) {
+            const uint dropped = values.spoilt(VALUE_DTYPE);
+            keys.replace(dropped, ~0u);
+            values.replace(dropped, 0u);
+        }
         if (Stages == 1)
             threadgroup_barrier(mem_flags::mem_threadgroup);
         keys.put(memory.stage, at);
         if (Ahead)
-            keys.fetch(p, key_cache, next.first, at);
+            keys.fetch(DIM, key_cache, next.first, at);
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
         Tile scores[RowTiles][KeyTiles];
         UNROLL for (int n = 0; n < RowTiles * KeyTiles; ++n) {
             scores[n / KeyTiles][n % KeyTiles] = zero_tile();
         }
-        UNROLL for (int n = 0; n < Steps * KeyTiles; ++n) {
-            const int step = n / KeyTiles, tile = n % KeyTiles;
-            const Factor key = tiles.right_transposed(stage + (tile * pitch + step) * TILE, pitch);
-            UNROLL for (int r = 0; r < RowTiles; ++r) {
-                tiles.multiply_add(scores[r][tile], held[r][step], key);
+        UNROLL for (int step = 0; step < Steps; ++step) {
+            UNROLL for (int r = 0; !Held && r < RowTiles; ++r) {
+                held[r][step] = tiles.left(own_rows + (r * pitch + step) * TILE, pitch);
+            }
+            UNROLL for (int tile = 0; tile < KeyTiles; ++tile) {
+                const Factor key =
+                    tiles.right_transposed(stage + (tile * pitch + step) * TILE, pitch);
+                UNROLL for (int r = 0; r < RowTiles; ++r) {
+                    tiles.multiply_add(scores[r][tile], held[r][step], key);
+                }
             }
         }
         constexpr int quads = Width > 1 ? 2 * RowTiles * KeyTiles : 0; // of scores to exchange
@@ -209,14 +232,11 @@ KERNEL void attention_tiles(
             memory.scores[(int(at.simd) * quads + n) * 32 + int(at.lane)] =
                 float4(e[0], e[1], e[2], e[3]);
         }
-        if (!Ahead)
-            values.fetch(p, value_cache, origins.first, at);
-        values.replace(dropped, 0u);
         if (Stages == 1)
             threadgroup_barrier(mem_flags::mem_threadgroup);
         values.put(memory.stage + value_stage * (UNITS + 1), at);
         if (Ahead)
-            values.fetch(p, value_cache, next.first, at);
+            values.fetch(DIM, value_cache, next.first, at);
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
         UNROLL for (int n = 0; n < quads; ++n) {

@@ -15,13 +15,15 @@ struct VectorMemory {
     float2 stats[SIMDS][SIMDS][32];
 };
 
+template <int Dim>
 inline int teams_of(constant AttentionParams &p) {
-    return p.pitch == 64 ? 4 : p.pitch == 128 ? 2 : 1;
+    return PITCH == 64 ? 4 : PITCH == 128 ? 2 : 1;
 }
 
 // Which eight elements of a slice are this lane's.
+template <int Dim>
 inline int part_of(constant AttentionParams &p, int slice, Place at) {
-    return (int(at.lane) & ((p.pitch >> 3) - 1)) + 32 * slice;
+    return (int(at.lane) & ((PITCH >> 3) - 1)) + 32 * slice;
 }
 
 struct Eight {
@@ -34,11 +36,12 @@ struct EightBits {
 };
 
 // Elements 8 * part on of a cell's head, or zeros where there are none.
-template <int Type>
+template <int Type, int Dim>
 inline EightBits fetch_eight(constant AttentionParams &p, const device uchar *base,
                              constant Operand &cache, Cell cell, int kv_head, int part) {
-    EightBits bits = {uint4(0u), uint4(0u)};
-    if (cell.page < 0 || 8 * part >= p.dim)
+    EightBits bits;
+    bits.low = bits.high = uint4(0u);
+    if (cell.page < 0 || (!USUAL && 8 * part >= p.dim))
         return bits;
     if (Type == ANY_FLOAT) {
         const long first = head_at(cache, cell.page, cell.row, kv_head);
@@ -68,27 +71,29 @@ inline Eight widened(EightBits bits, int dtype) {
 }
 
 // The keys that a team takes at a time, from `first` on and `teams` apart.
-template <int Depth, int Slices>
+template <int Depth, int Dim>
 struct Block {
-    EightBits keys[Depth][Slices], values[Depth][Slices];
+    EightBits keys[Depth][SLICES], values[Depth][SLICES];
     int positions[Depth]; // -1 where there is no key
 };
 
-// `first` is the SIMD group's first key, and `own` the cell of key `first + lane`.
-template <int Type, int Depth, int Slices>
-inline Block<Depth, Slices> fetch_block(constant AttentionParams &p, const device uchar *key_cache,
-                                        const device uchar *value_cache, int kv_head, int first,
-                                        Cell own, Place at) {
-    const int teams = teams_of(p), team = int(at.lane) * teams >> 5;
-    Block<Depth, Slices> block;
+// `first` is the SIMD group's first key, and `own` the unchecked cell of key `first + lane`.
+template <int Type, int Depth, int Dim>
+inline Block<Depth, Dim> fetch_block(constant AttentionParams &p, const device uchar *key_cache,
+                                     const device uchar *value_cache, int kv_head, int first,
+                                     Cell own, Place at) {
+    const int teams = teams_of<Dim>(p), team = int(at.lane) * teams >> 5;
+    own = checked(p, own);
+    Block<Depth, Dim> block;
     UNROLL for (int n = 0; n < Depth; ++n) {
         const ushort key = ushort(n * teams + team);
         const Cell cell = {simd_shuffle(own.page, key), simd_shuffle(own.row, key)};
-        UNROLL for (int s = 0; s < Slices; ++s) {
-            const int part = part_of(p, s, at);
-            block.keys[n][s] = fetch_eight<Type>(p, key_cache, p.key_cache, cell, kv_head, part);
+        UNROLL for (int s = 0; s < SLICES; ++s) {
+            const int part = part_of<Dim>(p, s, at);
+            block.keys[n][s] =
+                fetch_eight<Type, Dim>(p, key_cache, p.key_cache, cell, kv_head, part);
             block.values[n][s] =
-                fetch_eight<Type>(p, value_cache, p.value_cache, cell, kv_head, part);
+                fetch_eight<Type, Dim>(p, value_cache, p.value_cache, cell, kv_head, part);
         }
         block.positions[n] = cell.page < 0 ? -1 : first + int(key);
     }
@@ -96,19 +101,19 @@ inline Block<Depth, Slices> fetch_block(constant AttentionParams &p, const devic
 }
 
 // A team's online softmax of one row.
-template <int Slices>
+template <int Dim>
 struct Row {
-    float4 query[2 * Slices], sum[2 * Slices];
+    float4 query[2 * SLICES], sum[2 * SLICES];
     float top, total;
 };
 
-template <int Type, int Depth, int Slices, int Rows>
-inline void add_block(constant AttentionParams &p, thread const Block<Depth, Slices> &block,
-                      const threadgroup int2 *seen, thread Row<Slices> *rows) {
+template <int Type, int Depth, int Dim, int Rows>
+inline void add_block(constant AttentionParams &p, thread const Block<Depth, Dim> &block,
+                      const threadgroup int2 *seen, thread Row<Dim> *rows) {
     float scores[Rows][Depth];
     UNROLL for (int n = 0; n < Depth; ++n) {
         UNROLL for (int r = 0; r < Rows; ++r) scores[r][n] = 0.0f;
-        UNROLL for (int s = 0; s < Slices; ++s) {
+        UNROLL for (int s = 0; s < SLICES; ++s) {
             const Eight key = widened<Type>(block.keys[n][s], p.key_cache.dtype);
             UNROLL for (int i = 0; i < 8 * Rows; ++i) {
                 const int r = i / 8, h = i / 4 % 2;
@@ -118,7 +123,7 @@ inline void add_block(constant AttentionParams &p, thread const Block<Depth, Sli
         }
     }
     UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-        if (distance < 8 || 8 * distance < p.pitch) {
+        if (distance < 8 || 8 * distance < PITCH) {
             UNROLL for (int i = 0; i < Rows * Depth; ++i) {
                 scores[i / Depth][i % Depth] +=
                     simd_shuffle_xor(scores[i / Depth][i % Depth], ushort(distance));
@@ -136,13 +141,13 @@ inline void add_block(constant AttentionParams &p, thread const Block<Depth, Sli
         const float kept = exp2(rows[r].top - top);
         rows[r].top = top;
         rows[r].total *= kept;
-        UNROLL for (int h = 0; h < 2 * Slices; ++h) rows[r].sum[h] *= kept;
+        UNROLL for (int h = 0; h < 2 * SLICES; ++h) rows[r].sum[h] *= kept;
     }
     UNROLL for (int n = 0; n < Depth; ++n) {
         UNROLL for (int r = 0; r < Rows; ++r) {
             const float weight = exp2(scores[r][n] - rows[r].top);
             rows[r].total += weight;
-            UNROLL for (int h = 0; h < 2 * Slices; ++h) {
+            UNROLL for (int h = 0; h < 2 * SLICES; ++h) {
                 const Eight value = widened<Type>(block.values[n][h / 2], p.value_cache.dtype);
                 if (scores[r][n] != -INFINITY) // a hidden value may be NaN
                     rows[r].sum[h] = fma(value.quad[h % 2], float4(weight), rows[r].sum[h]);
@@ -152,19 +157,19 @@ inline void add_block(constant AttentionParams &p, thread const Block<Depth, Sli
 }
 
 // Merges the teams' results into the threadgroup's.
-template <int Slices, int Rows>
-inline void write_rows(constant AttentionParams &p, Work work, thread const Row<Slices> *rows,
+template <int Dim, int Rows>
+inline void write_rows(constant AttentionParams &p, Work work, thread const Row<Dim> *rows,
                        device float *sums, device float *stats, threadgroup VectorMemory &memory,
                        Place at) {
     UNROLL for (int r = 0; r < Rows; ++r) {
-        UNROLL for (int h = 0; h < 2 * Slices; ++h) {
-            memory.sums[r * Slices + h / 2][at.simd][h % 2][at.lane] = rows[r].sum[h];
+        UNROLL for (int h = 0; h < 2 * SLICES; ++h) {
+            memory.sums[r * SLICES + h / 2][at.simd][h % 2][at.lane] = rows[r].sum[h];
         }
         memory.stats[r][at.simd][at.lane] = float2(rows[r].top, rows[r].total);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
-    const int row = int(at.simd) / Slices;
+    const int row = int(at.simd) / SLICES;
     if (row >= work.rows)
         return;
     float top = NO_SCORE, total = 0.0f;
@@ -180,39 +185,47 @@ inline void write_rows(constant AttentionParams &p, Work work, thread const Row<
         low = fma(memory.sums[at.simd][simd][0][at.lane], float4(weight), low);
         high = fma(memory.sums[at.simd][simd][1][at.lane], float4(weight), high);
     }
-    ROLLED for (int distance = p.pitch >> 3; distance < 32; distance *= 2) {
+    ROLLED for (int distance = PITCH >> 3; distance < 32; distance *= 2) {
         total += simd_shuffle_xor(total, ushort(distance));
         low += simd_shuffle_xor(low, ushort(distance));
         high += simd_shuffle_xor(high, ushort(distance));
     }
-    const int index = partial_of(p, work, row, at);
-    const int first = int(at.simd) % Slices * SLICE + 8 * int(at.lane);
-    if (first < p.pitch) {
-        store4(sums + index * p.pitch + first, low);
-        store4(sums + index * p.pitch + first + 4, high);
+    const int index = partial_of(p, work, row, int(at.group.z));
+    const int first = int(at.simd) % SLICES * SLICE + 8 * int(at.lane);
+    if (first < PITCH) {
+        store4(sums + index * PITCH + first, low);
+        store4(sums + index * PITCH + first + 4, high);
         if (first == 0)
             ((device float2 *)stats)[index] = float2(top, total);
     }
 }
 
-// Writes the partial result of a step's own key, if that has a cell, for one row.
-template <int Slices>
-inline void write_own_key(constant AttentionParams &p, Head<Slices> query, Entry<Slices> entry,
-                          Cell cell, int index, device float *sums, device float *stats, Place at) {
-    const float score = head_dot(query, entry.key);
+// Stores a step's own key, and writes it as partial result `split` of this SIMD group's row.
+template <int Dim>
+inline void add_own_key(constant AttentionParams &p, Work work, Query<Dim> query, Entry<Dim> entry,
+                        Rotations<Dim> by, Cell cell, int split, device uchar *stored_keys,
+                        device uchar *stored_values, device float *sums, device float *stats,
+                        Place at) {
+    const int row = int(at.simd), index = partial_of(p, work, row, split);
+    entry = prepared(p, entry, by, at);
+    const float score = head_dot(prepared(p, query, by, at), entry.key);
+    cell = checked(p, cell);
     const bool weighs = cell.page >= 0 && score != -INFINITY;
-    const Slice none = {float4(0.0f), float4(0.0f)};
-    UNROLL for (int s = 0; s < Slices; ++s) {
-        store_quads(sums + index * p.pitch, pairs_of<Slices>(s, 0, at), p.pitch,
+    Slice none;
+    none.low = none.high = float4(0.0f);
+    UNROLL for (int s = 0; s < SLICES; ++s) {
+        store_quads(sums + index * PITCH, pairs_of<Dim>(s, 0, at), PITCH,
                     weighs ? entry.value.slice[s] : none);
     }
     if (at.lane == 0u)
         ((device float2 *)stats)[index] = weighs ? float2(score, 1.0f) : float2(NO_SCORE, 0.0f);
+    if (head_of(p, work, row) == work.kv_head * p.group)
+        store_entry(p, stored_keys, stored_values, entry, cell, work.kv_head, at);
 }
 
 // `Type` is that of both caches, which then have strides in units, or else ANY_FLOAT. A step stores
 // its own key through `stored_keys` and `stored_values`, in a cell that no split reads.
-template <int Type, int Depth, int Slices, int Rows>
+template <int Type, int Depth, int Dim, int Rows, bool Step>
 KERNEL void attention_vector(constant AttentionParams &p, const device uchar *q,
                              const device uchar *k, const device uchar *v,
                              const device uchar *key_cache, const device uchar *value_cache,
@@ -223,42 +236,39 @@ KERNEL void attention_vector(constant AttentionParams &p, const device uchar *q,
                              const device int *slots, device uchar *stored_keys,
                              device uchar *stored_values, device float *sums, device float *stats,
                              threadgroup VectorMemory &memory, Place at) {
-    const Frequencies<Slices> own_frequencies = load_frequencies<Slices>(p, frequencies, at);
-    const Work work = work_at(p, start_pos, offsets, lengths, slots, at);
+    const Frequencies<Dim> own_frequencies = load_frequencies<Dim>(p, frequencies, at);
+    const Work work = work_at<Dim, Step>(p, start_pos, offsets, lengths, slots, at);
     if (work.rows <= 0)
         return;
     const int row = int(at.simd), head = head_of(p, work, row), i = token_of(p, work, row);
     const int token = work.span.token + i, position = work.chunk.start + work.span.first + i;
 
-    if (p.stepping && at.group.z == 0u) {
-        if (row >= work.rows)
-            return;
-        const Cell cell = cell_at(p, page_table, work.chunk, position, p.capacity);
-        const Query<Slices> query =
-            load_query<Slices>(p, q, q_norm, work.span.row, token, head, at);
-        Entry<Slices> entry =
-            load_entry<Slices>(p, k, v, k_norm, work.span.row, token, work.kv_head, at);
-        entry = prepared(p, entry, own_frequencies, position, at);
-        write_own_key(p, prepared(p, query, own_frequencies, position, at), entry, cell,
-                      partial_of(p, work, row, at), sums, stats, at);
-        if (head == work.kv_head * p.group)
-            store_entry(p, stored_keys, stored_values, entry, cell, work.kv_head, at);
-        return;
+    // A step's own key goes to the first split that has no others, or else to the last.
+    const int busy = partials_of(p, work.chunk) - p.stepping;
+    if (p.stepping && int(at.group.z) == min(busy, p.last_split) && row < work.rows) {
+        const Cell cell = unchecked_cell(p, page_table, work.chunk, position, p.capacity);
+        const Query<Dim> query = load_query<Dim>(p, q, q_norm, work.span.row, token, head, at);
+        const Entry<Dim> entry =
+            load_entry<Dim>(p, k, v, k_norm, work.span.row, token, work.kv_head, at);
+        add_own_key(p, work, query, entry, rotations_at(p, own_frequencies, position), cell, busy,
+                    stored_keys, stored_values, sums, stats, at);
     }
+    if (int(at.group.z) >= busy)
+        return;
 
     // The first keys are on their way while the queries are prepared.
-    int first = work.keys.begin + row * Depth * teams_of(p);
+    int first = work.keys.begin + row * Depth * teams_of<Dim>(p);
     Cell cell = cell_of(p, page_table, blocks, work, first + int(at.lane));
-    const Query<Slices> loaded = load_query<Slices>(p, q, q_norm, work.span.row, token, head, at);
-    Block<Depth, Slices> block =
-        fetch_block<Type, Depth, Slices>(p, key_cache, value_cache, work.kv_head, first, cell, at);
+    const Query<Dim> loaded = load_query<Dim>(p, q, q_norm, work.span.row, token, head, at);
+    Block<Depth, Dim> block =
+        fetch_block<Type, Depth, Dim>(p, key_cache, value_cache, work.kv_head, first, cell, at);
     if (row < Rows) {
-        const Head<Slices> query = prepared(p, loaded, own_frequencies, position, at);
-        threadgroup float *to = (threadgroup float *)memory.queries + row * Slices * SLICE;
-        UNROLL for (int s = 0; s < Slices; ++s) {
+        const Head<Dim> query = prepared(p, loaded, rotations_at(p, own_frequencies, position), at);
+        threadgroup float *to = (threadgroup float *)memory.queries + row * SLICES * SLICE;
+        UNROLL for (int s = 0; s < SLICES; ++s) {
             Slice x = query.slice[s];
             UNROLL for (int n = 0; n < 8; ++n, x = shifted(x, 0.0f)) {
-                to[element_of(pairs_of<Slices>(s, p.apart, at), n)] = x.low.x;
+                to[element_of(pairs_of<Dim>(s, p.apart, at), n)] = x.low.x;
             }
         }
         const Keys seen = keys_of(p, work, row);
@@ -267,23 +277,25 @@ KERNEL void attention_vector(constant AttentionParams &p, const device uchar *q,
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
-    Row<Slices> rows[Rows];
+    Row<Dim> rows[Rows];
     UNROLL for (int r = 0; r < Rows; ++r) {
-        UNROLL for (int h = 0; h < 2 * Slices; ++h) {
-            const int quad = 2 * part_of(p, h / 2, at) + h % 2;
-            rows[r].query[h] = memory.queries[r * Slices * SLICE / 4 + quad];
+        UNROLL for (int h = 0; h < 2 * SLICES; ++h) {
+            const int quad = 2 * part_of<Dim>(p, h / 2, at) + h % 2;
+            rows[r].query[h] = memory.queries[r * SLICES * SLICE / 4 + quad];
             rows[r].sum[h] = float4(0.0f);
         }
         rows[r].top = NO_SCORE;
         rows[r].total = 0.0f;
     }
-    ROLLED while (first < work.keys.end) {
+    // The SIMD groups take equally many turns, so that compilers see that no lane leaves early.
+    ROLLED for (int turn = work.keys.begin; turn < work.keys.end;) {
+        turn += p.splits << p.split_shift;
         first += p.splits << p.split_shift;
         cell = cell_of(p, page_table, blocks, work, first + int(at.lane));
-        add_block<Type, Depth, Slices, Rows>(p, block, memory.seen, rows);
-        if (first < work.keys.end)
-            block = fetch_block<Type, Depth, Slices>(p, key_cache, value_cache, work.kv_head, first,
-                                                     cell, at);
+        add_block<Type, Depth, Dim, Rows>(p, block, memory.seen, rows);
+        if (turn < work.keys.end)
+            block = fetch_block<Type, Depth, Dim>(p, key_cache, value_cache, work.kv_head, first,
+                                                  cell, at);
     }
-    write_rows<Slices, Rows>(p, work, rows, sums, stats, memory, at);
+    write_rows<Dim, Rows>(p, work, rows, sums, stats, memory, at);
 }

@@ -13,16 +13,20 @@ struct Span {
     int first;      // the same token, counted within the sequence; it may lie outside
 };
 
+// Span `number`, where each sequence is a row with `per_row` spans of `length` tokens.
+inline Span row_span(int number, int length, int per_row) {
+    const int row = per_row == 1 ? number : int(uint(number) / uint(per_row));
+    const int token = (number - row * per_row) * length;
+    const Span span = {row, row, token, token};
+    return span;
+}
+
 // Span `number`, where each has `length` tokens. Unless the batch is packed, each row has
 // `per_row`. All 32 lanes call this together.
 inline Span span_at(constant BatchParams &batch, const device int *offsets, int number, int length,
                     int per_row, Place at) {
-    if (batch.offsets_step < 0) {
-        const int row = per_row == 1 ? number : int(uint(number) / uint(per_row));
-        const int token = (number - row * per_row) * length;
-        const Span span = {row, row, token, token};
-        return span;
-    }
+    if (batch.offsets_step < 0)
+        return row_span(number, length, per_row);
     // Sequence i has the numbers from start / length + i on, which leaves room for all its spans.
     int owner = 0, owner_start = 0, latest = 0;
     ROLLED for (int i = int(at.lane); i - int(at.lane) < batch.sequences; i += 32) {

@@ -30,8 +30,8 @@ HELD = {
     "attention_tiles": lambda t: (2 * t["Steps"] + t["KeyTiles"] + 2) * TILE + 32 * t["Ahead"],
     # The rows' queries, sums and scores, and the keys and values in flight.
     "attention_vector": lambda t: (
-        t["Rows"] * (16 * t["Slices"] + t["Depth"])
-        + t["Depth"] * t["Slices"] * (8 if "16" in t["Type"] else 16)
+        t["Rows"] * (16 * slices(t) + t["Depth"])
+        + t["Depth"] * slices(t) * (8 if "16" in t["Type"] else 16)
     ),
 }
 
@@ -39,6 +39,10 @@ HELD = {
 def floats_held(kernel):
     values = (int(x) if x.isdigit() else {"true": 1, "false": 0}.get(x, x) for x in kernel.template)
     return HELD[kernel.name](dict(zip(signatures()[kernel.name].template, values, strict=True)))
+
+
+def slices(template):
+    return 2 if template["Dim"] in (2, 512) else 1
 
 
 def calls(dim, dtype, rows, tokens):

@@ -113,6 +113,9 @@ def test_the_bench_report(dev, capsys):
     for choice in report["choices"]:
         if choice["case"].endswith("T = 24") and dev._registry.target.has_matrix:
             assert len({tuple(form["kernels"]) for form in choice["forms"]}) == 2, choice
+        if "a token of" in choice["case"] and dev._registry.target.has_matrix:
+            attending = [form["kernels"][-2].partition("<")[0] for form in choice["forms"]]
+            assert attending == ["attention_vector", "attention_vector", "attention_tiles"]
 
 
 @pytest.mark.usefixtures("tiny")
@@ -128,7 +131,7 @@ def test_the_bench_times_no_prompt_twice(monkeypatch):
 def test_a_refused_form_spares_the_rest_of_the_report():
     with standin.playing(refuse_shaders=True):
         choices = list(forms.time_choices(metalrt.Device("metal")))
-    assert len(choices) == 6
+    assert len(choices) == 8
     assert all("did not compile" in form.fault for choice in choices for form in choice.forms)
 
 

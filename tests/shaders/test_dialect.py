@@ -52,6 +52,7 @@ def test_the_sweep_varies_every_template_argument():
             "attention_tiles.Steps",
             "attention_tiles.Ahead",
             "attention_tiles.RowTiles",
+            "attention_tiles.Held",
             "delta_scan.Ahead",
         ),
         *("indexer_scores.KeyTiles", "indexer_scores.Threads", "gemm.Span"),

@@ -54,10 +54,12 @@ class AttentionParams(NamedTuple):
     queries: Layout | None = None
     span: int = 0
     spans: int = 0
-    spans_per_row: int = 0
     members: int = 0
     splits: int = 0
     split_shift: int = 0
+    spans_per_row: int = 0
+    last_split: int = 0
+    share: int = 0
     parts: int = 0
     direct: int = 0
     way_shift: int = 0
@@ -77,38 +79,39 @@ def block_keys(p: Dispatches, params: AttentionParams, groups: Grid, threads: in
     p.launch("block_keys", [], params, pointers, groups, threads)
 
 def attention_finish(p: Dispatches, params: AttentionParams, groups: Grid, threads: int, *,
-        sums: Layout | None, stats: Layout | None) -> None:
+        Dim: int | str, Step: bool, sums: Layout | None, stats: Layout | None) -> None:
     pointers = [params.gate, params.sinks, params.start_pos, params.batch.offsets,
         params.batch.lengths, params.batch.slots, sums, stats, params.y]
-    p.launch("attention_finish", [], params, pointers, groups, threads)
+    p.launch("attention_finish", [Dim, Step], params, pointers, groups, threads)
 
 def attention_prepare(p: Dispatches, params: AttentionParams, groups: Grid, threads: int, *,
-        Slices: int | str, stored_keys: Layout | None, stored_values: Layout | None,
+        Dim: int | str, stored_keys: Layout | None, stored_values: Layout | None,
         zeroed: Layout | None) -> None:
     pointers = [params.q, params.k, params.v, params.frequencies, params.q_norm, params.k_norm,
         params.start_pos, params.page_table, params.batch.offsets, params.batch.lengths,
         params.batch.slots, stored_keys, stored_values, params.queries, zeroed]
-    p.launch("attention_prepare", [Slices], params, pointers, groups, threads)
+    p.launch("attention_prepare", [Dim], params, pointers, groups, threads)
 
 def attention_tiles(p: Dispatches, params: AttentionParams, groups: Grid, threads: int, *, T: str,
         Steps: int | str, Width: int | str, RowTiles: int | str, KeyTiles: int | str,
-        Simds: int | str, Stages: int | str, Ahead: bool, sums: Layout | None,
-        stats: Layout | None) -> None:
+        Simds: int | str, Stages: int | str, Held: bool, Ahead: bool, Dim: int | str,
+        sums: Layout | None, stats: Layout | None) -> None:
     pointers = [params.queries, params.key_cache, params.value_cache, params.gate, params.sinks,
         params.start_pos, params.page_table, params.blocks, params.batch.offsets,
         params.batch.lengths, params.batch.slots, sums, stats]
-    p.launch("attention_tiles", [T, Steps, Width, RowTiles, KeyTiles, Simds, Stages, Ahead],
+    p.launch("attention_tiles",
+        [T, Steps, Width, RowTiles, KeyTiles, Simds, Stages, Held, Ahead, Dim],
         params, pointers, groups, threads)
 
 def attention_vector(p: Dispatches, params: AttentionParams, groups: Grid, threads: int, *,
-        Type: int | str, Depth: int | str, Slices: int | str, Rows: int | str,
+        Type: int | str, Depth: int | str, Dim: int | str, Rows: int | str, Step: bool,
         stored_keys: Layout | None, stored_values: Layout | None, sums: Layout | None,
         stats: Layout | None) -> None:
     pointers = [params.q, params.k, params.v, params.key_cache, params.value_cache,
         params.frequencies, params.q_norm, params.k_norm, params.start_pos, params.page_table,
         params.blocks, params.batch.offsets, params.batch.lengths, params.batch.slots, stored_keys,
         stored_values, sums, stats]
-    p.launch("attention_vector", [Type, Depth, Slices, Rows], params, pointers, groups, threads)
+    p.launch("attention_vector", [Type, Depth, Dim, Rows, Step], params, pointers, groups, threads)
 
 def cpu_attention(p: Dispatches, params: AttentionParams) -> None:
     pointers = [params.q, params.k, params.v, params.gate, params.frequencies, params.q_norm,

@@ -108,6 +108,7 @@ def _attention(
 
     y = p.output((q.shape, q.dtype), outputs, [key_cache, value_cache] if k else [])
     pool, page_size = key_cache.shape[:2]
+    shifts = page_size.bit_count() == 1 or page_table is None
     params = kernels.AttentionParams(
         q=y and p.dense_rows(q),
         gate=y and gate and p.dense_rows(gate),
@@ -131,7 +132,7 @@ def _attention(
         pitch=64 * ceil_div(dim, 64),
         pool=pool,
         page_size=page_size,
-        page_shift=page_size.bit_length() - 1 if page_size.bit_count() == 1 else -1,
+        page_shift=page_size.bit_length() - 1 if shifts else -1,
         capacity=capacity,
         causal=causal,
         stepping=method == "auto",

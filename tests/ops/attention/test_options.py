@@ -5,7 +5,7 @@ import pytest
 
 from metalrt import Batch, ops, reference
 from tests.ops.attention.support import check, every_form, inputs, ints, rope
-from tests.support.arrays import assert_close, assert_same_bits, get, normal
+from tests.support.arrays import Guarded, assert_close, assert_same_bits, get, normal
 from tests.support.layouts import garbage
 
 
@@ -128,3 +128,28 @@ def test_scores_that_keep_rising(put, rng, dtype):
 def test_no_later_row_sees_the_keys_before_the_first(put, rng, tokens, dtype, start, first):
     arrays = inputs(rng, tokens, (2, 1), 16, (1, 170), dtype)
     check(put, arrays, start, first_key=first)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+@pytest.mark.parametrize(("tokens", "kv_heads"), [(3, 1), (40, 1), (141, 1), (300, 8)])
+def test_each_tiling_of_a_gpu_with_tensor_cores(cuda, rng, dim, tokens, kv_heads):
+    """The last shape needs no splits."""
+    put, heads = Guarded(cuda), 8 * kv_heads
+    arrays = inputs(rng, tokens, (heads, kv_heads), dim, (7, 64), "float16")
+    options = {"gate": normal(rng, arrays[0].shape), "sinks": normal(rng, heads), "window": 150}
+    table = ints([4, 0, -1, 2, 6, 1, 3])
+    check(put, arrays, 101, rope=rope(rng, dim), page_table=table, **options)
+    put.check()
+
+
+@pytest.mark.parametrize("sequences", [1, 300])
+def test_a_steps_own_key_is_added_whether_or_not_a_split_is_idle(put, rng, sequences):
+    arrays = inputs(rng, 1, (2, 1), 64, (3, 140), "float16", rows=sequences)
+    slots = np.arange(sequences, dtype=np.int32)  # those from 3 on are padding
+    check(put, arrays, 130, rope=rope(rng, 64), batch=Batch(slots=slots))
+
+
+@pytest.mark.parametrize("heads", [2, 6])
+def test_a_packed_batch_of_steps(put, rng, heads):
+    arrays = inputs(rng, 6, (heads, 1), 64, (4, 140), "float16")
+    check(put, arrays, [130, 3, 9, 0], rope=rope(rng, 64), batch=Batch(offsets=[1, 2, 2, 3, 4]))

@@ -131,12 +131,14 @@ struct Attention {
     // The keys from `first` to the end of its block, or to `end`. With lists of blocks, a chunk is
     // one token.
     MRT_NOINLINE void locate(const Chunk &chunk, int first, int end, Block &block) const {
+        const bool sparse = chunk.sparse;
+        const int page_size = p.page_size;
         end = min(end, first / BLOCK * BLOCK + BLOCK);
-        Cell cell = {-1, p.page_size};
+        Cell cell = {-1, page_size};
         int count = 0;
         for (int position = first; position < end; ++position, ++cell.row) {
-            if (cell.row == p.page_size || p.blocks.present)
-                cell = key_cell(p, page_table, blocks, chunk, 0, position, end);
+            if (cell.row == page_size || sparse)
+                cell = checked(p, key_cell(p, page_table, blocks, chunk, 0, position, end));
             block.positions[count] = position;
             block.cells[count] = cell;
             count += cell.page >= 0;
