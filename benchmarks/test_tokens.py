@@ -238,6 +238,67 @@ test_lookup = compare(
 )
 
 
+class Prediction(Case):
+    """A round with 3 drafts from the model's own head, beside a plain round.
+
+    The depth is held at 3, since random weights' drafts fail and the decoder would give them up.
+    """
+
+    def __init__(self, dev, name):
+        super().__init__(dev)
+        self.model = model_of(dev, name, "Q4_K", from_file=False)
+        self.ids = self.rng.integers(100, 40_000, 8).tolist()
+
+    def _timed(self, draft):
+        decoder = self.model.decoder(context=len(self.ids) + _GROWTH, draft=draft)
+        if draft:
+            decoder._runner.depth.rows = lambda _: 4
+
+        def rounds():
+            while True:
+                with decoder.sequence() as sequence:
+                    sequence.start(self.ids, _GROWTH, stop=[])
+                    decoder.step()  # the prompt's token
+                    while not sequence.done:
+                        yield decoder.step()[sequence]
+
+        calls, count = rounds(), 1 if self.dev.kind == "cpu" else 32
+
+        def verify():
+            tokens = [token for _ in range(4) for token in next(calls)]
+            assert decoder.stats.drafted == (12 if draft else 0)
+            plain = self.model.decoder(context=32).sequence()
+            list(plain.generate(self.ids, 1, stop=[]))
+            for token in tokens:  # each is the best, but for rounding
+                logits = np.array(plain.feed([]))
+                assert logits[token] > logits.max() - 0.5
+                plain.feed([token])
+
+        def call():
+            for _ in range(count):
+                next(calls)
+
+        return Timed(call, verify, calls=count, capturable=False)
+
+    def metalrt(self):
+        return self._timed("mtp")
+
+    def plain_token(self):
+        return self._timed(None)
+
+
+test_mtp = compare(
+    Prediction,
+    Row(
+        "Qwen3.5-4B Q4_K, a round of mtp with 3 drafts",
+        {"name": "Qwen3.5-4B"},
+        cpu={"plain_token": 1 / 2.2},
+        cuda={"plain_token": 1 / 1.8},
+        metal={"plain_token": None},
+    ),
+)
+
+
 class Mlx(Case):
     """SmolLM2 as mlx-lm quantises it, decoded by both."""
 

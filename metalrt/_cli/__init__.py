@@ -48,7 +48,7 @@ def _add_model(command: argparse.ArgumentParser) -> None:
         help="a folder, a GGUF file, a hub name, or hub/name:file.gguf; default: %(default)s",
     )
     _add_quantize(command)
-    add("--draft", metavar="SOURCE", help="speculate with `lookup`, or with a DFlash checkpoint")
+    add("--draft", metavar="SOURCE", help="speculate with `lookup`, `mtp` or a DFlash checkpoint")
 
 
 def _add_generate(command: argparse.ArgumentParser) -> None:

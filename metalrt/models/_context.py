@@ -136,6 +136,16 @@ class Context:
         start_pos, table = self._start_pos, self._tables[keys.window]
         return block_keys(q, k, pages, start_pos, table, rope=rope, ratio=ratio, batch=self._batch)
 
+    def _onwards(self, count: int) -> list["Context"]:
+        """For that many passes of one token each, starting with this one."""
+        if count == 1:
+            return [self]
+        steps = self._start_pos.device.array(
+            [[i] for i in range(1, count)], "float32", storage="local"
+        )
+        later = ops.add(self._start_pos.astype("float32"), steps).astype("int32")
+        return [self, *(dataclasses.replace(self, _start_pos=later[i]) for i in range(count - 1))]
+
     def recur(
         self, op: Callable[..., Buffer], inputs: Sequence[Buffer], states: Sequence[State]
     ) -> Buffer:

@@ -1,7 +1,9 @@
 """Downloads a checkpoint from the Hugging Face hub, by the names that other tools take."""
 
+import contextlib
 import functools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from metalrt.models._extra import models_extra
@@ -15,8 +17,11 @@ _NOT_A_MODEL = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3|dflash)-", re.IGNORE
 _USUAL_TYPES = ("Q4_K_M", "Q8_0")
 
 
-def download(name: re.Match[str], tensors: bool) -> Path:
-    """A folder in the hub's cache, with its safetensors if `tensors`, or a GGUF file there."""
+def download(name: re.Match[str], tensors: bool, optional: Sequence[str] = ()) -> Path:
+    """A folder in the hub's cache, with its safetensors if `tensors`, or a GGUF file there.
+
+    Of the files in subfolders, only the `optional` ones that config.json names are fetched.
+    """
     repository, file = _Repository(name["repository"], name["revision"]), name["file"]
     if file and not file.endswith(".gguf"):
         file = repository.gguf_of_type(file)
@@ -30,6 +35,10 @@ def download(name: re.Match[str], tensors: bool) -> Path:
     is_whole = any(folder.glob("*.safetensors" if tensors else "config.json"))
     if not is_whole and repository.has_only_gguf():
         raise repository.choose("it has only GGUF files")
+    for file in optional if tensors else ():
+        with contextlib.suppress(OSError):
+            if f'"{file}"'.encode() in (folder / "config.json").read_bytes():
+                repository.fetch(file)
     return folder
 
 

@@ -77,14 +77,16 @@ class Model:
         """Allocates the caches for that many sequences, of up to `context` tokens each.
 
         Args:
-            draft: "lookup", which continues a match from a sequence's own tokens, or the source of
-                a DFlash or DFlash2 checkpoint. Either leaves greedy output as it is (on a GPU, but
-                for near ties), and sampled output with the model's distribution.
+            draft: "lookup", which continues a match from a sequence's own tokens; "mtp", the
+                checkpoint's own multi-token prediction head; or the source of a DFlash or DFlash2
+                checkpoint. Each leaves greedy output as it is (on a GPU, but for near ties), and
+                sampled output with the model's distribution.
             memory: The bytes for pages, recurrent states and snapshots together. By default every
                 sequence can reach `context` at once. With less, some wait or are recomputed.
 
         Raises:
-            ValueError: `memory` is too little for one sequence to reach `context`.
+            ValueError: `memory` is too little for one sequence to reach `context`, or the
+                checkpoint has no head for "mtp".
             AllocationError: The device has too little free.
         """
         count = count_of("decoder", "sequences", sequences, 1)

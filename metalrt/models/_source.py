@@ -8,6 +8,13 @@ from metalrt.models import _hub
 
 Source = str | os.PathLike[str]
 
+# Where converters put a multi-token prediction head that the weights' own files lack.
+HEAD_FILES = (
+    "mtp.safetensors",
+    "model-mtp.safetensors",
+    "mtp/weights.safetensors",
+    "optiq/mtp.safetensors",
+)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -27,7 +34,7 @@ def locate(source: Source, *, tensors: bool = True) -> Path:
             f"{source}: no such file or folder, and not of the form owner/name, owner/name:Q4_K_M "
             "or owner/name:file.gguf"
         )
-    return _hub.download(name, tensors)
+    return _hub.download(name, tensors, HEAD_FILES)
 
 
 def refuse_pointer(path: Path, data: bytes | None = None) -> None:

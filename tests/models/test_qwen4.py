@@ -85,7 +85,7 @@ def test_several_sequences_in_each_pass(dev):
 class Scripted:
     """A `DeviceDrafter` that looks its three guesses up by position, inside the round's graph."""
 
-    rows, caches, target_layers = 4, (), (0,)
+    rows, stepwise, caches, target_layers = 4, False, (), (0,)
 
     def __init__(self, dev, tokens):
         windows = np.lib.stride_tricks.sliding_window_view(tokens[1:] + [0] * 34, 32)

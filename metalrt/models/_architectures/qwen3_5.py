@@ -11,6 +11,7 @@ import numpy as np
 
 from metalrt import Batch, Buffer, ops
 from metalrt.models import _layers as layers
+from metalrt.models._drafters.mtp import Predicting
 from metalrt.models._layers.attention import in_turn
 from metalrt.ops._gdn.layer import Gate
 
@@ -156,13 +157,14 @@ def build(config: layers.Settings, weights: layers.Weights) -> layers.Transforme
         norm = w.norm("input_layernorm", s.hidden)
         return layers.Block(
             GatedDeltaNet(config, s, w / "linear_attn", norm)
-            if kinds[i] == LINEAR
+            if i < s.layers and kinds[i] == LINEAR
             else layers.Attention(s, w / "self_attn", rotation, norm, head_norms=True, gated=True),
             feed_forward(config, s, w / "mlp", w.norm("post_attention_layernorm", s.hidden), i),
         )
 
     blocks = [block(weights / "layers" / i, i) for i in range(s.layers)]
-    return layers.Transformer(config, s, weights, blocks, weights.norm("norm", s.hidden))
+    norm = weights.norm("norm", s.hidden)
+    return Predicting(config, s, weights, blocks, norm, lambda w: block(w, s.layers))
 
 
 def from_gguf(own: layers.Settings, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, object]:

@@ -90,10 +90,10 @@ class Safetensors:
 
     kind: Literal["safetensors", "gguf", "random"] = "safetensors"
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: Sequence[Path] = ()) -> None:
         self.path, self._inventory = folder, Inventory(folder, _SPARE.match)
         self.check_untaken = self._inventory.check_untaken
-        for path in _shards(folder):
+        for path in files or _shards(folder):
             for name, stored in _read_shard(path):
                 self._inventory.add(_PREFIX.sub("", name), stored)
 

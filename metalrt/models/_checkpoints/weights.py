@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
 import numpy as np
@@ -169,15 +171,23 @@ class Weights:
         """float16, unless the matrix that makes the keys stays in float32."""
         return "float32" if keys.format == "F32" and not self._run.quantize else "float16"
 
-    def later(self, build: Callable[["Weights"], T]) -> Callable[[], T]:
-        """Puts off a part that is seldom wanted. The files stay open while the result lives."""
-        tensors, device, quantize = self._run.tensors, self.device, self._run.quantize
+    def later(
+        self, build: Callable[["Weights"], T], beside: Callable[[Path], Container] | None = None
+    ) -> Callable[[], T]:
+        """Puts off a part that is seldom wanted. The files stay open while the result lives.
+
+        If the part is in other files, `beside` opens those then, given the checkpoint's path.
+        """
+        own, device, quantize = self._run.tensors, self.device, self._run.quantize
+        tensors: Callable[[], Container] = (
+            functools.partial(beside, own.path) if beside else lambda: own
+        )
         prefix, offset = self._prefix, self.gain_offset
 
         def here(weights: Weights) -> T:
             return build(Weights(weights._run, prefix, offset))
 
-        return lambda: assemble(here, None, tensors, device, quantize)
+        return lambda: assemble(here, None, tensors(), device, quantize)
 
 
 def check(

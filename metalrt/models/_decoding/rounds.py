@@ -19,6 +19,11 @@ def bucket(count: int) -> int:
     return -(-count // step) * step
 
 
+def _depth(drafter: DeviceDrafter, rows: int) -> int:
+    """How many tokens it drafts for a round of that many rows."""
+    return (rows if drafter.stepwise else drafter.rows) - 1
+
+
 class Rounds:
     """Captures the graphs for each number of lanes and of rows a lane, when they are first needed.
 
@@ -39,16 +44,23 @@ class Rounds:
         """One graph, but cut after the drafts if the host reads them, and before any masks."""
         key, drafter = (count, rows, controls), self._passes.drafter
         if key not in self._graphs:
-            if drafter and count not in self._costs:
-                self._costs[count] = self._measure(drafter, count)
+            if drafter:
+                self.costs(count)  # which cannot be measured during a capture
             stages, graphs = self._stages(count, rows, controls), []
-            drafting = [1] if drafter and self._shows_drafts(controls) else []
+            drafting = [1] if drafter and rows > 1 and self._shows_drafts(controls) else []
             rest = 3 - len(drafting)
             for together in drafting + ([rest - 1, 1] if controls.masks else [rest]):
                 some = itertools.islice(stages, together)
                 graphs.append(self._device._record(functools.partial(list, some))[0])
             self._graphs[key] = graphs
         return self._graphs[key]
+
+    def costs(self, count: int) -> list[float]:
+        """The seconds of a drafter's round of that many lanes, by its rows in all."""
+        if count not in self._costs:
+            assert self._passes.drafter
+            self._costs[count] = self._measure(self._passes.drafter, count)
+        return self._costs[count]
 
     def _shows_drafts(self, controls: Controls) -> bool:
         return controls.masks or self._passes.network.host_input is not None
@@ -62,17 +74,16 @@ class Rounds:
         passes, drafter, lanes = self._passes, self._passes.drafter, slice(count)
         state = self._lanes.column("state")[lanes]
         anchors, positions, slots = (state[:, i] for i in (words.TOKEN, words.POSITION, words.SLOT))
-        uniforms = self._lanes.uniforms(lanes, rows + (drafter.rows - 1 if drafter else 0))
+        uniforms = self._lanes.uniforms(lanes, rows + (_depth(drafter, rows) if drafter else 0))
+        trying = Batch(slots=slots, keep=self._full(count, 0) if rows > 1 else None)
         draft = advice = None
-        if drafter:
-            # A graph's rows cost the same whether they are used or not, so this round verifies all
-            # of its own, and `verify_rows` advises the host on how many the later ones should have.
-            ctx, heat = (
-                passes.context(positions, Batch(slots=slots)),
-                self._lanes.column("temperature"),
-            )
+        if drafter and rows > 1:
+            ctx, heat = passes.context(positions, trying), self._lanes.column("temperature")
             whole = drafter.propose(anchors, ctx, heat[lanes], uniforms[:, rows:])
-            advice = ops.verify_rows(whole.confidence, self._costs[count], lookahead=True)
+            if not drafter.stepwise:
+                # A graph's rows cost the same whether they are used or not, so this round verifies
+                # all of its own, and advises the host on how many the later ones should have.
+                advice = ops.verify_rows(whole.confidence, self._costs[count], lookahead=True)
             arrays = whole.tokens, whole.candidates, whole.probabilities, whole.confidence
             draft = ops.Draft(*(array[:, : rows - 1] for array in arrays))
             if self._shows_drafts(controls):
@@ -84,12 +95,12 @@ class Rounds:
         yield
 
         commits: list[Callable[[Batch], object]] = []
-        window, ctx = anchors[:, None], passes.context(positions, Batch(slots=slots))
+        window, ctx = anchors[:, None], passes.context(positions, trying)
         if draft:
             window = passes.empty(count, rows, dtype="int32")
             window[:, 0].copy_from(anchors)
             window[:, 1:].copy_from(draft.tokens)
-            ctx = passes.context(positions, Batch(slots=slots, keep=self._full(count, 0)), commits)
+            ctx = passes.context(positions, trying, commits)
         x = passes.forward(window, ctx).reshape(count * rows, -1)
         logits = passes.logits(x).reshape(count, rows, -1)
         yield
@@ -106,16 +117,21 @@ class Rounds:
         """The seconds of a round of each number of rows in all, from a few that run on padding."""
         passes, zeros = self._passes, self._full(lanes, 0)
         ctx = passes.context(zeros, Batch(slots=self._full(lanes, -1)))
-        widths, seconds = sorted({1, (drafter.rows + 1) // 2, drafter.rows}), []
+        widths, graphs = sorted({1, (drafter.rows + 1) // 2, drafter.rows}), []
+        greedy = self._device.zeros((lanes, drafter.rows), storage="local")
 
         def run(window: Buffer) -> None:
-            drafter.propose(zeros, ctx)
+            if depth := _depth(drafter, window.shape[1]):
+                drafter.propose(window[:, 0], ctx, greedy[:, 0], greedy[:, :depth])
             passes.logits(passes.forward(window, ctx).reshape(window.size, -1))
 
         for rows in widths:
-            window = self._full(lanes * rows, 0).reshape(lanes, rows)
-            graph, _ = self._device._record(functools.partial(run, window))
-            seconds.append(max(min(graph._device_seconds() for _ in range(2)), 1e-9))
+            # The tokens differ, so that they take different experts.
+            tokens = np.arange(lanes * rows).reshape(lanes, rows) % passes.network.vocabulary
+            window = self._device.array(tokens, "int32", storage="local")
+            graphs.append(self._device._record(functools.partial(run, window))[0])
+        # In turns, so that a device that is still speeding up favours none of them.
+        seconds = np.min([[max(x._device_seconds(), 1e-9) for x in graphs] for _ in range(2)], 0)
         totals = np.arange(lanes * drafter.rows + 1) / lanes
         costs: list[float] = np.interp(totals, widths, np.maximum.accumulate(seconds)).tolist()
         return costs

@@ -10,6 +10,7 @@ from metalrt.models._constraint import compute_together
 from metalrt.models._context import PAGE, State
 from metalrt.models._decoding.budget import Budget, Shapes
 from metalrt.models._decoding.caches import Caches
+from metalrt.models._decoding.depth import Depth
 from metalrt.models._decoding.lanes import Controls, Lanes
 from metalrt.models._decoding.passes import Passes
 from metalrt.models._decoding.pool import PagePool
@@ -69,6 +70,7 @@ class DeviceRunner:
         self.lanes = Lanes(dev, network.vocabulary, bucket(slots), slots, rows)
         self.rounds = Rounds(self.passes, self.lanes, bucket(slots), rows)
         self.advice = float(rows)  # the running mean of the rows that are worth verifying
+        self.depth = Depth(rows) if beside and beside.stepwise else None
         self._ahead = dev.kind != "cpu" and self._guesser is None and not network.host_input
         # With more, the CPU's greedy tokens could differ from the plain ones.
         self._most_rows = min(rows, STEPPED) if exact else rows
@@ -118,6 +120,7 @@ class DeviceRunner:
     def prepare(self, requests: Sequence[Request]) -> "_Round":
         self.caches.upload(requests)
         self.lanes.hold(requests)
+        count = bucket(len(requests))
         if self._guesser:
             drafted = {}
             for lane, (request, run) in enumerate(self.lanes.held):
@@ -128,9 +131,11 @@ class DeviceRunner:
             rows = bucket(1 + max(drafted.values()))
         else:
             rows = min(bucket(max(round(self.advice), 2)), self._most_rows)
+            if self.depth:
+                rows = self.depth.rows(self.rounds.costs(count)[count::count])
             drafted = dict.fromkeys(requests, rows - 1)
         controls = Controls.of([request.run for request in requests])
-        graphs = self.rounds.graphs(bucket(len(requests)), rows, controls)
+        graphs = self.rounds.graphs(count, rows, controls)
         return _Round(self, graphs, rows, controls, drafted)
 
     def warm_up(self) -> None:
@@ -153,7 +158,8 @@ class _Round:
 
     def launch(self) -> None:
         graphs, passes, lanes = list(self.graphs), self.runner.passes, slice(0, len(self.drafted))
-        self.drafting = graphs.pop(0).replay() if passes.drafter and graphs[1:] else None
+        is_cut = passes.drafter and self.rows > 1 and graphs[1:]
+        self.drafting = graphs.pop(0).replay() if is_cut else None
         if passes.network.host_input:
             if self.drafting:
                 self.drafting.wait()
@@ -199,6 +205,8 @@ class _Round:
     def report(self, request: Request) -> Report:
         runner, run, error = self.runner, request.run, self.errors.get(request)
         tokens, logprobs, advice = runner.lanes.read(request, self.rows, self.controls.top)
+        if runner.depth and tokens:
+            runner.depth.note(self.rows - 1, len(tokens) - 1)
         if advice:
             runner.advice += _ADVICE_WEIGHT * (advice - runner.advice) / len(self.drafted)
         complete = False

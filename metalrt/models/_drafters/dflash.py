@@ -84,6 +84,7 @@ class DFlash:
     """
 
     nbytes = token_bytes = 0  # the loader counts them
+    stepwise = False
 
     def __init__(self, config: Settings, target: Network, weights: Weights) -> None:
         version, own = _version(config), _own_settings(config, target)

@@ -27,6 +27,13 @@ class DeviceDrafter(Protocol):
         """As a `HostDrafter`'s."""
 
     @property
+    def stepwise(self) -> bool:
+        """Whether each draft has a cost of its own, so that a round asks for just those it needs.
+
+        The depth then follows the measured acceptance. Otherwise it follows a block's confidence.
+        """
+
+    @property
     def caches(self) -> Sequence[Cache]:
         """The decoder keeps them beside the target's, in forks and in the prefix cache too."""
 
@@ -38,13 +45,12 @@ class DeviceDrafter(Protocol):
         """Takes in a pass of the target: tokens [B, T], and residual streams [B, T, layers * D]."""
 
     def propose(
-        self,
-        anchors: Buffer,
-        ctx: Context,
-        temperature: Buffer | None = None,
-        uniforms: Buffer | None = None,
+        self, anchors: Buffer, ctx: Context, temperature: Buffer, uniforms: Buffer
     ) -> ops.Draft[Buffer]:
-        """Drafts rows - 1 tokens after each anchor [L], which the target has not run yet."""
+        """Drafts P tokens after each anchor [L], which the target has not run yet.
+
+        `uniforms` is [L, P], where P is rows - 1 unless it is `stepwise`. `ctx` moves no state.
+        """
 
 
 Drafter = HostDrafter | DeviceDrafter

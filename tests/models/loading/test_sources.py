@@ -137,3 +137,11 @@ def test_what_cannot_be_on_the_hub_is_not_looked_for_there(hub, source):
     with pytest.raises(FileNotFoundError, match="no such file or folder"):
         locate(source)
     assert not hub.asked
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_prediction_head_in_a_subfolder_comes_if_the_config_names_it(hub, tmp_path, named):
+    settings = {"mtp_file": "optiq/mtp.safetensors"} if named else {}
+    hub.files = edit_folder(checkpoints.tiny("qwen3_5"), tmp_path, **settings)
+    assert_matches("owner/name", "qwen3_5")
+    assert ("optiq/mtp.safetensors" in hub.asked) == named

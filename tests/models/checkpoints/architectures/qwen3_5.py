@@ -4,6 +4,8 @@ import json
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from tests.models.checkpoints.editing import edit_folder
 from tests.models.checkpoints.recipe import COMMON, Tiny
 
@@ -65,11 +67,33 @@ def less_one(name, values):
     return values - 1 if name.endswith("norm.weight") and "linear_attn" not in name else values
 
 
+def _random_head(model):
+    """For multi-token prediction. Its experts are stored one by one, as Qwen3-Next's are."""
+    rng, width = np.random.default_rng(1), model.config.hidden_size
+    head = {"fc.weight": rng.normal(0, (2 * width) ** -0.5, (width, 2 * width))}
+    for norm, gain in {
+        "norm": 1.9,
+        "pre_fc_norm_embedding": 0.27,
+        "pre_fc_norm_hidden": 0.5,
+    }.items():
+        head[f"{norm}.weight"] = gain * rng.uniform(0.6, 1.4, width) - 1
+    for name, tensor in model.model.layers[1].state_dict().items():
+        values = rng.permuted(tensor.numpy(), axis=-1)
+        if ".experts." not in name:
+            head[f"layers.0.{name}"] = values
+            continue
+        parts = ("gate", "up") if "gate_up" in name else ("down",)
+        for i, expert in enumerate(values):
+            for part, rows in zip(parts, np.split(expert, len(parts)), strict=True):
+                head[f"layers.0.mlp.experts.{i}.{part}_proj.weight"] = rows
+    return {f"mtp.{name}": np.array(values, np.float32, order="C") for name, values in head.items()}
+
+
 def _save_released(model, folder):
     """As Qwen3.5 was released: inside a model with vision, with stacked experts, and with MTP."""
     import torch
     import transformers
-    from safetensors.torch import save_file
+    from safetensors.numpy import save_file
 
     from tests.models.checkpoints.originals import save_tokenizer
 
@@ -86,11 +110,7 @@ def _save_released(model, folder):
     whole.save_pretrained(folder, save_original_format=False, max_shard_size="400KB")
     save_tokenizer(folder)
 
-    width = text.hidden_size
-    mtp = {f"mtp.layers.0.{k}": v.clone() for k, v in model.model.layers[1].state_dict().items()}
-    mtp["mtp.fc.weight"] = torch.ones(width, 2 * width)
-    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
-        mtp[f"mtp.{norm}.weight"] = torch.ones(width)
+    mtp = _random_head(model)
     save_file(mtp, folder / "model-mtp.safetensors", {"format": "pt"})
     path = folder / "model.safetensors.index.json"
     index = json.loads(path.read_text())
@@ -98,10 +118,11 @@ def _save_released(model, folder):
     path.write_text(json.dumps(index))
 
 
-def _older_rope(_, folder):
+def _save_next(model, folder):
     """mlx-lm reads Qwen3-Next's RoPE only where transformers 4 put it."""
     older = {"rope_theta": 300.0, "partial_rotary_factor": 0.25, "rope_parameters": None}
     edit_folder(folder / "plain", folder / "chat", **older)
+    edit_folder(folder / "chat", folder / "released", lambda x: x.update(_random_head(model)))
 
 
 def _quantise(source, folder):
@@ -128,6 +149,6 @@ _RELEASED = {"adjust": less_one, "write": _save_released, "source": "released"}
 MODELS = {
     "qwen3_5": Tiny(_DENSE, (6, 64), convert=_quantise, quantised=("q8_0.gguf",), **_RELEASED),
     "qwen3_5_moe": Tiny(_MOE, convert=_fuse_and_mix_types, quantised=("mixed.gguf",), **_RELEASED),
-    "qwen3_next": Tiny(_NEXT, (5, 64), ("--no-mtp",), less_one, _older_rope),
+    "qwen3_next": Tiny(_NEXT, (5, 64), (), less_one, _save_next, "released"),
     "qwen3_next_mixed": Tiny(_NEXT_MIXED, None, None, less_one),
 }
