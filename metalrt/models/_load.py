@@ -9,6 +9,7 @@ from typing import NamedTuple
 import metalrt
 from metalrt import Device
 from metalrt.models._architectures import built_in
+from metalrt.models._checkpoints.architecture import Architecture
 from metalrt.models._checkpoints.gguf import read_gguf
 from metalrt.models._checkpoints.random import RandomTensors
 from metalrt.models._checkpoints.safetensors import read_folder, read_settings, text_model
@@ -36,7 +37,11 @@ class Loaded(NamedTuple):
 
 
 def load_network(
-    source: Source, *, device: Device | str | None = None, quantize: str | None = None
+    source: Source,
+    *,
+    device: Device | str | None = None,
+    quantize: str | None = None,
+    architecture: Architecture | None = None,
 ) -> Loaded:
     """Every check of the files comes before the first allocation."""
     if quantize is not None and (quantize := str(quantize).upper()) not in ("Q8_0", "Q4_0"):
@@ -45,7 +50,9 @@ def load_network(
         device = metalrt.device(device)
     if not isinstance(device, Device):
         raise TypeError(f'device must be a Device, or a name such as "cpu", got {device!r}')
-    path, known = locate(source, tensors=False), built_in()
+    if not isinstance(architecture, Architecture | None):
+        raise TypeError(f"architecture must be a layers.Architecture, got {architecture!r}")
+    path, known = locate(source, tensors=False), [architecture] if architecture else built_in()
     if not path.is_file() and path != Path(os.path.expanduser(source)):
         # The config is checked alone first, before a download of gigabytes.
         architecture, config = text_model(read_settings(path), known)

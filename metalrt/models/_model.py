@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
 from metalrt import Device
+from metalrt.models._checkpoints.architecture import Architecture
 from metalrt.models._constraint import AnyConstraint, after_thinking
 from metalrt.models._decoding.budget import Budget
 from metalrt.models._decoding.decoder import Decoder, TextFacts, count_of
@@ -168,6 +169,7 @@ def load(
     *,
     device: Device | str | None = None,
     quantize: Literal["Q8_0", "Q4_0", "q8_0", "q4_0"] | None = None,
+    architecture: Architecture | None = None,
 ) -> Model:
     """Loads a checkpoint onto a device, by default `metalrt.device()`.
 
@@ -175,12 +177,13 @@ def load(
         source: A folder of safetensors, a .gguf file, or a name on the hub, such as
             "owner/name", "owner/name@revision", "owner/name:Q4_K_M" or "owner/name:file.gguf".
         quantize: Rounds a float checkpoint's matrices to this format.
+        architecture: One of your own, from `metalrt.models.layers`, in place of the built-in ones.
 
     Raises:
         ValueError: It could not be run exactly. The message names the file and the cause.
         AllocationError: It is too large for the device.
     """
-    loaded = load_network(source, device=device, quantize=quantize)
+    loaded = load_network(source, device=device, quantize=quantize, architecture=architecture)
     try:
         sampling = Sampling(**loaded.sampling)  # type: ignore[arg-type]
     except (TypeError, ValueError) as error:

@@ -15,7 +15,15 @@ from metalrt._core.graph import Ticket
 from metalrt._device import Counters
 from metalrt.models._decoding.engine import Stats
 
-MODULES = ("", ".ops", ".reference", ".models", ".integrations.transformers", ".integrations.mlx")
+MODULES = (
+    "",
+    ".ops",
+    ".reference",
+    ".models",
+    ".models.layers",
+    ".integrations.transformers",
+    ".integrations.mlx",
+)
 PACKAGE = Path(metalrt.__file__).parent
 
 
@@ -38,11 +46,19 @@ def _describe(name, value):
             yield from _describe(f"{name}.{member}", attribute if callable(attribute) else None)
 
 
+def _is_released(line):
+    """Of the members of the layers, only those that their page names are."""
+    member = re.match(r"metalrt\.models\.layers\.\w+\.(\w+)", line)
+    page = Path(__file__).parents[2].joinpath("docs/own-architecture.md").read_text()
+    return not member or bool(re.search(rf"[.`]{member[1]}[(`]", page))
+
+
 def surface():
     for suffix in MODULES:
         module = importlib.import_module(f"metalrt{suffix}")
         for name in module.__all__:
-            yield from _describe(f"{module.__name__}.{name}", getattr(module, name))
+            lines = _describe(f"{module.__name__}.{name}", getattr(module, name))
+            yield from filter(_is_released, lines)
     for returned in (Counters, Stats, Ticket, metalrt.Encoder, metalrt.Library, metalrt.Pipeline):
         yield from _describe(f"<{returned.__name__}>", returned)
     for command, parser in _cli._parser()._subparsers._group_actions[0].choices.items():

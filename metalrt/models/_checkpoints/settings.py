@@ -56,6 +56,7 @@ class Settings:
         return filled
 
     def refuse(self, key: str, rule: str) -> NoReturn:
+        """Raises a ValueError that says what the key must do."""
         found = f"got {self.values[key]!r:.80}" if key in self else "but it is missing"
         raise ValueError(f"{self.path}: {self.names.get(key, key)} must {rule}, {found}")
 
@@ -92,6 +93,7 @@ class Settings:
         return typed
 
     def section(self, key: str) -> "Settings":
+        """A nested object, which is empty if the key is absent."""
         value = self.get(key, {})
         if not isinstance(value, dict):
             self.refuse(key, "be an object")

@@ -79,6 +79,7 @@ class Weights:
         return self._run.tensors.shape(self._prefix + name)
 
     def error(self, name: str, cause: str) -> ValueError:
+        """An error to raise, which names the tensor and its file."""
         return self._run.tensors.error(self._prefix + name, cause)
 
     def matrix(self, width: int, /, **rows: int) -> ops.Weight:

@@ -20,6 +20,7 @@ class Sizes(NamedTuple):
 
     @staticmethod
     def read(config: Settings) -> "Sizes":
+        """From the keys of Llama's config.json."""
         hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
         kv_heads = config.size("num_key_value_heads", heads)
         if heads % kv_heads:

@@ -72,11 +72,13 @@ class Transformer:
         return list(dict.fromkeys(cache for block in self.blocks for cache in block.caches))
 
     def embed(self, tokens: Buffer) -> Buffer:
+        """The start of the residual stream, float32 [..., D], for tokens [...]."""
         # Results take their first argument's storage, so every later activation takes this one's.
         x = self.device.empty((*tokens.shape, self.width), storage="local")
         return ops.embedding(tokens, self.table, out=x)
 
     def forward(self, tokens: Buffer, ctx: Context) -> Buffer:
+        """The residual stream before the final norm, for tokens [B, T]."""
         x = self.embed(tokens)
         for i, block in enumerate(self.blocks):
             x = block(x, ctx)
@@ -85,7 +87,9 @@ class Transformer:
         return x
 
     def logits(self, x: Buffer, out: Buffer | None = None) -> Buffer:
+        """The final norm and the head. The result must be in `out`, if that is given."""
         return self.output(x, out=out)
 
     def head(self, x: Buffer) -> Buffer:
+        """The head alone, for a drafter that has a norm of its own."""
         return ops.linear(x, self.output.weight)

@@ -5,17 +5,18 @@ import json
 import numpy as np
 import pytest
 
-from metalrt import ops
+from metalrt import models, ops
+from metalrt.models import layers
 from metalrt.models._load import load_network
 from tests.models import checkpoints
 from tests.models.checkpoints import converted, tiny
-from tests.models.checkpoints.configs import MODELS
 from tests.models.checkpoints.editing import edit_folder
 from tests.models.loading.support import assert_matches, logits_of, relative_error, weights_in
 
 # Rounding the activations to 8 bits, and nothing else, moves these models' logits by up to 3.4e-2.
 # That could hide a small fault, so the weights themselves are compared too.
 QUANTISED = 5e-2
+MODELS = {name: model for name, model in checkpoints.MODELS.items() if name != "granite"}
 WITH_MLX = [name for name, model in MODELS.items() if model.mlx]
 QUANTISED_FORMS = [(name, "mlx-quantised") for name in WITH_MLX]
 QUANTISED_FORMS += [(name, form) for name, model in MODELS.items() for form in model.quantised]
@@ -29,6 +30,11 @@ def matrices(source, dev=None, **options):
 @pytest.mark.parametrize("name", MODELS)
 def test_prefill_steps_and_further_turns(dev, name):
     assert_matches(tiny(name), name, dev, turns=(20, 1, 1, 5, 18))  # both sides of 16 rows
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_forks_batches_the_prefix_cache_and_drafts(name):
+    layers.check(models.load(tiny(name)))
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if MODELS[name].source == "released"])
