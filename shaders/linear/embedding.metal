@@ -1,5 +1,5 @@
 // Rows of a Weight, as floats.
-#include "params_gpu.h"
+#include "params.h"
 #include "unpack.h"
 
 template <int Codes>
@@ -20,22 +20,23 @@ inline void unpack_block(thread float *to, const device uchar *tile, constant We
 }
 
 // The grid is [tokens, blocks]: a thread takes a block.
-KERNEL void embedding_rows(constant EmbeddingGpuParams &p, const device int *tokens,
+KERNEL void embedding_rows(constant RowsParams &p, const device int *tokens,
                            const device uchar *weight, device float *y,
                            threadgroup CodeTable &table, Place at) {
     const long index = at.group.x * p.tokens.stride[0];
-    const int token = tokens[index << p.wide_tokens];
-    const bool small = !p.wide_tokens || tokens[2 * index + 1] == 0;
+    const int wide = p.tokens.dtype == INT64;
+    const int token = tokens[index << wide];
+    const bool small = !wide || tokens[2 * index + 1] == 0;
     const int block = int(at.group.y * at.threads + at.index);
     fill_table<ALL_CODES>(table, at);
     if (block * BLOCK >= p.width)
         return;
 
     float values[BLOCK] = {};
-    if (small && token >= 0 && token < p.part.rows) {
-        const device uchar *tile = tile_of(weight, p.part, 0, token / TILE_ROWS);
-        WITH_CODES(ALL_CODES, p.part.layout.codes, unpack_block,
-                   (values, tile, p.part.layout, block, token % TILE_ROWS, table));
+    if (small && token >= 0 && token < p.table.rows) {
+        const device uchar *tile = tile_of(weight, p.table, 0, token / TILE_ROWS);
+        WITH_CODES(ALL_CODES, p.table.layout.codes, unpack_block,
+                   (values, tile, p.table.layout, block, token % TILE_ROWS, table));
     }
     device float *to = y + at.group.x * p.y.stride[0] + block * BLOCK * p.y.stride[1];
     UNROLL for (int i = 0; i < BLOCK; ++i) {

@@ -48,6 +48,12 @@ struct Gating {
     float limit;                // of ACTIVATION_CLAMPED_SILU
 };
 
+struct RowsParams {
+    Operand tokens, y; // [rows], [rows, width]
+    WeightPart table;
+    int32_t rows, width;
+};
+
 // The rest is for the CPU alone.
 
 enum WeightFormat {
@@ -71,12 +77,6 @@ struct PackParams {
     int32_t span_bytes;  // that 256 weights take in `data`
     int32_t format;      // one of WeightFormat
     int32_t float_dtype; // with FORMAT_FLOATS
-};
-
-struct RowsParams {
-    Operand tokens, y; // [rows], [rows, width]
-    WeightPart table;
-    int32_t rows, width;
 };
 
 struct ProductsParams {

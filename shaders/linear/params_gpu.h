@@ -34,13 +34,6 @@ struct BandParams {
     float eps;
 };
 
-struct EmbeddingGpuParams {
-    Operand tokens, y; // [M] and [M, K]
-    WeightPart part;
-    int32_t width;
-    int32_t wide_tokens; // they are int64
-};
-
 // A pair is a row of x and one of its k experts.
 struct RouteParams {
     Operand x, norm, vector; // only with a shared expert

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from metalrt._cases import Case, OnDevice
 from metalrt._dtypes import to_numpy
-from metalrt.ops._linear import gpu_cases, sources
+from metalrt.ops._linear import sources
 from metalrt.ops._linear.weight import Weight
 
 # Where a block's float16 scales are, if not first, and its weights' size if they are 1.
@@ -81,4 +81,7 @@ def cases() -> Iterator[Case]:
         yield Case(
             "route", f"{count} experts", (floats(2, 8) / 16, weight("F32", count, 8)), terms, 1e-4
         )
-    yield from gpu_cases.cases()
+    # Only a matrix of some size gets the GPU's kernels that are built for its format.
+    large = weight("Q4_0", 1030, 320)
+    for rows in (1, 8, 32, 40):
+        yield Case("linear", f"{rows} rows, a large Q4_0", (floats(rows, 320), large), {}, 1e-2)

@@ -8,39 +8,13 @@ from metalrt._plan.layout import Layout, ceil_div
 from metalrt._plan.planner import Planner
 from metalrt.ops._linear import gpu_schedule, kernels
 from metalrt.ops._linear.checks import near
-from metalrt.ops._linear.gpu_products import Experts, add_product, formats, padded, readable
+from metalrt.ops._linear.gpu_products import Experts, add_product, formats, padded
 from metalrt.ops._linear.gpu_schedule import suits_bands
-from metalrt.ops._linear.layout import FeedForward, Input, Packed, Routing
+from metalrt.ops._linear.layout import FeedForward, Input, Routing
 
 _THREADS = 256
 _WIDE_THREADS = 32 * kernels.MOE_SIMDS  # for eight experts and the shared one at once
 _FEW_ROWS = 16
-
-
-def route(
-    p: Planner,
-    source: Input,
-    router: Packed,
-    routing: Routing,
-    normalize: bool,
-    bias: Layout | None,
-    scales: Layout | None,
-    vector: Layout | None,
-) -> None:
-    """Fills `routing`. `vector` gives the shared expert's weight."""
-    (rows, k), (count, width) = routing.chosen.shape, router.packing.shape
-    logits = p.scratch((rows, count), "float32")
-    add_product(p, source, router, logits, bias=bias, exact=True)
-    x, norm, vector = (source.x, source.norm, readable(p, vector)) if vector else (None,) * 3
-    kernels.moe_route(
-        p,
-        kernels.RouteParams(x, norm, vector, scales, width, count, k, normalize, source.eps),
-        rows,
-        _WIDE_THREADS if vector else 32,
-        Held=4 if count <= 128 else 8 if count <= 256 else 16,
-        logits=logits,
-        **routing._asdict(),
-    )
 
 
 def _sort(p: Planner, chosen: Layout, experts: int) -> tuple[Experts, Layout]:

@@ -1,6 +1,7 @@
 """Plans one product on a GPU, whether of `linear`, of `swiglu` or of an expert layer."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from metalrt._dtypes import CODES
@@ -129,7 +130,7 @@ def add_product(
     )
     if not bands:
         common = common._replace(x=source.x, norm=source.norm, eps=source.eps)
-    up_data, ids = up.data if up else None, experts.ids if experts else None
+    arrays = {"weight": weight.data, "up": up and up.data, "ids": experts and experts.ids}
     for first in range(0, len(parts), kernels.MAX_PARTS):
         some, units = _in_units(parts[first : first + kernels.MAX_PARTS], plan.span)
         structs = [part.struct() for part in (*some, *ups)]
@@ -137,33 +138,9 @@ def add_product(
         params = common._replace(units=units, part_count=len(some), parts=tuple(structs))
         groups = row_groups, ceil_div(32 * units * plan.splits << gated, plan.threads)
         codes, known = formats((*some, *ups), weights, params.x, params.norm)
-        if bands:
-            kernels.gemm(
-                p,
-                params,
-                groups,
-                plan.threads,
-                Set=codes,
-                Known=known,
-                Plain=plain,
-                Span=plan.span,
-                Bands=plan.bands,
-                bands=bands,
-                weight=weight.data,
-                up=up_data,
-                ids=ids,
-            )
-        else:
-            kernels.gemv(
-                p,
-                params,
-                groups,
-                plan.threads,
-                Set=codes,
-                Known=known,
-                Plain=plain,
-                Rows=step,
-                weight=weight.data,
-                up=up_data,
-                ids=ids,
-            )
+        launch = (
+            partial(kernels.gemm, Span=plan.span, Bands=plan.bands, bands=bands)
+            if bands
+            else partial(kernels.gemv, Rows=step)
+        )
+        launch(p, params, groups, plan.threads, Set=codes, Known=known, Plain=plain, **arrays)

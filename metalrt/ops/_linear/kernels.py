@@ -61,6 +61,13 @@ class Gating(NamedTuple):
     activation: int = 0
     limit: float = 0
 
+class RowsParams(NamedTuple):
+    tokens: Layout | None = None
+    y: Layout | None = None
+    table: WeightPart = WeightPart()
+    rows: int = 0
+    width: int = 0
+
 class PackParams(NamedTuple):
     data: Layout | None = None
     scales: Layout | None = None
@@ -72,13 +79,6 @@ class PackParams(NamedTuple):
     span_bytes: int = 0
     format: int = 0
     float_dtype: int = 0
-
-class RowsParams(NamedTuple):
-    tokens: Layout | None = None
-    y: Layout | None = None
-    table: WeightPart = WeightPart()
-    rows: int = 0
-    width: int = 0
 
 class ProductsParams(NamedTuple):
     x: Layout | None = None
@@ -155,13 +155,6 @@ class BandParams(NamedTuple):
     gathers: int = 0
     eps: float = 0
 
-class EmbeddingGpuParams(NamedTuple):
-    tokens: Layout | None = None
-    y: Layout | None = None
-    part: WeightPart = WeightPart()
-    width: int = 0
-    wide_tokens: int = 0
-
 class RouteParams(NamedTuple):
     x: Layout | None = None
     norm: Layout | None = None
@@ -193,7 +186,7 @@ class MixParams(NamedTuple):
     experts: int = 0
     k: int = 0
 
-def embedding_rows(p: Dispatches, params: EmbeddingGpuParams, groups: Grid, threads: int, *,
+def embedding_rows(p: Dispatches, params: RowsParams, groups: Grid, threads: int, *,
         weight: Layout | None) -> None:
     pointers = [params.tokens, weight, params.y]
     p.launch("embedding_rows", [], params, pointers, groups, threads)

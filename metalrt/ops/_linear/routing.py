@@ -6,9 +6,9 @@ from metalrt._plan.declaration import Floats
 from metalrt._plan.layout import Layout
 from metalrt._plan.planner import Planner
 from metalrt._types import A, Array
-from metalrt.ops._linear import gpu_moe, kernels
+from metalrt.ops._linear import kernels
 from metalrt.ops._linear.checks import check_input, single
-from metalrt.ops._linear.gpu_products import readable_input
+from metalrt.ops._linear.gpu_products import add_product, readable, readable_input
 from metalrt.ops._linear.layout import Input, Packed, Packing, Routing
 from metalrt.ops._linear.sources import Bytes
 from metalrt.ops._linear.weight import Weight, require_weight
@@ -35,14 +35,21 @@ def plan_routing(
     vector: Layout | None = None,
 ) -> None:
     """Fills `routing`. On a GPU that includes the shared expert's weight, from `vector`."""
-    if not p.target.is_cpu:
-        return gpu_moe.route(p, source, router, routing, normalize, bias, scales, vector)
-    x, norm, eps = source
-    (rows, width), k, part = x.shape, routing.chosen.shape[1], router.packing.parts[0].struct()
-    params = kernels.RouterParams(
-        x, norm, bias and p.matrix(bias), scales, part, rows, width, k, normalize, eps
-    )
-    kernels.cpu_route(p, params, router=router.data, chosen=routing.chosen, shares=routing.shares)
+    (x, norm, eps), (rows, k), (count, width) = source, routing.chosen.shape, router.packing.shape
+    if p.target.is_cpu:
+        bias, part = bias and p.matrix(bias), router.packing.parts[0].struct()
+        whole = kernels.RouterParams(x, norm, bias, scales, part, rows, width, k, normalize, eps)
+        return kernels.cpu_route(
+            p, whole, router=router.data, chosen=routing.chosen, shares=routing.shares
+        )
+    logits = p.scratch((rows, count), "float32")
+    add_product(p, source, router, logits, bias=bias, exact=True)
+    params = kernels.RouteParams(None, None, None, scales, width, count, k, normalize, eps)
+    if vector:
+        params = params._replace(x=x, norm=norm, vector=readable(p, vector))
+    threads = 32 * (kernels.MOE_SIMDS if vector else 1)
+    held = 4 if count <= 128 else 8 if count <= 256 else 16
+    kernels.moe_route(p, params, rows, threads, Held=held, logits=logits, **routing._asdict())
 
 
 @op("route", results=("chosen", "weights"))

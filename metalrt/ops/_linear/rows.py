@@ -26,9 +26,9 @@ def look_up(p: Planner, tokens: Tokens, table: Bytes, *, packing: Packing) -> No
         column._replace(shape=column.shape[:1], byte_strides=column.byte_strides[:1]),
         p.matrix(y),
     )
-    part, (rows, width) = packing.parts[0].struct(), y.shape
+    rows, width = y.shape
+    params = kernels.RowsParams(flat, y, packing.parts[0].struct(), rows, width)
     if p.target.is_cpu:
-        return kernels.cpu_embedding(p, kernels.RowsParams(flat, y, part, rows, width), table=table)
-    params = kernels.EmbeddingGpuParams(flat, y, part, width, tokens.dtype == "int64")
+        return kernels.cpu_embedding(p, params, table=table)
     groups = rows, ceil_div(width, kernels.BLOCK * _THREADS)
     kernels.embedding_rows(p, params, groups, _THREADS, weight=table)
