@@ -15,7 +15,7 @@ from metalrt.models._checkpoints.gguf_settings import _KEYS, ROPE_KEYS
 from metalrt.models._checkpoints.random import RandomTensors
 from metalrt.models._checkpoints.safetensors import text_model
 from metalrt.models._checkpoints.settings import Settings
-from metalrt.models._checkpoints.tensors import ALL
+from metalrt.models._checkpoints.tensors import ALL, Tensor
 from metalrt.models._checkpoints.weights import assemble, check
 from scripts import fetch
 from tests.models import checkpoints
@@ -100,7 +100,56 @@ _LFM2 = {
     "rope_parameters": {"rope_theta": 1e6},
     "gguf": {"attention.head_count_kv": [8 * (i in _ATTENDING) for i in range(16)]},
 }
+
+
+def _gemma4(layers, period, width, heads, key_heads, full_key_heads, mlp, share=1, **others):
+    """With `share`, only that part of its layers and of its vocabulary, for a small machine."""
+    layers = round(layers * share)
+    slides = [(i + 1) % period > 0 and i + 1 < layers for i in range(layers)]
+    config = {
+        "model_type": "gemma4_text",
+        "vocab_size": 256 * round(1024 * share),
+        "max_position_embeddings": 131_072,
+        "num_hidden_layers": layers,
+        "sliding_window_pattern": period,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "num_global_key_value_heads": full_key_heads,
+        "attention_k_eq_v": full_key_heads != key_heads,
+        "intermediate_size": mlp,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+        "rms_norm_eps": 1e-6,
+        "final_logit_softcapping": 30.0,
+        **others,
+    }
+    storing = layers - config.get("num_kv_shared_layers", 0)
+    gguf = {
+        "attention.sliding_window_pattern": slides,
+        "attention.head_count_kv": [key_heads if x else full_key_heads for x in slides],
+        "feed_forward_length": [mlp << (i >= storing) for i in range(layers)],
+        "rope.freq_base": 1e6,
+        "rope.freq_base_swa": 1e4,
+    }
+    for key in "attention.key_length", "attention.value_length", "rope.dimension_count":
+        gguf |= {key: 512, f"{key}_swa": 256}
+    return config | {"gguf": gguf}
+
+
+_E2B = {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+_A4B = {
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
 SHAPES = {
+    "Gemma 4 E2B": _gemma4(35, 5, 1536, 8, 1, 1, 6144, sliding_window=512, **_E2B),
+    "Gemma 4 26B-A4B": _gemma4(30, 6, 2816, 16, 8, 2, 2112, **_A4B),
+    "Gemma 4 26B-A4B (3 layers)": _gemma4(30, 6, 2816, 16, 8, 2, 2112, 0.1, **_A4B),
+    "Gemma 4 31B": _gemma4(60, 6, 5376, 32, 16, 4, 21504),
+    "Gemma 4 31B (6 layers)": _gemma4(60, 6, 5376, 32, 16, 4, 21504, 0.1),
     "LFM2-1.2B": _LFM2,
     "gpt-oss-20b": _GPT_OSS,
     # A sixth of it, for a small machine: 4 of its 24 layers, and that share of its vocabulary.
@@ -212,11 +261,17 @@ class _Tensors(RandomTensors):
     def __init__(self, config, kind):
         super().__init__(kind)
         self.others = RandomTensors("Q8_0") if config["model_type"] == "gpt_oss" else None
+        self.gemma = config["model_type"] == "gemma4_text"
 
     def take(self, name, *arguments):
         if self.others and ".experts." not in name:
             return self.taken.setdefault(name, self.others.take(name, *arguments))
-        return super().take(name, *arguments)
+        tensor = super().take(name, *arguments)
+        # Gemma 4 leaves the scales of its scores, and of its router's logits, to these gains.
+        if self.gemma and name.endswith(("q_norm.weight", "router.scale")):
+            power = 0.5 if "router" in name else -0.5
+            tensor = self.taken[name] = Tensor.of(tensor.floats() * tensor.shape[0] ** power)
+        return tensor
 
 
 def _write_random(path, config, kind):
@@ -234,6 +289,8 @@ def _write_random(path, config, kind):
     writer.add_tokenizer_model("none")
 
     tensors = _Tensors(config, kind)
+    if tensors.gemma:
+        writer.add_tensor("rope_freqs.weight", np.float32([1] * 64 + [1e30] * 192))
     check(partial(architecture.build, text), text, tensors, metalrt.device("cpu"))
     for name, tensor in tensors.taken.items():
         called = gguf_names(name, architecture.gguf)[0]

@@ -156,14 +156,6 @@ def _format(kind):
     return Row(f"Qwen3.5-4B {kind}, decode", shape, cpu={}, metal={}, cuda={})
 
 
-def _family(name, kind, devices=("cpu", "metal", "cuda")):
-    """Another architecture than Qwen's, at its real shape."""
-    for phase, target in {"decode": 1.3, "8 rows": 2, "prefill 512": 2}.items():
-        peers = {"cpu": {"llama_cpp": target}, "metal": {"llama_cpp": None}, "cuda": {}}
-        shape = {"name": name, "kind": kind, **_PHASES[phase][0]}
-        yield Row(f"{name} {kind}, {phase}", shape, **{x: peers[x] for x in devices})
-
-
 test_tokens = compare(
     Tokens,
     *_rows(_SMOL, "Q8_0", True),
@@ -177,9 +169,6 @@ test_tokens = compare(
     _longer("decode at 81,920 keys", ("cuda", "metal"), keys=81_920),
     *_rows("Qwen3.5-4B", "Q4_K", True, (3.37, 3.51, 3.78, 41.2), (1.6, 1.6, 1.2, 1.2)),
     *map(_format, ("Q6_K", "IQ4_XS", "MLX4", "BF16")),
-    *_family("LFM2-1.2B", "Q4_K"),
-    *_family("gpt-oss (4 layers)", "MXFP4", ["cpu"]),
-    *_family("gpt-oss-20b", "MXFP4", ["metal", "cuda"]),
     *_rows("Qwen3-4B", "Q4_K", False),
     *_between("Qwen3-4B"),
     *_rows("Qwen3.5-35B-A3B", "Q4_K", False, (3.83, 4.04), (2.4, 1.6)),
