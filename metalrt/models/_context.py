@@ -5,6 +5,7 @@ can do with sequences (batches, forks, drafts, the prefix cache) works for any l
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypedDict, Unpack
 
@@ -88,6 +89,8 @@ class Context:
     # Under drafts the batch keeps no token, and these advance the states once the verdict is known.
     _commits: list[Callable[[Batch], object]] | None = None
     _segments: Sequence[Segment] = ()
+    # Set if only each sequence's last output is read: those tokens, and a pass over them alone.
+    _ends: tuple[Sequence[int], "Context"] | None = None
 
     def attend(
         self,
@@ -145,6 +148,24 @@ class Context:
         )
         later = ops.add(self._start_pos.astype("float32"), steps).astype("int32")
         return [self, *(dataclasses.replace(self, _start_pos=later[i]) for i in range(count - 1))]
+
+    def _finish(self, layers: Callable[..., Buffer], *inputs: Buffer) -> Buffer:
+        """`layers(ctx, *inputs)` for last layers that store nothing, and so can skip unread tokens.
+
+        `inputs` are [B, T, ...], and the result is like the first, whose memory it may take.
+        """
+        if self._ends is None:
+            return layers(self, *inputs)
+        (tokens, ctx), device = self._ends, inputs[0].device
+        few = [device.empty((1, len(tokens), *x.shape[2:]), storage="local") for x in inputs]
+        for (part, x), (row, token) in itertools.product(
+            zip(few, inputs, strict=True), enumerate(tokens)
+        ):
+            part[:, row].copy_from(x[:, token])
+        y = layers(ctx, *few)
+        for row, token in enumerate(tokens):
+            inputs[0][:, token].copy_from(y[:, row])
+        return inputs[0]
 
     def recur(
         self, op: Callable[..., Buffer], inputs: Sequence[Buffer], states: Sequence[State]

@@ -54,6 +54,26 @@ def test_batches_cache_hits_and_drafts_when_the_rings_have_wrapped(rng, monkeypa
         np.testing.assert_allclose(sequence.feed([]), logits[-1], rtol=0, atol=1e-4)
 
 
+def test_layers_that_store_nothing_skip_a_prompts_unread_tokens(dev, monkeypatch):
+    (tokens, logits), model = checkpoints.expected("gemma4_e2b"), tiny(dev, "gemma4_e2b")
+    rows, last = [], model._network.inputs[-1]
+
+    def watched(x, embedded):
+        rows.append(x.shape[1])
+        return last(x, embedded)
+
+    monkeypatch.setattr(model._network, "inputs", [*model._network.inputs[:-1], watched])
+    decoder = model.decoder(2, 64)
+    first, second = decoder.sequence(), decoder.sequence()
+    first.start(tokens[:25], 1, stop=[], logprobs=0)
+    second.start(tokens[:40], 1, stop=[], logprobs=0)
+    finish(decoder, first, second)
+    for sequence, row in (first, logits[24]), (second, logits[39]):
+        assert sequence.tokens[-1] == row.argmax()
+        assert abs(sequence.logprobs[0].logprob - row.max() + np.logaddexp.reduce(row)) < 1e-4
+    assert max(rows) == 2
+
+
 @pytest.mark.parametrize(("name", "most"), [*zip(NAMES, (7, 14, 11), strict=True)])
 def test_dispatches_of_a_layer(name, most):
     network, counts = tiny(CPU, name)._network, []

@@ -46,7 +46,7 @@ def test_a_prompt_resumes_from_the_last_snapshot_before_it_differs(rng, monkeypa
     np.testing.assert_array_equal(logits, fresh(model, 400).feed(ids))
 
 
-@pytest.mark.parametrize("name", [*KINDS, "qwen3_5_moe", "smollm2"])
+@pytest.mark.parametrize("name", [*KINDS, "qwen3_5_moe", "gemma4_e2b", "smollm2"])
 def test_a_hit_has_the_bits_of_a_miss_on_the_cpu(rng, monkeypatch, name):
     small_chunks(monkeypatch, CPU, 128)
     model = (

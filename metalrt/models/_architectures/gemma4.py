@@ -5,6 +5,7 @@ layers read the KV caches of earlier ones.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from metalrt import Buffer, ops
 from metalrt.models import _layers as layers
@@ -122,6 +123,7 @@ class WithLayerInputs(gemma3.Gemma):
         self.layer_table = w.pack(table, share=0)
         self.project = w.matrix(s.hidden, per_layer_model_projection=s.layers * size)
         self.gain = w.upload(w.values("per_layer_projection_norm.weight", size) * size**-0.5)
+        self.storing = len(self.caches) // 2  # layers
         self.inputs = [LayerInput(s, w / "layers" / i, size) for i in range(s.layers)]
 
     def forward(self, tokens: Buffer, ctx: layers.Context) -> Buffer:
@@ -134,8 +136,12 @@ class WithLayerInputs(gemma3.Gemma):
         # (norm(mixed / √D) + √size · rows) / √2, with its factors moved into the norm's arguments
         eps, scale = self.eps * self.width, (size / 2) ** 0.5
         embedded = ops.rms_norm(mixed, self.gain, eps=eps, residual=rows, scale=scale)
-        for i, block in enumerate(self.blocks):
-            x = self.inputs[i](block(x, ctx), embedded[:, :, i])
+        x = self._run(range(self.storing), ctx, x, embedded)
+        return ctx._finish(partial(self._run, range(self.storing, self.depth)), x, embedded)
+
+    def _run(self, indices: range, ctx: layers.Context, x: Buffer, embedded: Buffer) -> Buffer:
+        for i in indices:
+            x = self.inputs[i](self.blocks[i](x, ctx), embedded[:, :, i])
             if ctx.tap:
                 ctx.tap(i, x)
         return x

@@ -175,12 +175,22 @@ class Passes:
             method=method,
             from_host=self.supply(parts),
             _segments=self._segments(pieces, size),
+            _ends=self._ends(pieces, method),
         )
         forward = functools.partial(self.forward, self._upload(tokens)[None], ctx)
         # Passes of about the same length through networks of one size take the same kernels.
         form = self.network.nbytes, bool(self.drafter), len(tokens).bit_length(), len(pieces) > 1
         self.network.device._compile_ahead(form, forward)
         return forward()[0]
+
+    def _ends(self, pieces: Sequence[Piece], method: _Method) -> tuple[list[int], Context] | None:
+        """Where each piece's last token lies, and their context, if no other output is read."""
+        runs = [(piece.request.run, piece.stop) for piece in pieces]
+        if self.drafter or any(run.reader and run.wanted < stop - 1 for run, stop in runs):
+            return None
+        last = self._batch([(p.request.slot, p.stop - 1, p.stop) for p in pieces], len(pieces))
+        ends = itertools.accumulate(piece.stop - piece.start for piece in pieces)
+        return [end - 1 for end in ends], dataclasses.replace(self.context(*last), method=method)
 
     def _upload(self, numbers: list[int]) -> Buffer:
         return self.network.device.array(np.array(numbers, np.int32), storage="local")
