@@ -2,6 +2,8 @@
 
 import json
 import math
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,11 @@ import pytest
 import metalrt
 from metalrt import models, ops
 from metalrt._cli import checks
+from metalrt.models._architectures import built_in
+from metalrt.models._checkpoints.random import RandomTensors
+from metalrt.models._checkpoints.safetensors import text_model
+from metalrt.models._checkpoints.settings import Settings
+from metalrt.models._checkpoints.weights import check
 from metalrt.models._context import BareCaches
 from metalrt.models._drafters import lookup
 from metalrt.models._text.formats import GEMMA, answer_format
@@ -159,6 +166,25 @@ def test_conversions_keep_the_chat_and_its_end(name, form, end):
     ours, original = models.load(converted(name, form)), models.load(checkpoints.released(name))
     assert ours.tokenizer.chat(CHAT) == original.tokenizer.chat(CHAT)
     assert {1, end} <= {*ours._stop_tokens} & {*original._stop_tokens}
+
+
+@pytest.mark.parametrize("name", ["gemma3_usual", "gemma4"])
+def test_files_whose_marks_of_a_turn_are_typed_as_normal_tokens(tmp_path, name):
+    def retype(metadata, _):
+        metadata["tokenizer.ggml.token_type"][4:8] = [1] * 4
+
+    source = converted(name, "f32.gguf")
+    ours = models.load_tokenizer(edit_gguf(source, tmp_path / "qat.gguf", retype))
+    assert ours.chat(CHAT) == models.load_tokenizer(source).chat(CHAT)
+
+
+def test_the_released_4b_config_leaves_most_to_defaults():
+    sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    text = sizes | {"sliding_window": 1024, "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+    top = Settings(Path("config"), {"model_type": "gemma3", "text_config": text})
+    architecture, config = text_model(top, built_in())
+    check(partial(architecture.build, config), config, tensors := RandomTensors(), CPU)
+    assert sum(math.prod(x.shape) for x in tensors.taken.values()) == 3_880_263_168
 
 
 def as_ollama(name, path, drop, add):

@@ -16,6 +16,7 @@ _T = TypeVar("_T")
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # of `token_type`
 _NAMES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}  # GGUF's, and templates'
+_OPENINGS = ("<start_of_turn>", "<|turn>")  # which some of Gemma's files have as normal tokens
 
 
 class _Splitting(NamedTuple):
@@ -142,7 +143,7 @@ def read(header: Header) -> Tokenizer | None:
         [
             AddedToken(token, normalized=False, special=kind != _USER_DEFINED or token in stops)
             for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
-            if _NORMAL < kind <= _USER_DEFINED or token in known
+            if _NORMAL < kind <= _USER_DEFINED or token in known or token in _OPENINGS
         ]
     )
     templates = ollama.template(header.metadata) | {
