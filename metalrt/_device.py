@@ -22,7 +22,7 @@ from metalrt._core.queue import CpuQueue
 from metalrt._core.sink import outside_capture
 from metalrt._errors import CaptureError, CompileError, NoDeviceError
 from metalrt._registry import Library, Registry
-from metalrt._types import Storage
+from metalrt._types import Storage, constructor_shows
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -59,6 +59,7 @@ def _open_cuda(index: int) -> Context:
     return context
 
 
+@constructor_shows("kind")
 class Device:
     """A processor, with its memory and one queue of work. Get one from `metalrt.device`."""
 

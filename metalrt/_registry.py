@@ -10,12 +10,14 @@ from metalrt._core.pipeline import Pipeline
 from metalrt._errors import CompileError
 from metalrt._plan.plan import Target
 from metalrt._shading.kernels import Kernel, metal_source
+from metalrt._types import constructor_shows
 
 # For a GPU that does not report its cores. Apple's have 7 to 80, and spare groups do little harm.
 _ASSUMED_CORES = 32
 _MOST_COMPILERS = 8  # at once, for the memory that each takes
 
 
+@constructor_shows()
 class Library:
     """Your own shader source, from `Device.compile`."""
 

@@ -1,6 +1,7 @@
-"""The types in the ops' public signatures."""
+"""The types in the ops' public signatures, and what a public class shows of its own."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Literal, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -23,3 +24,20 @@ A = TypeVar("A", bound=Array)
 # Small arguments may also be Python numbers and lists.
 Ints: TypeAlias = Array | int | np.integer | Sequence["Ints"]
 Numbers: TypeAlias = Array | float | np.number | Sequence["Numbers"]
+
+C = TypeVar("C", bound=type)
+
+
+def constructor_shows(*public: str) -> Callable[[C], C]:
+    """Hides a class's other `__init__` parameters from `help()` and the API reference.
+
+    It is for the classes that users get from a function, whose parameters are internal objects.
+    """
+
+    def decorate(cls: C) -> C:
+        init = vars(cls)["__init__"]
+        parameters = inspect.signature(init).parameters
+        init.__signature__ = inspect.Signature([parameters[name] for name in ("self", *public)])
+        return cls
+
+    return decorate

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypedDict, Unpack
 
 from metalrt import Batch, Buffer, Device, ops
+from metalrt._types import constructor_shows
 from metalrt.ops._attention.block_keys import block_keys
 
 PAGE = 64  # tokens
@@ -68,6 +69,7 @@ class Segment(NamedTuple):
     save: Callable[[State], None] | None
 
 
+@constructor_shows()
 @dataclasses.dataclass(frozen=True)
 class Context:
     """What one forward pass over tokens [B, T] needs besides them.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
 from metalrt import Device
+from metalrt._types import constructor_shows
 from metalrt.models._checkpoints.architecture import Architecture
 from metalrt.models._constraint import AnyConstraint, after_thinking
 from metalrt.models._decoding.budget import Budget
@@ -27,6 +28,7 @@ _CONTEXT = 4096
 _GREEDY = Sampling()
 
 
+@constructor_shows()
 class Model:
     """A language model on a device, from `load`. Several decoders may share it.
 

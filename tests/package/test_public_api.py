@@ -39,7 +39,7 @@ def _describe(name, value):
         yield name + (_parameters(value) if inspect.isfunction(value) else "")
         return
     constructed = "__init__" in vars(value) and inspect.isfunction(value.__init__)
-    yield name + (_parameters(value) if constructed and value is not metalrt.Library else "")
+    yield name + (_parameters(value) if constructed else "")
     ours = [base for base in value.__mro__ if base.__module__.startswith("metalrt")]
     for member, attribute in {k: v for base in ours[::-1] for k, v in vars(base).items()}.items():
         if not member.startswith("_"):
@@ -91,3 +91,10 @@ def test_the_reference_has_a_docstring_for_every_function_and_class():
     for kind in filter(inspect.isclass, list(values)):
         values += [x for name, x in vars(kind).items() if callable(x) and not name.startswith("_")]
     assert [value for value in values if not inspect.getdoc(value)] == []
+
+
+def test_no_class_shows_a_private_constructor():
+    modules = [importlib.import_module(f"metalrt{suffix}") for suffix in MODULES]
+    for value in (getattr(module, name) for module in modules for name in module.__all__):
+        if inspect.isclass(value) and inspect.isfunction(value.__init__):
+            assert not [x for x in inspect.signature(value).parameters if x.startswith("_")], value

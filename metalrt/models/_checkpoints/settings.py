@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
+from metalrt._types import constructor_shows
+
 T = TypeVar("T")
 
 MAX_LAYERS = 1024
@@ -26,6 +28,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 
 
+@constructor_shows()
 class Settings:
     """The keys of a config.json. Each method reads one, or raises a ValueError that names it.
 

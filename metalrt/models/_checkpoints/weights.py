@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from metalrt import AllocationError, Buffer, Device, ops
 from metalrt._device import open_device
+from metalrt._types import constructor_shows
 from metalrt.models._checkpoints.packing import Matrix, pack
 from metalrt.models._checkpoints.settings import Settings
 from metalrt.models._checkpoints.tensors import ALL, FLOATS, Container, Shape, Tensor
@@ -41,6 +42,7 @@ class _Run:
     token_bytes: int = 0
 
 
+@constructor_shows()
 @dataclasses.dataclass(frozen=True)
 class Weights:
     """The tensors under one module of a checkpoint. `weights / "layers" / 0` goes further down.

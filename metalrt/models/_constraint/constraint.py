@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from metalrt._types import constructor_shows
 from metalrt.models._extra import models_extra
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,32}"}}
 _LARK_PART = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/|(%json\s*)(?=\{)')
 
 
+@constructor_shows()
 class Constraint:
     """A form that the generated text must have. Make one with `json`, `regex` or `grammar`.
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metalrt import Buffer, MetalRTError
+from metalrt._types import constructor_shows
 from metalrt.models._constraint import AnyConstraint, open_matcher
 from metalrt.models._decoding import readers
 from metalrt.models._decoding.engine import Engine, Stats
@@ -38,6 +39,7 @@ class TextFacts(NamedTuple):
     turn_ends: Callable[[], frozenset[int]]
 
 
+@constructor_shows()
 class Decoder:
     """Caches and graphs for a number of sequences, from `Model.decoder`.
 
@@ -105,6 +107,7 @@ class Decoder:
         self._engine.call(self._runner.warm_up)
 
 
+@constructor_shows()
 class Sequence:
     """A growing list of tokens, with its caches, from `Decoder.sequence`.
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Container, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from metalrt._types import constructor_shows
 from metalrt.models._text.formats import Tool
 from metalrt.models._text.parser import parser_for
 from metalrt.models._text.prompts import Prompt
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from metalrt.models._decoding.request import FinishReason
 
 
+@constructor_shows()
 class Answer(Iterator[str]):
     """An iterator of text, from `Model.generate`. Closing or dropping it ends the answer.
 

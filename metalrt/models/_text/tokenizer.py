@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from metalrt._types import constructor_shows
 from metalrt.models._text.controls import Controls
 from metalrt.models._text.stream import TextStream, TokenBytes
 
@@ -39,6 +40,7 @@ class Contents(NamedTuple):
     unused: Sequence[int] = ()
 
 
+@constructor_shows()
 class Tokenizer:
     """A checkpoint's vocabulary and chat template. Get one from `load_tokenizer` or a model.
 
