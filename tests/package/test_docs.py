@@ -1,8 +1,11 @@
+import contextlib
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
+from tests.server.support import server_process
 from tests.support.extras import named_in, run_with
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -20,8 +23,13 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     text, code = page.read_text(), ""
     for block in _BLOCK.finditer(text):  # on the page's own lines, which errors then give
         code += "\n" * (text.count("\n", 0, block.start(1)) - code.count("\n")) + block[1]
-    Path(f"{page.name}.py").write_text(code)
-    run_with(named_in(text), f"{page.name}.py")
+    with contextlib.ExitStack() as stack:
+        if "127.0.0.1:8080" in code:  # a client of the server, which gets a free port instead
+            command = [sys.executable, "-m", "metalrt", "serve", "--device=cpu", "--context=256"]
+            _, served, _ = stack.enter_context(server_process(command))
+            code = code.replace("127.0.0.1:8080", f"127.0.0.1:{served.port}")
+        Path(f"{page.name}.py").write_text(code)
+        run_with(named_in(text), f"{page.name}.py")
 
 
 def test_code_finds_only_the_extras_that_its_text_names():
