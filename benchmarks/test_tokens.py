@@ -252,9 +252,10 @@ class Prediction(Case):
                         yield decoder.step()[sequence]
 
         calls, count = rounds(), 1 if self.dev.kind == "cpu" else 32
+        # The first round measures the costs and captures its graph.
+        tokens = [token for _ in range(4) for token in next(calls)]
 
         def verify():
-            tokens = [token for _ in range(4) for token in next(calls)]
             assert decoder.stats.drafted == (12 if draft else 0)
             plain = self.model.decoder(context=32).sequence()
             list(plain.generate(self.ids, 1, stop=[]))
