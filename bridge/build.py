@@ -18,6 +18,7 @@ CYTHON_DIRECTIVES = {"language_level": 3, "auto_pickle": False, "binding": False
 # No contraction: equal bits between code paths come from explicit fused multiply-adds.
 _COMMON = ("-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-ffp-contract=off")
 _INCLUDES = ("-Ibridge", "-Ishaders")
+_WRAPPER = Path("bridge/cpu/kernels/unit.cpp")
 _LANGUAGES = {
     ".c": ("-std=gnu11",),
     ".m": ("-std=gnu11", "-fobjc-arc", "-fblocks", "-fno-objc-exceptions"),
@@ -45,6 +46,7 @@ class Unit(NamedTuple):
     source: str
     object: str
     flags: tuple[str, ...]
+    wrapper: str = ""  # a file that includes the source, and is compiled in its place
 
 
 def _find(*patterns: str) -> list[str]:
@@ -89,11 +91,14 @@ def library_units(system: str, machine: str) -> list[Unit]:
     units = [_unit(source) for source in _find("bridge/*.c")]
     units += [_unit(source, table) for source in _find("bridge/cpu/*.c", "bridge/cpu/*.cpp")]
     for isa, flags in {"baseline": (), **extra}.items():
-        defines = (f"-DMRT_ISA={isa}", f"-DMRT_ISA_{isa.upper()}", "-fno-math-errno")
+        defines = (f"-DMRT_ISA_{isa.upper()}", "-fno-math-errno")
         for source in kernels:
             dot = Path(source).parent in dot_families
             extension = _DOT_FLAGS.get((system, isa), ()) if dot else ()
-            units.append(_unit(source, (*flags, *extension, *defines), isa))
+            symbol = f"-DMRT_SYMBOL=mrt_kernel_{Path(source).stem}_{isa}"
+            included = f'-DMRT_SOURCE="{Path(source).relative_to(_WRAPPER.parent)}"'
+            unit = _unit(source, (*flags, *extension, *defines, symbol, included), isa)
+            units.append(unit._replace(wrapper=str(_WRAPPER)))
     if system == "darwin":
         return units + metal_units()
     return units + [_unit(source) for source in _find("bridge/cuda/*.c")]
@@ -139,7 +144,8 @@ def compile_units(compiler: Sequence[str], units: Sequence[Unit], folder: Path) 
 
     def compile_unit(unit: Unit) -> str:
         target = folder.resolve() / unit.object
-        command = [*compiler, *unit.flags, "-MMD", "-c", unit.source, "-o", str(target)]
+        source = unit.wrapper or unit.source
+        command = [*compiler, *unit.flags, "-MMD", "-c", source, "-o", str(target)]
         if not _is_current(target, repr(command)):
             subprocess.run(command, cwd=ROOT, check=True)
             target.with_suffix(".command").write_text(repr(command))

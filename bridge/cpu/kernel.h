@@ -1,13 +1,9 @@
-// What a CPU kernel starts from. The file kernels/NAME.cpp is built once per instruction set:
+// What every CPU kernel is given, by kernels/unit.cpp. The file kernels/FAMILY/NAME.cpp defines
 //
-//     namespace {
 //     mrt_status run(Cpu cpu, const MyParams &p, const void *x, float *y) { ... }
-//     }
-//     MRT_KERNEL(NAME, run)
 //
 // The pointers are the op's arguments and then its results, null where absent or empty. A kernel
-// that fails has written nothing. Everything that it defines or includes must be in the unnamed
-// namespace: the linker keeps one copy of any other inline function, perhaps the AVX-512 one.
+// that fails has written nothing.
 #pragma once
 
 #include "runtime.h"
@@ -133,9 +129,3 @@ struct Signature<mrt_status(Cpu, const Params &, Pointers...)> {
 };
 
 } // namespace
-
-#define MRT_KERNEL_SYMBOL_(name, isa) mrt_kernel_##name##_##isa
-#define MRT_KERNEL_SYMBOL(name, isa) MRT_KERNEL_SYMBOL_(name, isa)
-#define MRT_KERNEL(name, function)                                                                 \
-    extern "C" constexpr mrt_cpu_kernel MRT_KERNEL_SYMBOL(name, MRT_ISA) =                         \
-        Signature<decltype(function)>::kernel<function>();

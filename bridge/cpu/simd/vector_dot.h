@@ -2,10 +2,6 @@
 // this is built with the dot-product instructions.
 #pragma once
 
-#include "vector_memory.h"
-
-namespace {
-
 // How `dot_bytes` reads weights that use all 8 bits. Only VNNI takes them unsigned.
 #ifdef MRT_ISA_AVX512
 constexpr bool SIGNED_BYTES = false;
@@ -122,5 +118,3 @@ MRT_INLINE void split_halves(U32 pairs, F32 &low, F32 &high) {
     low = load(lanes[0]), high = load(lanes[1]);
 #endif
 }
-
-} // namespace

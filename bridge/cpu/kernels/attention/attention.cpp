@@ -1,11 +1,7 @@
 // Attention in three rounds: store the keys and values, attend, and merge the steps' segments.
 // A sequence's own length chooses its form, so its bits do not depend on its neighbours.
-#include "cpu/kernel.h"
-
 #include "prefill.h"
 #include "steps.h"
-
-namespace {
 
 // Where a sequence's share of each of these starts.
 struct Starts {
@@ -124,7 +120,3 @@ mrt_status run(Cpu cpu, const AttentionParams &p, const void *q, const void *k, 
     });
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(attention, run)

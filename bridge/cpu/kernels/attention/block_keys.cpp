@@ -1,9 +1,5 @@
 // Norms and turns an indexer's queries, and stores the key of each block that a token finishes.
-#include "cpu/kernel.h"
-
 #include "heads.h"
-
-namespace {
 
 mrt_status run(Cpu cpu, const AttentionParams &p, const void *q, const void *k,
                const float *frequencies, const void *q_norm, const void *k_norm,
@@ -41,7 +37,3 @@ mrt_status run(Cpu cpu, const AttentionParams &p, const void *q, const void *k,
     }
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(block_keys, run)

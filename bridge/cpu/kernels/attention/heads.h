@@ -2,12 +2,8 @@
 // rows on their way out. A head in working memory is `pitch` floats, with zeros past its end.
 #pragma once
 
-#include "cpu/kernel.h"
-
 #include "attention/params.h"
 #include "common/batch.h"
-
-namespace {
 
 #include "attention/visible.h"
 
@@ -169,5 +165,3 @@ struct Attention {
         }
     }
 };
-
-} // namespace

@@ -4,8 +4,6 @@
 
 #include "heads.h"
 
-namespace {
-
 constexpr int STRIP = 4; // keys, or elements of a value
 constexpr int VECTORS = REGISTERS == 32 ? 4 : 3;
 constexpr int ROWS = VECTORS * LANES; // of a task
@@ -182,5 +180,3 @@ class Prefill {
     int32_t begins[ROWS], ends[ROWS]; // of the keys that each row sees
     float tops[ROWS], totals[ROWS];
 };
-
-} // namespace

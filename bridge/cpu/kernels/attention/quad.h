@@ -4,8 +4,6 @@
 
 #include "heads.h"
 
-namespace {
-
 constexpr int QUAD = 4;
 constexpr int ABREAST = REGISTERS / 8; // keys, or vectors of a value, that a quad takes at a time
 constexpr int QUADS = LANES / QUAD;    // in a vector, whose lane i belongs to head i % QUAD
@@ -150,5 +148,3 @@ MRT_INLINE auto keys_adder(int dtype, int64_t members) {
                                : &add_keys<T, 2>;
     });
 }
-
-} // namespace

@@ -6,8 +6,6 @@
 
 #include "quad.h"
 
-namespace {
-
 // The keys of a partial result. In sparse prefill, there are tokens enough to keep all threads
 // busy.
 constexpr int STEP_SEGMENT = 4 * BLOCK, WHOLE_LIST = 1 << 30;
@@ -169,5 +167,3 @@ class Steps {
     const int64_t segments;
     const int task_heads; // all, if that leaves enough tasks, since memory is quickest in order
 };
-
-} // namespace

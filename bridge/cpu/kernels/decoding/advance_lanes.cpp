@@ -1,8 +1,5 @@
-#include "cpu/kernel.h"
 
 #include "decoding/params.h"
-
-namespace {
 
 #include "decoding/advance.h"
 
@@ -12,7 +9,3 @@ mrt_status run(Cpu, const AdvanceParams &p, int *lanes, const int *tokens, const
         advance_lane(p, lanes, tokens, stops, advice, counts, notes, reports, index);
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(advance_lanes, run)

@@ -1,11 +1,7 @@
 // Activation functions, for the elementwise kernel and the gated products.
 #pragma once
 
-#include "cpu/kernel.h"
-
 #include "elementwise/params.h"
-
-namespace {
 
 // (1 + tanh(z / 2)) / 2 is sigmoid(z).
 MRT_INLINE F32 gelu_tanh(F32 x) {
@@ -62,5 +58,3 @@ MRT_INLINE void gate_vectors(int activation, float limit, F32 (&gates)[N], const
         gates[i] = gate * up;
     }
 }
-
-} // namespace

@@ -2,8 +2,6 @@
 // its bits do not depend on where it lies.
 #include "activation.h"
 
-namespace {
-
 constexpr int64_t PART_ELEMENTS = 4096;
 
 // One row of an operand.
@@ -71,7 +69,3 @@ mrt_status run(Cpu cpu, const ElementwiseParams &p, const void *terms, const voi
     });
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(elementwise, run)

@@ -3,8 +3,6 @@
 
 #include "grid.h"
 
-namespace {
-
 constexpr int BLOCK = 16; // tokens
 constexpr int MAX_KEY_DIM = 256;
 // A constant, so that neighbouring rows need no registers; not a power of two, so that they fall in
@@ -49,5 +47,3 @@ inline void normalize_rows(float *rows, int count, int key_dim) {
         for (int i = 0; i < key_dim; i += LANES)
             store(rows + t * KEY_PITCH + i, load(rows + t * KEY_PITCH + i) * factors[t]);
 }
-
-} // namespace

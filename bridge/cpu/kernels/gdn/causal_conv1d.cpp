@@ -1,13 +1,9 @@
 // The depthwise causal convolution. A part is one block of channels, for one piece of a sequence.
-#include "cpu/kernel.h"
-
 #include "conv.h"
 #include "conv_lines.h"
 #include "conv_step.h"
 #include "gdn/params.h"
 #include "sequences.h"
-
-namespace {
 
 constexpr int64_t LEAST_PIECE = 64; // tokens
 
@@ -107,7 +103,3 @@ mrt_status run(Cpu cpu, const ConvParams &p, const void *x, const void *weight, 
     });
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(causal_conv1d, run)

@@ -13,8 +13,6 @@
 #include "block.h"
 #include "lookahead.h"
 
-namespace {
-
 constexpr int TILE_VECTORS = REGISTERS / 8;
 constexpr int TILE = TILE_VECTORS * LANES; // columns
 constexpr int TILE_ROWS = 6;               // so that the sums take three quarters of the registers
@@ -223,5 +221,3 @@ MRT_NOINLINE inline void chunk_block(const Block &b, const Overlaps &overlaps, c
             update_panel(b, b.v + c, state.panel(c), with.from_state[b.tokens - 1]);
     }
 }
-
-} // namespace

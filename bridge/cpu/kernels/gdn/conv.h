@@ -6,8 +6,6 @@
 
 #include "history.h"
 
-namespace {
-
 // A block's weights as floats: a row for each tap, then one of biases.
 struct Filter {
     float *taps;
@@ -115,5 +113,3 @@ MRT_NOINLINE inline void convolve(const Filter &f, const ConvInputs &in, int64_t
     if (staged < count)
         convolve_grid(f, in.x.at(first + staged - back, 0), y.at(staged, 0), count - staged);
 }
-
-} // namespace

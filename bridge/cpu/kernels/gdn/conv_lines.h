@@ -4,8 +4,6 @@
 
 #include "conv.h"
 
-namespace {
-
 // N vectors of one channel's outputs. `x` is the oldest input of the first.
 template <int N, int WIDTH, typename T>
 MRT_INLINE void convolve_tokens(const Filter &f, const float *taps, const T *x, T *y) {
@@ -57,5 +55,3 @@ inline void convolve_lines(const Filter &f, const Grid &x, const Grid &y, int64_
               y.column, tokens);
     });
 }
-
-} // namespace

@@ -4,8 +4,6 @@
 
 #include "history.h"
 
-namespace {
-
 constexpr int STEP_WIDTH = 4;
 constexpr int STEP_VECTORS = 4;
 constexpr int STEP_CHANNELS = STEP_VECTORS * LANES;
@@ -96,5 +94,3 @@ MRT_INLINE int64_t convolve_step(const Grid &weight, int width, const Grid &bias
     }
     return channels;
 }
-
-} // namespace

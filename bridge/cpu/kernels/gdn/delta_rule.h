@@ -17,8 +17,6 @@
 #include "recurrent.h"
 #include "sequences.h"
 
-namespace {
-
 constexpr int MAX_TEAM = 4;
 // Left to choose, a shorter sequence is stepped: copying its state in and out would cost more.
 constexpr int CHUNKS_PAY_FROM = 2 * BLOCK;
@@ -272,5 +270,3 @@ MRT_INLINE Grid head_of(const void *data, const Operand &layout, int row, int he
     grid.column = 1; // also where D = 1
     return grid;
 }
-
-} // namespace

@@ -1,10 +1,6 @@
 // The gated delta rule, on the caller's q, k, v and gates.
-#include "cpu/kernel.h"
-
 #include "delta_rule.h"
 #include "gdn/params.h"
-
-namespace {
 
 struct Call {
     const DeltaRuleParams &p;
@@ -81,7 +77,3 @@ mrt_status run(Cpu cpu, const DeltaRuleParams &p, const void *q, const void *k, 
     return run_rule<Source>(cpu, Call{p, q, k, v, g, beta, o}, Rule(p, state, state_out), sequences,
                             p.batch.sequences);
 }
-
-} // namespace
-
-MRT_KERNEL(gated_delta_rule, run)

@@ -1,10 +1,6 @@
 // The log of the decay, as shaders/common/gates.h has it and explains it.
 #pragma once
 
-#include "cpu/kernel.h"
-
-namespace {
-
 MRT_INLINE F32 scaled_softplus(F32 rate, F32 x) {
     const F32 step = softplus(x), infinite = F32(I32(splat(INF)) | (I32(rate) & INT32_MIN));
     return select(abs(rate + step) == INF, infinite, rate * step);
@@ -17,5 +13,3 @@ MRT_INLINE F32 log_decay_of(F32 a_log, F32 x) {
     const F32 moved = max(min(a_log, -17.f - x), F32{});
     return scaled_softplus(-exp(a_log - moved), x + moved);
 }
-
-} // namespace

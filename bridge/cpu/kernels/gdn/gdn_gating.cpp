@@ -1,10 +1,6 @@
 // The gates of Gated DeltaNet: g = rate * softplus(a + dt_bias) and beta = sigmoid(b).
-#include "cpu/kernel.h"
-
 #include "gates.h"
 #include "gdn/params.h"
-
-namespace {
 
 constexpr int64_t PART_ELEMENTS = 2048;
 
@@ -50,7 +46,3 @@ mrt_status run(Cpu cpu, const GatingParams &p, const void *a, const void *b, con
              [&](int64_t part, int) { gate_rows(part * rows, min(p.rows, (part + 1) * rows)); });
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(gdn_gating, run)

@@ -1,14 +1,10 @@
 // A whole Gated DeltaNet layer. Each block of tokens goes from the convolution through the delta
 // rule to the gated norm without leaving the cache.
-#include "cpu/kernel.h"
-
 #include "conv.h"
 #include "conv_step.h"
 #include "delta_rule.h"
 #include "gates.h"
 #include "gdn/params.h"
-
-namespace {
 
 struct Call {
     const LayerParams &p;
@@ -216,7 +212,3 @@ mrt_status run(Cpu cpu, const LayerParams &p, const void *qkv, const void *z, co
     const Sequences sequences(p.batch, offsets, lengths, slots, fresh, keep);
     return run_rule<Source>(cpu, call, Rule(p, state, state_out), sequences, p.batch.sequences);
 }
-
-} // namespace
-
-MRT_KERNEL(gdn_layer, run)

@@ -1,10 +1,6 @@
 // Moves rectangles between arrays of any float type and strides, and rows of floats.
 #pragma once
 
-#include "cpu/kernel.h"
-
-namespace {
-
 // A two-dimensional view. Strides are in elements. Its arithmetic is always inlined: copying a Grid
 // that has just been built in memory stalls until every earlier store is done.
 struct Grid {
@@ -205,5 +201,3 @@ MRT_NOINLINE inline void zero_rows(Grid to, int64_t rows, int64_t columns) {
                 store_any(to.at(line, c).data, to.dtype, 0, F32{}, length - c, to.column);
     }
 }
-
-} // namespace

@@ -3,8 +3,6 @@
 
 #include "grid.h"
 
-namespace {
-
 // A sequence's inputs to a block of channels. Rows are tokens, and columns channels.
 struct ConvInputs {
     Grid x;     // from the sequence's first token
@@ -151,5 +149,3 @@ MRT_INLINE void advance_history(const ConvInputs &in, const Grid &target, int64_
     if (done < channels)
         shift_history(in.at(done), target.at(0, done), kept, channels - done);
 }
-
-} // namespace

@@ -3,8 +3,6 @@
 
 #include "grid.h"
 
-namespace {
-
 // A queue of rows. Fetching them a few at a time, between pieces of arithmetic, hides their
 // latency; fetching them all at once would only move the wait.
 class Lookahead {
@@ -41,5 +39,3 @@ class Lookahead {
     } spans[CAPACITY];
     int count = 0;
 };
-
-} // namespace

@@ -13,8 +13,6 @@
 #include "block.h"
 #include "sweep.h"
 
-namespace {
-
 // Whether lines must run along K. An axis of length 1 has stride 0, and will do as the inner one.
 inline bool has_keys_inner(const Operand &state, int value_dim) {
     return state.stride[3] != 1 && value_dim != 1;
@@ -114,5 +112,3 @@ class Stepper {
     bool keys_inner, started = false;
     int64_t chained = 0; // sweeps since the head changed
 };
-
-} // namespace

@@ -4,8 +4,6 @@
 #include "common/batch.h"
 #include "grid.h"
 
-namespace {
-
 #include "common/sequence.h"
 
 class Sequences {
@@ -53,5 +51,3 @@ inline void zero_unused(const Sequence &sequence, const Grid &outputs, int64_t c
     if (stop < sequence.end)
         zero_rows(outputs.at(stop, 0), sequence.end - stop, columns);
 }
-
-} // namespace

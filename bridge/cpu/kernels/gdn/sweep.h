@@ -4,8 +4,6 @@
 
 #include "grid.h"
 
-namespace {
-
 // A state as lines of adjacent floats, which run along V or along K.
 struct Lines {
     float *data;
@@ -230,5 +228,3 @@ MRT_NOINLINE void sweep(Sweep &shared) {
     }
     shared.idle_fetch = s.idle_fetch;
 }
-
-} // namespace

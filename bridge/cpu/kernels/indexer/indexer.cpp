@@ -2,12 +2,8 @@
 //
 // Heads lie across the lanes, so only the queries are repacked. Keys are read where they lie, one
 // element at a time, and products never leave the registers.
-#include "cpu/kernel.h"
-
 #include "cpu/kernels/topk/select.h"
 #include "indexer/params.h"
-
-namespace {
 
 #include "topk/visible.h"
 
@@ -264,7 +260,3 @@ mrt_status run(Cpu cpu, const IndexerParams &p, const void *q, const char *keys,
     }
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(indexer, run)

@@ -1,9 +1,5 @@
 // Gives each query of a batch its start and its slot: see shaders/indexer/rows.h.
-#include "cpu/kernel.h"
-
 #include "indexer/params.h"
-
-namespace {
 
 #include "indexer/rows.h"
 
@@ -13,7 +9,3 @@ mrt_status run(Cpu, const IndexerRowsParams &p, const int32_t *start_pos, const 
         list_rows(p, start_pos, offsets, lengths, slots, starts, sources, i, 0, 1);
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(indexer_rows, run)

@@ -1,8 +1,6 @@
 // Rows of a Weight, as float32.
 #include "tile.h"
 
-namespace {
-
 mrt_status run(Cpu cpu, const RowsParams &p, const void *tokens, const uint8_t *table, float *y) {
     const WeightPart &part = p.table;
     parallel(cpu.threads_for(1.0 * p.rows * p.width), p.rows, [&](int64_t i, int) {
@@ -23,7 +21,3 @@ mrt_status run(Cpu cpu, const RowsParams &p, const void *tokens, const uint8_t *
     });
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(embedding, run)

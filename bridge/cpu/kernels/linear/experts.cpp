@@ -2,8 +2,6 @@
 // The shared expert is one more, numbered after the others, that every token visits.
 #include "outputs.h"
 
-namespace {
-
 constexpr int SLAB_VISITS = 4096; // bounds the workspace
 constexpr int RUN_PAIRS = 4;      // a part of the job takes this many pairs of an expert's tiles
 constexpr size_t THREAD_BYTES = 2 * CHUNK_ROWS * PAIR * sizeof(float); // two products' sums
@@ -233,7 +231,3 @@ mrt_status run(Cpu cpu, const ExpertsParams &p, const void *x, const void *norm,
     }
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(experts, run)

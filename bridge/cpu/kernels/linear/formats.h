@@ -5,8 +5,6 @@
 #include "iq3_grid.h"
 #include "tile.h"
 
-namespace {
-
 constexpr int SPAN = 256, SPAN_BLOCKS = SPAN / BLOCK; // the weights of a row that are read at once
 
 // A span's bytes, with each row in a lane.
@@ -197,5 +195,3 @@ void quantize_block(const Span &s, int dtype, bool eight_bits, int block, Fields
         f.quads[k / 4] = k % 4 ? f.quads[k / 4] | code << k % 4 * 8 : code;
     }
 }
-
-} // namespace

@@ -3,8 +3,6 @@
 
 #include "tile.h"
 
-namespace {
-
 constexpr int BLOCK_VECTORS = BLOCK / LANES;
 // The most rows that are multiplied at once. Their sums stay in the first cache, and they in the
 // second.
@@ -141,5 +139,3 @@ struct Activations {
         });
     }
 };
-
-} // namespace

@@ -6,8 +6,6 @@
 
 #include "inputs.h"
 
-namespace {
-
 constexpr int PAIR = 2 * TILE_ROWS;   // the results that one product gives for each row
 constexpr int STRIP = REGISTERS / 16; // the vectors of weight rows that are in registers at once
 constexpr int STRIPS = PAIR / (STRIP * LANES);
@@ -224,5 +222,3 @@ void multiply(const WeightLayout &layout, const TilePair &pair, const Inputs &in
 constexpr double nanoseconds_a_byte(int rows) {
     return 0.04 + 0.01 * rows;
 }
-
-} // namespace

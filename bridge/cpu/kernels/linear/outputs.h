@@ -4,8 +4,6 @@
 #include "../elementwise/activation.h"
 #include "multiply.h"
 
-namespace {
-
 // Adds `count` <= PAIR columns of an expert's bias [experts, N] to the sums of some rows.
 void add_bias(const void *bias, const Operand &layout, int64_t expert, int64_t column, int count,
               int rows, float *sums) {
@@ -75,5 +73,3 @@ struct Outputs {
         }
     }
 };
-
-} // namespace

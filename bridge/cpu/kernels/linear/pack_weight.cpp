@@ -1,8 +1,6 @@
 // Packs a checkpoint's matrix into tiles (shaders/linear/layout.h), for any device.
 #include "formats.h"
 
-namespace {
-
 // Writes a block of LANES rows from `row` on, and its group's head.
 void write_block(const WeightLayout &layout, const Fields &f, uint8_t *tile, int block, int row) {
     const auto write_factors = [&](int plane, int subs, U32 bits, const U32 *sub_values) {
@@ -132,7 +130,3 @@ mrt_status run(Cpu cpu, const PackParams &p, const uint8_t *data, const uint8_t 
     });
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(pack_weight, run)

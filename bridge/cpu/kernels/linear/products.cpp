@@ -1,8 +1,6 @@
 // linear, and with `up`, swiglu.
 #include "outputs.h"
 
-namespace {
-
 // A part of the job is at least this much work, counted in bytes of weights times rows.
 constexpr int64_t LEAST_PART = 32 << 10;
 constexpr int SLAB_ROWS = 4 * CHUNK_ROWS; // bounds the workspace
@@ -75,7 +73,3 @@ mrt_status run(Cpu cpu, const ProductsParams &p, const void *x, const void *norm
     }
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(products, run)

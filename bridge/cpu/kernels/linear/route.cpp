@@ -1,8 +1,6 @@
 // route: the router's logits, and each token's best experts with their weights.
 #include "outputs.h"
 
-namespace {
-
 // Two tiles of the router's logits. Rounding x could change a choice, so a quantised router is
 // widened to float32, in `widened`, and not x narrowed.
 void router_logits(const WeightPart &router, const uint8_t *data, int pair, const Inputs &in,
@@ -94,7 +92,3 @@ mrt_status run(Cpu cpu, const RouterParams &p, const void *x, const void *norm,
     }
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(route, run)

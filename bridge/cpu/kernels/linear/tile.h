@@ -1,12 +1,9 @@
 // Reads packed tiles (shaders/linear/layout.h), LANES of their rows at a time.
 #pragma once
 
-#include "cpu/kernel.h"
 #include "cpu/simd/vector_dot.h"
 
 #include "linear/params.h"
-
-namespace {
 
 #include "linear/layout.h"
 
@@ -152,5 +149,3 @@ void dequantize_block(const WeightLayout &layout, const uint8_t *tile, int block
 MRT_INLINE const uint8_t *tile_of(const uint8_t *data, const WeightPart &part, int64_t tile) {
     return data + part.offset + tile * part.tile_bytes;
 }
-
-} // namespace

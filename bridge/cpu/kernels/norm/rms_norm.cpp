@@ -1,8 +1,5 @@
-#include "cpu/kernel.h"
 
 #include "norm/params.h"
-
-namespace {
 
 constexpr int64_t PART_ELEMENTS = 4096;
 
@@ -36,7 +33,3 @@ mrt_status run(Cpu cpu, const NormParams &p, const void *x, const void *weight,
              });
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(rms_norm, run)

@@ -1,9 +1,5 @@
 // Buffer.astype. Floats meet as float and integers as int64_t, a block at a time.
-#include "cpu/kernel.h"
-
 #include "runtime/params.h"
-
-namespace {
 
 constexpr int64_t BLOCK = 256, PART = 64 * BLOCK;
 
@@ -54,7 +50,3 @@ mrt_status run(Cpu cpu, const CastParams &p, const void *source, void *target) {
     });
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(cast, run)

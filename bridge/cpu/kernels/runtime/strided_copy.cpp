@@ -1,9 +1,5 @@
 // The strided copy that serves Buffer.copy_from, and stages layouts that a kernel cannot read.
-#include "cpu/kernel.h"
-
 #include "runtime/params.h"
-
-namespace {
 
 constexpr int MAX_AXES = sizeof CopyParams::shape / sizeof(int64_t);
 constexpr int64_t PART_BYTES = 1 << 16;
@@ -90,7 +86,3 @@ mrt_status run(Cpu cpu, const CopyParams &p, const char *source, char *target) {
              copy_part);
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(strided_copy, run)

@@ -1,9 +1,5 @@
 // adjust_logits: penalties, bias and token mask, elementwise, in parts of rows.
-#include "cpu/kernel.h"
-
 #include "settings.h"
-
-namespace {
 
 constexpr int64_t PART = 4 * SEGMENT;
 
@@ -79,7 +75,3 @@ mrt_status run(Cpu cpu, const AdjustParams &params, const void *logits, const in
         });
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(adjust_logits, run)

@@ -1,10 +1,6 @@
 // logprobs: a log-softmax, summed in segments so that its bits do not depend on the threads.
 // Top-k has already put the best logits and their tokens where the results go.
-#include "cpu/kernel.h"
-
 #include "segment.h"
-
-namespace {
 
 constexpr int64_t SEGMENTS_PER_PART = 8;
 
@@ -68,7 +64,3 @@ mrt_status run(Cpu cpu, const LogprobsParams &p, const void *logits, const int32
     });
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(logprobs, run)

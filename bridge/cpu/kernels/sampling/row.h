@@ -5,8 +5,6 @@
 #include "settings.h"
 #include "survivors.h"
 
-namespace {
-
 struct Summary {
     float best;
     float others; // the weights, relative to `best`, of its tokens that are not listed
@@ -276,5 +274,3 @@ mrt_status for_each_lane(Cpu cpu, const SampleParams &p, const Body &body) {
     });
     return MRT_OK;
 }
-
-} // namespace

@@ -1,9 +1,5 @@
 // sample.
-#include "cpu/kernel.h"
-
 #include "row.h"
-
-namespace {
 
 template <typename T>
 int32_t choose(const SampleParams &p, const SampleArrays &in, int64_t lane, int threads,
@@ -30,7 +26,3 @@ mrt_status run(Cpu cpu, const SampleParams &p, const void *logits, const void *t
         });
     });
 }
-
-} // namespace
-
-MRT_KERNEL(sample, run)

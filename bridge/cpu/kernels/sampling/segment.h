@@ -4,8 +4,6 @@
 #include "sampling/params.h"
 #include "softmax.h"
 
-namespace {
-
 // Past the end of a segment there is only -inf.
 template <typename T>
 MRT_INLINE F32 load_logits(const T *at, int64_t count) {
@@ -76,5 +74,3 @@ float weigh(const T *logits, int64_t length, float best, float sharpness, float 
     }
     return reduce_sum(sum);
 }
-
-} // namespace

@@ -4,8 +4,6 @@
 #include "sampling/params.h"
 #include "softmax.h"
 
-namespace {
-
 inline float load_setting(const void *base, const Operand &layout, int64_t lane, float neutral) {
     return layout.present ? load_any(base, layout.dtype, lane * layout.stride[0]) : neutral;
 }
@@ -73,5 +71,3 @@ struct Settings {
 
     F32 penalise(F32 logits) const { return repeated(logits, repetition) - presence; }
 };
-
-} // namespace

@@ -1,10 +1,6 @@
 // Logits as weights, and a draw by running sum.
 #pragma once
 
-#include "cpu/kernel.h"
-
-namespace {
-
 // Turns logits into shares of a softmax, relative to that of the best. NaN has none. Each step is
 // taken for all N vectors before the next: one long chain alone leaves the multipliers idle.
 template <int N>
@@ -64,5 +60,3 @@ int64_t draw_index(int64_t count, double &target, const Mass &mass_of) {
 inline double share_of(double total, float uniform) {
     return uniform < 1.f ? total * uniform : INF;
 }
-
-} // namespace

@@ -3,8 +3,6 @@
 
 #include "segment.h"
 
-namespace {
-
 // Filters keep the tokens above a logit, and those at it up to some token.
 struct Cut {
     float logit = -INF;
@@ -108,5 +106,3 @@ class Survivors {
     uint64_t *entries;
     float *values; // their logits, until keep_mass makes weights of them
 };
-
-} // namespace

@@ -1,9 +1,5 @@
 // uniforms. A vector holds consecutive draws of one lane.
-#include "cpu/kernel.h"
-
 #include "sampling/params.h"
-
-namespace {
 
 #include "sampling/threefry.h"
 
@@ -28,7 +24,3 @@ mrt_status run(Cpu cpu, const UniformsParams &p, const void *seeds, const int32_
     });
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(uniforms, run)

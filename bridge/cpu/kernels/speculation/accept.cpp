@@ -1,10 +1,6 @@
 // accept. A lane's rows are read in order, and none after the first that does not accept.
-#include "cpu/kernel.h"
-
 #include "cpu/kernels/sampling/row.h"
 #include "speculation/params.h"
-
-namespace {
 
 struct Inputs {
     SampleArrays sampling;
@@ -120,7 +116,3 @@ mrt_status run(Cpu cpu, const AcceptParams &p, const void *logits, const int32_t
         anchors[lane * p.anchors.stride[0]] = emitted[count - 1];
     });
 }
-
-} // namespace
-
-MRT_KERNEL(accept, run)

@@ -1,12 +1,8 @@
 // dflash2_select: the top-k of every row, then a walk along each lane. Unlike a GPU, the CPU scores
 // only the edges that leave the token that it chose.
-#include "cpu/kernel.h"
-
 #include "cpu/kernels/sampling/settings.h"
 #include "cpu/kernels/topk/select.h"
 #include "speculation/params.h"
-
-namespace {
 
 struct Arrays {
     const void *hidden, *predecessor, *successor;
@@ -150,7 +146,3 @@ mrt_status run(Cpu cpu, const SelectorParams &p, const void *logits, const void 
     });
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(dflash2_select, run)

@@ -1,9 +1,5 @@
 // dynamic_conv. A part is one row, and a vector lies within one group of channels.
-#include "cpu/kernel.h"
-
 #include "speculation/params.h"
-
-namespace {
 
 mrt_status run(Cpu cpu, const DynamicConvParams &p, const float *x, const float *base,
                const float *delta, const float *residual, float *y) {
@@ -30,7 +26,3 @@ mrt_status run(Cpu cpu, const DynamicConvParams &p, const float *x, const float 
     });
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(dynamic_conv, run)

@@ -1,9 +1,5 @@
 // verify_rows. A lane's survivals already descend, so a heap of the lanes yields them all in order.
-#include "cpu/kernel.h"
-
 #include "speculation/params.h"
-
-namespace {
 
 // A lane's next draft. A larger offer comes sooner: it holds the survival's bits, then ~lane.
 typedef uint64_t Offer;
@@ -100,7 +96,3 @@ mrt_status run(Cpu, const VerifyRowsParams &p, const void *confidence, const voi
         ++rows[order[n] * p.rows.stride[0]];
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(verify_rows, run)

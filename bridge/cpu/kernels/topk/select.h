@@ -3,8 +3,6 @@
 
 #include "shortlist.h"
 
-namespace {
-
 // Selects from one row at a time. It deals the scores into buckets and keeps the best of each; the
 // k-th best of those is a floor that at least k scores reach, and seldom many more.
 class RowSelector {
@@ -204,5 +202,3 @@ class Selection {
     const int k, threads;
     const int64_t lists;
 };
-
-} // namespace

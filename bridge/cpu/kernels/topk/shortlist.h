@@ -2,10 +2,6 @@
 // already skip NaN, take -0 as +0 and keep subnormals apart.
 #pragma once
 
-#include "cpu/kernel.h"
-
-namespace {
-
 constexpr float NOT_A_NUMBER = __builtin_nanf("");
 
 // Integers in the order of the floats, with no gaps.
@@ -252,5 +248,3 @@ class Shortlist {
     int count = 0;
     float least = -INF;
 };
-
-} // namespace

@@ -1,10 +1,6 @@
 // Exact top-k over the last axis.
-#include "cpu/kernel.h"
-
 #include "select.h"
 #include "topk/params.h"
-
-namespace {
 
 #include "topk/visible.h"
 
@@ -35,7 +31,3 @@ mrt_status run(Cpu cpu, const TopkParams &p, const char *scores, const int32_t *
     selection.run(workspace.shared(), p.scores.dtype, rows, row_at, sink);
     return MRT_OK;
 }
-
-} // namespace
-
-MRT_KERNEL(topk, run)
