@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 
 from metalrt._plan.layout import ceil_div
 from metalrt.models._constraint.constraint import Constraint, limits
-from metalrt.models._constraint.thinking import Stage, Stages, Thinking, shared_length
+from metalrt.models._constraint.thinking import Stage, Stages, Thinking
 from metalrt.models._constraint.vocabulary import Vocabulary
+from metalrt.models._prefix import common_length
 from metalrt.models._text import Tokenizer
 
 if TYPE_CHECKING:
@@ -95,7 +96,7 @@ class _GrammarMasks:
         """None if the grammar forbids the tokens."""
         state, self._state = self._state, None
         parser, taken = state or (self._fresh.deep_copy(), [])
-        kept = shared_length(taken, tokens)
+        kept = common_length(taken, tokens)
         # Lexemes with `stop` or `max_tokens` cannot roll back.
         if parser.is_error() or (kept < len(taken) and not parser.rollback(len(taken) - kept)):
             parser, kept = self._fresh.deep_copy(), 0

@@ -4,20 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from metalrt.models._constraint.vocabulary import tokens_of
+from metalrt.models._prefix import common_length
 from metalrt.models._text import Tokenizer
 from metalrt.models._text.parser import format_of, parser_for
-
-_RECENT = 128  # more than the drafts of a round
-
-
-def shared_length(old: list[int], new: list[int]) -> int:
-    """The length of a common prefix. It is quickest where the two part near their ends."""
-    end = min(len(old), len(new))
-    if old[:end] == new[:end]:
-        return end
-    first = max(end - _RECENT, 0)
-    first = first if old[:first] == new[:first] else 0
-    return next(index for index in range(first, end) if old[index] != new[index])
 
 
 class Stage(NamedTuple):
@@ -76,7 +65,7 @@ class Stages:
     def follow(self, tokens: list[int]) -> None:
         """Searches the tokens that are new for the closer, in their text as the parser does."""
         thinking, (old, closed) = self._thinking, self._known
-        kept = shared_length(old, tokens)
+        kept = common_length(old, tokens)
         if closed is None or closed > kept:
             ends = range(kept + 1, len(tokens) + 1)
             closing = (end for end in ends if thinking.closer in thinking.text_before(tokens, end))

@@ -12,6 +12,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from metalrt.models._prefix import common_length
+
 
 @dataclasses.dataclass(eq=False)
 class Node:
@@ -51,18 +53,6 @@ class Match(NamedTuple):
     pages: list[int]
     shared: int
     snapshots: list[Snapshot]
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """The length of the longest common prefix of two lists, or of two tuples."""
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = min(2 * low + 1, (low + high + 1) // 2)
-        if first[low:middle] == second[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low
 
 
 def _subtree(node: Node) -> Iterator[Node]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from metalrt._errors import MetalRTError
 from metalrt.models._decoding import snapshots
 from metalrt.models._decoding.pager import ACTIVE, Pager
-from metalrt.models._decoding.pool import PagePool, Snapshot, common_length
+from metalrt.models._decoding.pool import PagePool, Snapshot
 from metalrt.models._decoding.request import (
     FinishReason,
     Report,
@@ -21,6 +21,7 @@ from metalrt.models._decoding.request import (
     changing,
 )
 from metalrt.models._decoding.work import STEPPED, Limits, Piece
+from metalrt.models._prefix import common_length
 
 _SAVES = 8  # snapshots in one pass, each of which cuts its recurrences in two
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from metalrt.models._prefix import start_of_overlap
 from metalrt.models._text.formats import (
     AnswerFormat,
     CallFormat,
@@ -137,8 +138,7 @@ class AnswerParser:
         found = [(text.index(marker), marker) for marker in markers if marker in text]
         if not found:
             if markers and not self._ended:
-                cut = [n for m in markers for n in range(len(m)) if text.endswith(m[:n])]
-                text = text[: len(text) - max(cut)].rstrip(self._padding)
+                text = text[: start_of_overlap(text, markers)].rstrip(self._padding)
             self._show(len(text))
             return False
         at, marker = min(found)

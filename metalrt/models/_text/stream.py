@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
+from metalrt.models._prefix import start_of_overlap
+
 if TYPE_CHECKING:
     import tokenizers
 
@@ -98,14 +100,6 @@ class TextStream:
             _, end, self.stopped = min(found)
             self._held = ""
         else:
-            end = min(_start_of_overlap(text, stop) for stop in self._stops)
+            end = start_of_overlap(text, self._stops)
             self._held = text[end:]
         return text[:end]
-
-
-def _start_of_overlap(text: str, stop: str) -> int:
-    """Where the longest end of `text` that `stop` begins with starts."""
-    at = text.find(stop[0], max(len(text) - len(stop), 0))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
