@@ -81,6 +81,7 @@ def read_folder(folder: Path, known: Sequence[Architecture]) -> Checkpoint:
     path = folder / "generation_config.json"
     generation = Settings(path, read_json(path) if path.exists() else {})
     stops = [x for part in (top, config, generation) for x in part.items("eos_token_id", int)]
+    stops = [x for x in stops if not isinstance(x, bool)]
     sampling = sampling_defaults(generation)
     return Checkpoint(architecture, config, tensors, frozenset(stops), sampling, folder)
 

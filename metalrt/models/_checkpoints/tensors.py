@@ -122,7 +122,8 @@ class File:
     def __init__(self, path: Path) -> None:
         self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        self.size = os.fstat(self._descriptor).st_size
+        status = os.fstat(self._descriptor)
+        self.size, self._written = status.st_size, status.st_mtime_ns
 
     def read(self, start: int, count: int) -> np.ndarray:
         data, done = np.empty(count, np.uint8), 0
@@ -132,6 +133,8 @@ class File:
             if not (more := os.preadv(self._descriptor, [data[done:].data], start + done)):
                 raise ValueError(f"{self.path}: truncated: it was cut short while it was in use")
             done += more
+        if os.fstat(self._descriptor).st_mtime_ns != self._written:
+            raise ValueError(f"{self.path}: it was overwritten while it was in use; load it again")
         return data
 
 

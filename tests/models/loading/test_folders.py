@@ -102,7 +102,7 @@ def test_mlx_bits_and_groups_come_from_the_shapes(tmp_path):
 
 
 def test_stop_tokens_of_both_configs_are_joined(sharded):
-    (sharded / "generation_config.json").write_text('{"eos_token_id": [7, 8, 999]}')
+    (sharded / "generation_config.json").write_text('{"eos_token_id": [7, 8, 999, -1, true]}')
     assert load_network(sharded).stop_tokens == {0, 7, 8}
 
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import shutil
 
 import ml_dtypes
 import numpy as np
@@ -115,6 +116,15 @@ def test_a_table_of_the_real_size_stays_in_its_file(tmp_path, rng, write):
         assert len(list(sequence.generate(list(range(320)), 50, stop=[]))) == 50
         assert psutil.Process().memory_info().rss < 200e6
     """)
+
+
+def test_a_table_that_is_overwritten_is_not_read(tmp_path):
+    copy = shutil.copy(converted(NAME, "f32.gguf"), tmp_path)
+    read = load_network(copy).network.host_input
+    with open(copy, "r+b") as file:
+        file.write(bytes(100))
+    with pytest.raises(ValueError, match="overwritten while it was in use"):
+        read(np.array([[1, 2, 3]]))
 
 
 def test_the_released_layout_has_the_table_in_shards():
