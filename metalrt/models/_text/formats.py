@@ -225,6 +225,8 @@ def answer_format(template: str) -> AnswerFormat:
         return HARMONY
     if "<|tool_call>call:" in template or "<|turn>model" in template:
         return GEMMA
+    if "[/THINK]" in template:  # Mistral's
+        return AnswerFormat(("[THINK]", "[/THINK]"), reserved=True)
     calls = None
     tagged = "<tool_call>" in template and "<tool_calls>" not in template
     if tagged and "<function=" in template:

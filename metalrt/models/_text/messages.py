@@ -6,6 +6,9 @@ from collections.abc import Container, Mapping
 
 import numpy as np
 
+from metalrt.models._text.formats import JSON_CALLS, AnswerFormat, at_path
+from metalrt.models._text.parser import split_reasoning
+
 Message = dict[str, object]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -41,10 +44,22 @@ def check_variables(variables: Mapping[str, object], known: Container[str]) -> N
             raise TypeError(f"unexpected keyword {name!r}: no chat template of this model reads it")
 
 
-def tidy(messages: object, reasoning_apart: bool) -> list[Message]:
-    """With `reasoning_apart`, an answer that still holds its `<think>` block is split in two."""
+def check_shown(turns: list[Message], source: str, text: str) -> None:
+    """Refuses a message that a template has skipped, as many do with what they do not know."""
+    for turn in turns:
+        role, content = str(turn["role"]), turn["content"]
+        known = role in ("user", "assistant") or role in source
+        if not known and isinstance(content, str) and content.strip() not in text:
+            raise ValueError(f"chat: this model's template leaves out the role {role!r:.40}")
+        if turn.get("tool_calls") and not content and "tool_calls" not in source:
+            raise ValueError("chat: this model's template leaves out tool_calls")
+
+
+def tidy(messages: object, source: str, markup: AnswerFormat) -> list[Message]:
+    """`source` is the template's. Reasoning that an answer holds in `markup` gets its own field."""
     if not isinstance(messages, list | tuple) or not all(
-        isinstance(message, Mapping) and "role" in message for message in messages
+        isinstance(message, Mapping) and isinstance(message.get("role"), str)
+        for message in messages
     ):
         raise TypeError(
             "chat: messages must be a list such as [{'role': 'user', 'content': 'Hello'}], "
@@ -52,22 +67,34 @@ def tidy(messages: object, reasoning_apart: bool) -> list[Message]:
         )
     if not messages:
         raise ValueError("chat: there are no messages")
-    return [_tidy(message, reasoning_apart) for message in messages]
+    return [_tidy(message, source, markup) for message in messages]
 
 
-def _tidy(message: Mapping[str, object], reasoning_apart: bool) -> Message:
+def _tidy(message: Mapping[str, object], source: str, markup: AnswerFormat) -> Message:
     # Templates expect no key in place of None, and differ in where they look for reasoning.
     fields = {key: plain(value) for key, value in message.items() if value is not None}
     content = fields["content"] = _text_of(fields.get("content", ""))
+    role = fields["role"]
+    if role == "developer" and "developer" not in source:  # OpenAI's newer name
+        fields["role"] = "system"
+    if role == "assistant" and isinstance(content, str) and not fields.keys() & REASONING_KEYS:
+        fields |= split_reasoning(markup, content)
+    if "tool_calls" in fields and "tool_calls" not in source and JSON_CALLS.opener in source:
+        fields = _with_calls_in_content(fields)
     reasoning = next((fields[key] for key in REASONING_KEYS if key in fields), None)
-    if reasoning is None and reasoning_apart and fields["role"] == "assistant":
-        before, end, after = str(content).partition("</think>")
-        if end:
-            reasoning = before.lstrip().removeprefix("<think>").strip("\n")
-            fields["content"] = after.lstrip("\n")
     if reasoning is not None:
         return {"thinking": reasoning, **fields, "reasoning_content": reasoning}
     return fields
+
+
+def _with_calls_in_content(message: Message) -> Message:
+    """SmolLM3's template offers tools, but expects earlier calls as the model wrote them."""
+    calls, text = with_parsed_arguments(message).get("tool_calls"), str(message["content"])
+    if not isinstance(calls, list) or JSON_CALLS.opener in text:
+        return message
+    written = (json.dumps(at_path(x, ["function"]) or x, ensure_ascii=False) for x in calls)
+    blocks = [f"{JSON_CALLS.opener}\n{call}\n{JSON_CALLS.closer}" for call in written]
+    return message | {"content": "\n".join(filter(None, [text, *blocks]))}
 
 
 def _text_of(content: object) -> object:

@@ -182,6 +182,18 @@ class AnswerParser:
             self._after_marker = False
 
 
+def split_reasoning(form: AnswerFormat, text: str) -> dict[str, object]:
+    """The fields of an earlier answer that was kept as it was written, or none if it is plain."""
+    opener, closer = form.thinking or ("", "")
+    if not closer or ("<|message|>" if form.channels else closer) not in text:
+        return {}
+    opened = "" if text.lstrip().startswith(opener) else opener  # by its prompt
+    parser = AnswerParser(form, "<|start|>assistant" if form.channels else opened)
+    parser.push(text)
+    parser.finish()
+    return parser.message()
+
+
 def format_of(tokenizer: "Tokenizer") -> AnswerFormat:
     """The markup that a checkpoint's chat templates show."""
     return answer_format("".join(tokenizer._templates.sources.values()))

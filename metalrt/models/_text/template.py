@@ -14,9 +14,11 @@ import jinja2.sandbox
 from jinja2 import nodes
 
 from metalrt.models._text.controls import Controls
+from metalrt.models._text.formats import AnswerFormat, answer_format
 from metalrt.models._text.messages import (
     REASONING_KEYS,
     Message,
+    check_shown,
     check_variables,
     plain,
     tidy,
@@ -48,8 +50,8 @@ class ChatTemplates:
         name = "tool_use" if with_tools else "default"
         if name not in self.sources:
             raise ValueError(f"{self._path}: there is no default chat template")
-        apart = "reasoning_content" in self.sources[name] and "</think>" in self.sources[name]
-        turns = tidy(messages, reasoning_apart=apart)
+        source = self.sources[name]
+        turns = tidy(messages, source, self._markup_to_split(source))
         given = {key: plain(value) for key, value in variables.items()}
         if field := given.pop("continue_final_message", False):
             if given.setdefault("add_generation_prompt", False):
@@ -61,12 +63,23 @@ class ChatTemplates:
         # A few templates need arguments as a string (DeepSeek), or content in parts.
         forms = ([with_parsed_arguments(turn) for turn in turns], turns, plain(messages))
         text = self._run(template, forms, names | given)
+        check_shown(turns, source, text)
         if field:
             text, cut, rest = text.partition(_CUT[0])
             if not cut:
                 raise ValueError("chat: the template leaves out the message to be continued")
             text = text if rest.startswith(" ") else text.rstrip()
         return self._controls.split_marked(text)
+
+    def _markup_to_split(self, source: str) -> AnswerFormat:
+        """The markup that a template cannot deal with in an earlier answer's content.
+
+        It may want the reasoning in a field, or look for a control token, which content never has.
+        """
+        form = answer_format(source)
+        closer = form.thinking[1] if form.thinking else ""
+        unseen = "reasoning_content" in source or self._controls.mark(closer) != closer
+        return form if unseen else AnswerFormat()
 
     def _run(
         self, template: jinja2.Template, forms: Iterable[object], values: Mapping[str, object]

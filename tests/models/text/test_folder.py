@@ -74,7 +74,7 @@ def test_real_templates_equal_transformers(tmp_path, name):
         (HELLO, {"enable_thinking": False}),
         (HELLO, {"add_generation_prompt": False}),
         (TURNS[:4], {"enable_thinking": True}),
-        (TURNS, {"tools": [TOOL]} if "tools" in template(name) else {}),
+        (TURNS, {"tools": [TOOL]}) if "tools" in template(name) else (TURNS[1:4], {}),
     )
     assert ours.encode("</think>") == [49153]
 
@@ -116,6 +116,27 @@ def test_reasoning_inside_an_old_answer_goes_to_its_own_field(tmp_path):
     for answer in ("<think>\nEasy.\n</think>\n\n2", "Easy.\n</think>\n\n2"):
         ids = tokenizer.chat([{"role": "assistant", "content": answer}])
         assert tokenizer.decode(ids) == "Easy.</think>2"
+
+
+def test_no_message_is_left_out_in_silence(tmp_path):
+    tokenizer = load_tokenizer(smol_folder(tmp_path, chat_template=template("Qwen-Qwen3-0.6B")))
+    developer = [{**TURNS[0], "role": "developer"}, *HELLO]
+    assert tokenizer.chat(developer) == tokenizer.chat([TURNS[0], *HELLO])
+    for role in ("human", "User"):
+        with pytest.raises(ValueError, match=f"leaves out the role '{role}'"):
+            tokenizer.chat([{"role": role, "content": "Hello"}])
+    any_role = load_tokenizer(SMOLLM2)
+    assert "human\nHello" in any_role.decode(any_role.chat([{"role": "human", "content": "Hello"}]))
+    with pytest.raises(ValueError, match="leaves out tool_calls"):
+        any_role.chat([*HELLO, {"role": "assistant", "tool_calls": [CALL]}])
+
+
+def test_calls_go_into_the_content_where_a_template_only_asks_for_them(tmp_path):
+    source = "Call {{ tools | length }} in <tool_call> tags. {{ messages[0].content }}"
+    tokenizer = load_tokenizer(smol_folder(tmp_path, chat_template=source))
+    assert tokenizer.decode(tokenizer.chat(TURNS[4:5], tools=[TOOL])).endswith(
+        'tags. <tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
+    )
 
 
 def test_a_keyword_that_the_template_never_reads(smol):

@@ -15,6 +15,7 @@ from tests.models.text.support import template
 
 JSON, XML, LLAMA = "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "meta-llama-Llama-3.1-8B-Instruct"
 GEMMA, HARMONY = "google-gemma-4-31B-it", "openai-gpt-oss-120b"
+MISTRAL = "mistralai-Ministral-3-14B-Reasoning-2512"
 PROPERTIES = {
     "zip": {"type": "string"},
     "days": {"type": "integer"},
@@ -49,6 +50,7 @@ ANSWERS = [
     (JSON, "\n a < b\n\n", [Content("\n a < b\n\n")]),
     (JSON, "<think>\nHm\n\nso\n</think>\n\n  Yes", [Reasoning("Hm\n\nso"), Content("  Yes")]),
     (JSON, "Write <think> or </think>", [Content("Write <think> or </think>")]),
+    (MISTRAL, "[THINK]Hm[/THINK]Yes", [Reasoning("Hm"), Content("Yes")]),
     (JSON, "<thin", [Content("<thin")]),
     (JSON, f"Sure.\n{CALL}\n{CALL}\n", [Content("Sure."), F, F]),
     (JSON, f"<think>Hm\n{CALL}", [Reasoning("Hm"), F]),

@@ -75,6 +75,8 @@ def test_no_field_of_a_message_makes_a_control_token(tmp_path, rng, name):
 
     def chat(field):
         messages, tools = conversation(field)
+        if "tool_calls" not in source:  # a call alone would be refused
+            messages[4]["content"] = "Wait."
         variables = {"tools": tools} if "tools" in source else {}
         return ours.chat(messages, **variables), messages, variables
 
@@ -83,7 +85,7 @@ def test_no_field_of_a_message_makes_a_control_token(tmp_path, rng, name):
 
     harmless, messages, variables = chat(map("w{}".format, itertools.count()).__next__)
     messages[1]["content"] = "".join(part["text"] for part in messages[1]["content"])
-    messages[4]["content"] = ""
+    messages[4].setdefault("content", "")
     options = {"add_generation_prompt": True, "return_dict": False, **variables}
     assert harmless == theirs.apply_chat_template(messages, **options)
     typed = fragments(rng, controls)
