@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import metalrt
-from metalrt._cli.terminal import complain, open_streams
+from metalrt._cli.terminal import complain, open_streams, visible
 from metalrt.models import Sampling
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}; see `{self.prog} --help`\n")
+        self.exit(2, f"{self.prog}: {visible(message)}; see `{self.prog} --help`\n")
 
 
 def _count(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Prints an answer on standard output, and how it went on standard error."""
+"""Prints an answer on standard output, and its reasoning and how it went on standard error."""
 
 import sys
 import threading
@@ -33,21 +33,30 @@ class _Progress:
         self._thread.join()
 
 
+def _write(text: str, reasoning: bool) -> None:
+    stream = sys.stderr if reasoning else sys.stdout
+    if stream.isatty():
+        text = f"\x1b[2m{visible(text)}\x1b[22m" if reasoning else visible(text)  # dim
+    print(text, end="", file=stream, flush=True)
+
+
 def show(answer: models.Answer, max_tokens: int | None) -> None:
     """`max_tokens` is the limit that the user gave, if any."""
     started, first, untimed = compiling.clock(), 0.0, 0
-    progress, spelt = _Progress(answer), visible if sys.stdout.isatty() else str
+    progress, reasoning = _Progress(answer), False
     try:
-        for text in answer:
+        for kind, text in answer.parts():
             if not first:
                 first, untimed = compiling.clock(), answer.generated_tokens
                 progress.stop()
-            print(spelt(text), end="", flush=True)
+            if reasoning and kind == "content":
+                print("\n", file=sys.stderr, flush=True)
+            _write(text, reasoning := kind == "reasoning")
     finally:
         ended = compiling.clock()
         progress.stop()
         answer.close()
-    print(flush=True)
+    print(file=sys.stderr if reasoning else sys.stdout, flush=True)
     note(_report(answer, (first or ended) - started, ended - first, untimed))
     if answer.finish_reason == "length":
         length = answer.prompt_tokens + answer.generated_tokens

@@ -141,6 +141,7 @@ def test_a_model_without_a_template_continues_the_prompt(run, smol, monkeypatch)
     [
         (["Hi", "--max-tokens=0"], "must be a positive integer"),
         (["Why", "is"], "unrecognized arguments: is"),
+        (["Hi", "\x1b[2J"], r"arguments: \x1b[2J"),
         (["Hi", "--top-p=2"], "top_p"),
         ([" "], "the prompt is empty"),
         (["Hi", "--model=./absent"], "absent: no such file"),
@@ -157,20 +158,43 @@ def test_a_mistake_gets_one_line(capsys, arguments, words):
     assert ending.value.code and not out and line.startswith("metalrt") and words in line
 
 
-def chat_of(model, context=256):
+def chat_of(model, context=256, max_tokens=6):
     def generate(turns):
-        return model.generate(turns, 6, models.Sampling(), context=context)
+        return model.generate(turns, max_tokens, models.Sampling(), context=context)
 
-    return Chat(generate, lambda turns: len(model.tokenizer.chat(turns)), context, 6)
+    return Chat(generate, lambda turns: len(model.tokenizer.chat(turns)), context, max_tokens)
 
 
-def test_a_chat_keeps_reasoning_and_content_apart(tmp_path, capsys):
-    source = template("Qwen3.5-4B")
-    write_reciter(tmp_path / "m", source, "<think>\n", "H\n</think>\n\nY", ["<|im_end|>"])
-    chat = chat_of(models.load(tmp_path / "m"))
+@pytest.mark.parametrize(
+    ("name", "cue", "written", "stop"),
+    [
+        ("Qwen3.5-4B", "<think>\n", "H\n</think>\n\nY", "<|im_end|>"),
+        (
+            "google-gemma-4-31B-it",
+            "thought\n<channel|>",
+            "<|channel>thought\nH<channel|>Y",
+            "<turn|>",
+        ),
+        (
+            "openai-gpt-oss-120b",
+            "?<|end|><|start|>assistant",
+            "<|channel|>analysis<|message|>H<|end|><|start|>assistant<|channel|>final<|message|>Y",
+            "<|return|>",
+        ),
+    ],
+    ids=["qwen", "gemma", "gpt-oss"],
+)
+def test_a_chat_keeps_reasoning_and_content_apart(tmp_path, capsys, name, cue, written, stop):
+    model = models.load(write_reciter(tmp_path / "m", template(name), cue, written, [stop]))
+    chat = chat_of(model, context=1024, max_tokens=32)
     chat.say("?")
-    assert capsys.readouterr().out == "H\n</think>\n\nY\n"
+    out, err = capsys.readouterr()
+    assert out == "Y\n" and err.startswith("H\n\n[prompt")
     assert chat.turns[1] == {"role": "assistant", "content": "Y", "reasoning_content": "H"}
+    # A program that keeps the text as it was written gets the same next prompt.
+    question, raw = chat.turns[0], {"role": "assistant", "content": written}
+    next_prompt = model.tokenizer.chat([*chat.turns, question])
+    assert model.tokenizer.chat([question, raw, question]) == next_prompt
 
 
 def test_a_chat_resumes_from_the_cache(smol, capsys):

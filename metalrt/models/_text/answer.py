@@ -1,12 +1,13 @@
 """One answer of `Model.generate`: its text as it streams, and how it went."""
 
 import dataclasses
+import itertools
 from collections.abc import Container, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from metalrt._types import constructor_shows
-from metalrt.models._text.formats import Tool
-from metalrt.models._text.parser import parser_for
+from metalrt.models._text.formats import Tool, ToolCall
+from metalrt.models._text.parser import Reasoning, parser_for
 from metalrt.models._text.prompts import Prompt
 from metalrt.models._text.stream import TextStream
 
@@ -64,6 +65,17 @@ class Answer(Iterator[str]):
             raise StopIteration
         self._pieces.append(text)
         return text
+
+    def parts(self) -> Iterator[tuple[Literal["reasoning", "content"], str]]:
+        """Streams the answer without its markup, as pairs of a kind and a text.
+
+        Use it in place of iterating over the answer. Tool calls are only in `message`.
+        """
+        parser = parser_for(self._prompt.tokenizer, self._prompt.ids, self._tools)
+        for text in itertools.chain(["".join(self._pieces)], self, [None]):
+            for part in parser.finish() if text is None else parser.push(text):
+                if not isinstance(part, ToolCall):
+                    yield "reasoning" if isinstance(part, Reasoning) else "content", part.text
 
     def close(self) -> None:
         """Ends the answer. What was computed stays in the prefix cache."""
