@@ -28,8 +28,8 @@ def _read_input() -> str:
         hint.cancel()
     with contextlib.suppress(UnicodeDecodeError):
         if b"\0" not in data:  # as in UTF-16, or a binary file
-            return data.decode("utf-8-sig")
-    raise ValueError("standard input is not UTF-8 text; `iconv -t UTF-8` converts it")
+            return data.decode("utf-8-sig").replace("\r\n", "\n")
+    raise ValueError("standard input is not UTF-8 text, or has a NUL; `iconv -t UTF-8` converts")
 
 
 def generate(

@@ -62,8 +62,10 @@ def test_it_answers_and_stops_by_itself(run):
 
 
 def test_the_prompt_can_come_on_standard_input(run, pipe):
-    pipe(FRANCE.encode("utf-8-sig"))
-    assert run("--max-tokens=9").out == run(FRANCE, "--max-tokens=9").out
+    pipe(f"{FRANCE}\r\nSay.".encode("utf-8-sig"))
+    piped, typed = run("--max-tokens=9"), run(f"{FRANCE}\nSay.", "--max-tokens=9")
+    lengths = [re.search(r"prompt: (\d+)", x.err)[1] for x in (piped, typed)]
+    assert piped.out == typed.out and lengths[0] == lengths[1]
 
 
 def test_piped_text_comes_before_the_prompt(run, pipe):

@@ -57,6 +57,7 @@ class Tokenizer:
         path, backend, templates, named, stops, self._bos, chat_bos, unused = _contents
         self._backend, self._chat_bos = backend, list(chat_bos)
         self.stop_tokens = tuple(sorted(set(stops)))
+        templates = {name: source for name, source in templates.items() if source.strip()}
         self.chat_template = templates.get("default")
 
         added = backend.get_added_tokens_decoder()

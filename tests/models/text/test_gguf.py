@@ -110,6 +110,11 @@ def test_gpt_oss_goes_on_after_its_reasoning(tmp_path):
     assert tokenizer._turn_ends == {5, 7, 8}
 
 
+def test_an_empty_template_is_none(tmp_path):
+    path = small_file(tmp_path / "m.gguf", **{".chat_template": "\n"})
+    assert load_tokenizer(path).chat_template is None
+
+
 def test_a_file_without_a_vocabulary(tmp_path):
     assert load_tokenizer(small_file(tmp_path / "a.gguf", model="none")) is None
     assert load_tokenizer(small_file(tmp_path / "b.gguf", model=None)) is None
