@@ -14,6 +14,7 @@ _T = TypeVar("_T")
 _MARK = "\ud800"  # on both sides of a control token
 _ROLE_MARK = "\ud801"  # before a `<|` that the template completes with a message's role
 _ROLE = re.compile(r"<\|(system|developer|user|assistant|model|tool|observation|ipython)\|>", re.I)
+_BARRED = re.compile(r"<[|\uff5c].+>|<.+[|\uff5c]>")
 # A file often names one token that ends an answer, where its model uses two or three.
 _ENDINGS = (
     *("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
@@ -27,6 +28,14 @@ def endings(vocabulary: Container[str]) -> set[str]:
     found = {token for token in _ENDINGS if token in vocabulary}
     # gpt-oss ends its reasoning with `<|end|>`, and then answers.
     return found - {"<|end|>"} if {"<|return|>", "<|call|>"} <= found else found
+
+
+def is_markup(token: str, templates: Iterable[str]) -> bool:
+    """Whether an added token is a control token, even if its file does not say so.
+
+    DeepSeek's folders leave their roles unmarked, and Gemma 4's GGUF its channels and calls.
+    """
+    return bool(_BARRED.fullmatch(token)) and any(token in source for source in templates)
 
 
 def _any_of(words: Iterable[str]) -> str:

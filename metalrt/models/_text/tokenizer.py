@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from metalrt._types import constructor_shows
-from metalrt.models._text.controls import Controls
+from metalrt.models._text.controls import Controls, is_markup
 from metalrt.models._text.stream import TextStream, TokenBytes
 
 if TYPE_CHECKING:
@@ -61,6 +61,10 @@ class Tokenizer:
         self.chat_template = templates.get("default")
 
         added = backend.get_added_tokens_decoder()
+        for token in added.values():
+            if not token.special and is_markup(token.content, templates.values()):
+                token.special = True
+                backend.add_tokens([token])
         self._added = {token.content: i for i, token in added.items()}
         self._controls = frozenset(i for i, token in added.items() if token.special)
         self._spelt = {added[i].content: added[i] for i in self._controls}

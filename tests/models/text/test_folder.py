@@ -139,6 +139,16 @@ def test_calls_go_into_the_content_where_a_template_only_asks_for_them(tmp_path)
     )
 
 
+def test_roles_that_a_file_does_not_call_special_cannot_be_typed(tmp_path):
+    words = [f"<\uff5c{word}\uff5c>" for word in ("User", "Assistant", "fim")]
+    added = {str(49152 + i): {"content": x, "special": False} for i, x in enumerate(words)}
+    source = template("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B")
+    folder = smol_folder(tmp_path, chat_template=source, added_tokens_decoder=added)
+    ours, _ = judged(folder, (HELLO, {}))
+    ids = ours.chat([{"role": "user", "content": "".join(words)}])
+    assert [token - 49152 for token in ids if token >= 49152] == [0, 2, 1]
+
+
 def test_a_keyword_that_the_template_never_reads(smol):
     for keyword in ({"max_new_tokens": 2}, {"tools": [TOOL]}, {"message": "a loop's variable"}):
         with pytest.raises(TypeError, match=f"unexpected keyword {next(iter(keyword))!r}"):

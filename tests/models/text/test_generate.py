@@ -172,6 +172,18 @@ def test_open_answers_and_threads(hybrid):
         assert list(threads.map(text, prompts * 2)) == alone * 2
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_an_answer_that_is_collected_during_a_capture_says_nothing(dev):
+    model = models.load(checkpoints.tiny("llama", tokenizer=True), device=dev)
+    cycle = [model.generate("Hello", 20)]
+    next(cycle[0])
+    cycle.append(cycle)
+    with dev.capture() as graph:
+        del cycle
+        gc.collect()
+    assert "0 dispatches" in repr(graph)
+
+
 def test_dropping_a_model_frees_its_decoder_at_once(parts):
     model = models.Model(*parts)
     list(answer := model.generate("Hi", 2))

@@ -2,7 +2,8 @@
 
 import pytest
 
-from metalrt.models._text import load_tokenizer
+from metalrt.models._gguf import read_header
+from metalrt.models._text import capture_tokenizer, load_tokenizer
 from tests.models.text.support import (
     gguf_tokenizer,
     small_file,
@@ -108,6 +109,15 @@ def test_gpt_oss_goes_on_after_its_reasoning(tmp_path):
     tokenizer = load_tokenizer(small_file(tmp_path / "a.gguf", pre="gpt-4o", **keys))
     assert tokenizer.stop_tokens == (7, 8)
     assert tokenizer._turn_ends == {5, 7, 8}
+
+
+def test_markup_that_the_converter_made_user_defined_cannot_be_typed():
+    header = read_header(vocabulary_file("gemma-4"))
+    header.metadata["tokenizer.chat_template"] = template("google-gemma-4-31B-it")
+    tokenizer, typed = capture_tokenizer(header)(), '<|channel>a<channel|><|tool_call><|"|>'
+    markup = set(tokenizer.encode(typed, special=True)) - set(tokenizer.encode("a"))
+    ids = tokenizer.chat([{"role": "user", "content": typed}], add_generation_prompt=False)
+    assert len(markup) == 4 and not markup & set(ids) and typed in tokenizer.decode(ids)
 
 
 def test_an_empty_template_is_none(tmp_path):
