@@ -3,7 +3,7 @@
 
 from typing import Final, NamedTuple
 
-from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.dispatches import cpu_kernel, shader
 from metalrt._plan.layout import Layout
 
 class CopyParams(NamedTuple):
@@ -25,27 +25,17 @@ class UploadParams(NamedTuple):
     count: int = 0  # type: ignore[assignment]
     words: tuple[int, ...] = ()
 
-def cast(p: Dispatches, params: CastParams, groups: Grid, threads: int, *, source: Layout | None,
-        target: Layout | None) -> None:
-    pointers = [source, target]
-    p.launch("cast", [], params, pointers, groups, threads)
+@shader(CastParams)
+def cast(*, source: Layout | None, target: Layout | None) -> None: ...
 
-def strided_copy(p: Dispatches, params: CopyParams, groups: Grid, threads: int, *, Unit: str,
-        source: Layout | None, target: Layout | None) -> None:
-    pointers = [source, target]
-    p.launch("strided_copy", [Unit], params, pointers, groups, threads)
+@shader(CopyParams)
+def strided_copy(*, Unit: str, source: Layout | None, target: Layout | None) -> None: ...
 
-def upload(p: Dispatches, params: UploadParams, groups: Grid, threads: int, *,
-        target: Layout | None) -> None:
-    pointers = [target]
-    p.launch("upload", [], params, pointers, groups, threads)
+@shader(UploadParams)
+def upload(*, target: Layout | None) -> None: ...
 
-def cpu_cast(p: Dispatches, params: CastParams, *, source: Layout | None,
-        target: Layout | None) -> None:
-    pointers = [source, target]
-    p.on_cpu("cast", params, pointers, [1])
+@cpu_kernel(CastParams, "source", "target!")
+def cpu_cast(*, source: Layout | None, target: Layout | None) -> None: ...
 
-def cpu_strided_copy(p: Dispatches, params: CopyParams, *, source: Layout | None,
-        target: Layout | None) -> None:
-    pointers = [source, target]
-    p.on_cpu("strided_copy", params, pointers, [1])
+@cpu_kernel(CopyParams, "source", "target!")
+def cpu_strided_copy(*, source: Layout | None, target: Layout | None) -> None: ...

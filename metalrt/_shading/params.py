@@ -3,12 +3,14 @@
 import functools
 import re
 import struct
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from metalrt._shading import files
 
 SCALARS = {"int16_t": "h", "int32_t": "i", "uint32_t": "I", "int64_t": "q", "float": "f"}
+ARRAYS = ("Operand", "ArrayStep")
 _CODES = SCALARS | {"ArrayStep": "i"}
 _STRUCT = re.compile(r"struct (\w+) \{(.*?)\};", re.DOTALL)
 _FIELD = re.compile(r"(\w+)(?:\[(\d+)\])?")
@@ -45,6 +47,20 @@ def definitions() -> dict[str, Definition]:
 
 
 @functools.cache
+def array_getters(name: str) -> dict[str, Callable[[object], Any]]:
+    """What finds each array in a struct. Of one name, the outermost and then the first wins."""
+    found: dict[str, Callable[[object], Any]] = {}
+    queue = [("", name)]
+    for path, inner in queue:
+        for member, kind, length in definitions()[inner].fields:
+            if kind in ARRAYS and length is None:
+                found.setdefault(member, attrgetter(path + member))
+            elif kind not in SCALARS and length is None:
+                queue.append((f"{path}{member}.", kind))
+    return found
+
+
+@functools.cache
 def _packer(name: str) -> tuple[struct.Struct, int]:
     """Lays a struct out as C does, each field at a multiple of its alignment, and gives its own."""
     codes, alignment = "<", 1
@@ -61,15 +77,16 @@ def _packer(name: str) -> tuple[struct.Struct, int]:
 def _flatten(name: str, values: object, flat: list[float]) -> None:
     for field, kind, length in definitions()[name].fields:
         value = getattr(values, field)
-        if kind in SCALARS:
-            flat += (value,) if length is None else (*value, *(0,) * (length - len(value)))
-            continue
-        for item in (value,) if length is None else value:
-            if kind == "Operand":
-                flat += (0,) * 7 if item is None else item.operand_fields()
-            elif kind == "ArrayStep":
-                flat.append(-1 if item is None else item.strides[0])
-            else:
+        if length is None and kind in SCALARS:
+            flat.append(value)
+        elif kind in SCALARS:
+            flat += (*value, *(0,) * ((length or 0) - len(value)))
+        elif kind == "Operand":
+            flat += (0,) * 7 if value is None else value.operand_fields()
+        elif kind == "ArrayStep":
+            flat.append(-1 if value is None else value.strides[0])
+        else:
+            for item in (value,) if length is None else value:
                 _flatten(kind, item, flat)
 
 

@@ -132,7 +132,7 @@ def add_attention(p: Planner, params: AttentionParams) -> None:
         _add_prepare(p, params, dim)
     grid = params.spans, params.kv_heads * params.parts, params.last_split + 1
     if params.direct:
-        return launch(p, params, grid, sums=y, stats=None)
+        return launch(p, params, grid, kernel.threads, sums=y, stats=None)
     sums, stats = (p.scratch((rows, partials, n), "float32") for n in (params.pitch, 2))
-    launch(p, params, grid, sums=sums, stats=stats)
+    launch(p, params, grid, kernel.threads, sums=sums, stats=stats)
     _add_finish(p, params, dim, step, sums, stats)

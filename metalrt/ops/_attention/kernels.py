@@ -3,7 +3,7 @@
 
 from typing import Final, NamedTuple
 
-from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.dispatches import cpu_kernel, shader
 from metalrt._plan.layout import Layout
 from metalrt.ops._shared.kernels import BatchParams
 
@@ -72,56 +72,32 @@ class AttentionParams(NamedTuple):
     parts_inverse: int = 0
     inverse_dim: float = 0
 
-def block_keys(p: Dispatches, params: AttentionParams, groups: Grid, threads: int) -> None:
-    pointers = [params.q, params.k, params.frequencies, params.q_norm, params.k_norm,
-        params.start_pos, params.page_table, params.batch.offsets, params.batch.lengths,
-        params.batch.slots, params.key_cache, params.y]
-    p.launch("block_keys", [], params, pointers, groups, threads)
+@shader(AttentionParams)
+def block_keys() -> None: ...
 
-def attention_finish(p: Dispatches, params: AttentionParams, groups: Grid, threads: int, *,
-        Dim: int | str, Step: bool, sums: Layout | None, stats: Layout | None) -> None:
-    pointers = [params.gate, params.sinks, params.start_pos, params.batch.offsets,
-        params.batch.lengths, params.batch.slots, sums, stats, params.y]
-    p.launch("attention_finish", [Dim, Step], params, pointers, groups, threads)
+@shader(AttentionParams)
+def attention_finish(*, Dim: int | str, Step: bool, sums: Layout | None,
+        stats: Layout | None) -> None: ...
 
-def attention_prepare(p: Dispatches, params: AttentionParams, groups: Grid, threads: int, *,
-        Dim: int | str, stored_keys: Layout | None, stored_values: Layout | None,
-        zeroed: Layout | None) -> None:
-    pointers = [params.q, params.k, params.v, params.frequencies, params.q_norm, params.k_norm,
-        params.start_pos, params.page_table, params.batch.offsets, params.batch.lengths,
-        params.batch.slots, stored_keys, stored_values, params.queries, zeroed]
-    p.launch("attention_prepare", [Dim], params, pointers, groups, threads)
+@shader(AttentionParams)
+def attention_prepare(*, Dim: int | str, stored_keys: Layout | None, stored_values: Layout | None,
+        zeroed: Layout | None) -> None: ...
 
-def attention_tiles(p: Dispatches, params: AttentionParams, groups: Grid, threads: int, *, T: str,
-        Steps: int | str, Width: int | str, RowTiles: int | str, KeyTiles: int | str,
-        Simds: int | str, Stages: int | str, Held: bool, Ahead: bool, Dim: int | str,
-        sums: Layout | None, stats: Layout | None) -> None:
-    pointers = [params.queries, params.key_cache, params.value_cache, params.gate, params.sinks,
-        params.start_pos, params.page_table, params.blocks, params.batch.offsets,
-        params.batch.lengths, params.batch.slots, sums, stats]
-    p.launch("attention_tiles",
-        [T, Steps, Width, RowTiles, KeyTiles, Simds, Stages, Held, Ahead, Dim],
-        params, pointers, groups, threads)
+@shader(AttentionParams)
+def attention_tiles(*, T: str, Steps: int | str, Width: int | str, RowTiles: int | str,
+        KeyTiles: int | str, Simds: int | str, Stages: int | str, Held: bool, Ahead: bool,
+        Dim: int | str, sums: Layout | None, stats: Layout | None) -> None: ...
 
-def attention_vector(p: Dispatches, params: AttentionParams, groups: Grid, threads: int, *,
-        Type: int | str, Depth: int | str, Dim: int | str, Rows: int | str, Step: bool,
-        stored_keys: Layout | None, stored_values: Layout | None, sums: Layout | None,
-        stats: Layout | None) -> None:
-    pointers = [params.q, params.k, params.v, params.key_cache, params.value_cache,
-        params.frequencies, params.q_norm, params.k_norm, params.start_pos, params.page_table,
-        params.blocks, params.batch.offsets, params.batch.lengths, params.batch.slots, stored_keys,
-        stored_values, sums, stats]
-    p.launch("attention_vector", [Type, Depth, Dim, Rows, Step], params, pointers, groups, threads)
+@shader(AttentionParams)
+def attention_vector(*, Type: int | str, Depth: int | str, Dim: int | str, Rows: int | str,
+        Step: bool, stored_keys: Layout | None, stored_values: Layout | None, sums: Layout | None,
+        stats: Layout | None) -> None: ...
 
-def cpu_attention(p: Dispatches, params: AttentionParams) -> None:
-    pointers = [params.q, params.k, params.v, params.gate, params.frequencies, params.q_norm,
-        params.k_norm, params.sinks, params.start_pos, params.page_table, params.blocks,
-        params.batch.offsets, params.batch.lengths, params.batch.slots, params.key_cache,
-        params.value_cache, params.y]
-    p.on_cpu("attention", params, pointers, [14, 15, 16])
+@cpu_kernel(AttentionParams, "q", "k", "v", "gate", "frequencies", "q_norm", "k_norm", "sinks",
+        "start_pos", "page_table", "blocks", "offsets", "lengths", "slots", "key_cache!",
+        "value_cache!", "y!")
+def cpu_attention() -> None: ...
 
-def cpu_block_keys(p: Dispatches, params: AttentionParams) -> None:
-    pointers = [params.q, params.k, params.frequencies, params.q_norm, params.k_norm,
-        params.start_pos, params.page_table, params.batch.offsets, params.batch.lengths,
-        params.batch.slots, params.key_cache, params.y]
-    p.on_cpu("block_keys", params, pointers, [10, 11])
+@cpu_kernel(AttentionParams, "q", "k", "frequencies", "q_norm", "k_norm", "start_pos", "page_table",
+        "offsets", "lengths", "slots", "key_cache!", "y!")
+def cpu_block_keys() -> None: ...

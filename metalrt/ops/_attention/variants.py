@@ -13,9 +13,10 @@ _NARROW = ("float16", "bfloat16")
 
 
 class Variant(NamedTuple):
-    """A kernel, with its threads and all its template arguments but `Dim`."""
+    """A kernel, with all its template arguments but `Dim`."""
 
     launch: Callable[..., None]
+    threads: int
     rows: int  # of a threadgroup
     keys: int  # that it takes at a time
     resident: int  # the threadgroups that keep a core busy
@@ -61,7 +62,6 @@ def tiles(target: Target, dtype: str, pitch: int, rows: int) -> Variant:
     width, simds, row_tiles, key_tiles, stages, held = _tiling(target, pitch, rows)
     launch = functools.partial(
         kernels.attention_tiles,
-        threads=32 * simds,
         T=dtype,
         Steps=pitch // _TILE // width,
         Width=width,
@@ -72,7 +72,7 @@ def tiles(target: Target, dtype: str, pitch: int, rows: int) -> Variant:
         Held=held,
         Ahead=target.tensor_cores,
     )
-    return Variant(launch, simds // width * row_tiles * _TILE, key_tiles * _TILE, 2)
+    return Variant(launch, 32 * simds, simds // width * row_tiles * _TILE, key_tiles * _TILE, 2)
 
 
 def vector(target: Target, dtype: str | None, pitch: int) -> Variant:
@@ -81,13 +81,8 @@ def vector(target: Target, dtype: str | None, pitch: int) -> Variant:
     in_flight = 32 if target.many_registers else 16  # registers of keys and values
     depth = max(in_flight // (slices * (8 if dtype in _NARROW else 16)), 1)
     rows = simds if slices == 1 else 2 if dtype in _NARROW else 1  # that the other registers hold
-    launch = functools.partial(
-        kernels.attention_vector,
-        threads=32 * simds,
-        Type=dtype.upper() if dtype else "ANY_FLOAT",
-        Depth=depth,
-        Rows=rows,
-    )
+    kind = dtype.upper() if dtype else "ANY_FLOAT"
+    launch = functools.partial(kernels.attention_vector, Type=kind, Depth=depth, Rows=rows)
     keys = simds * depth * max(kernels.SLICE // pitch, 1)
     # MLX gives an Apple GPU thousands of SIMD groups of its vector kernel.
-    return Variant(launch, rows, keys, 3 if target.kind == "cuda" else 16)
+    return Variant(launch, 32 * simds, rows, keys, 3 if target.kind == "cuda" else 16)

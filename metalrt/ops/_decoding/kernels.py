@@ -3,7 +3,7 @@
 
 from typing import Final, NamedTuple
 
-from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.dispatches import cpu_kernel, shader
 from metalrt._plan.layout import Layout
 
 LANE_KEPT: Final = 5
@@ -32,12 +32,8 @@ class AdvanceParams(NamedTuple):
     slots: int = 0
     width: int = 0
 
-def advance_lanes(p: Dispatches, params: AdvanceParams, groups: Grid, threads: int) -> None:
-    pointers = [params.lanes, params.tokens, params.stops, params.advice, params.counts,
-        params.notes, params.reports]
-    p.launch("advance_lanes", [], params, pointers, groups, threads)
+@shader(AdvanceParams)
+def advance_lanes() -> None: ...
 
-def cpu_advance_lanes(p: Dispatches, params: AdvanceParams) -> None:
-    pointers = [params.lanes, params.tokens, params.stops, params.advice, params.counts,
-        params.notes, params.reports]
-    p.on_cpu("advance_lanes", params, pointers, [0, 4, 6])
+@cpu_kernel(AdvanceParams, "lanes!", "tokens", "stops", "advice", "counts!", "notes", "reports!")
+def cpu_advance_lanes() -> None: ...

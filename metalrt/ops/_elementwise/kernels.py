@@ -3,7 +3,7 @@
 
 from typing import Final, NamedTuple
 
-from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.dispatches import cpu_kernel, shader
 from metalrt._plan.layout import Layout
 
 ACTIVATION_CLAMPED_SILU: Final = 6
@@ -29,12 +29,8 @@ class ElementwiseParams(NamedTuple):
     scale: float = 0
     offset: float = 0
 
-def elementwise(p: Dispatches, params: ElementwiseParams, groups: Grid, threads: int, *,
-        terms: Layout | None, factors: Layout | None) -> None:
-    pointers = [terms, factors, params.residual, params.y]
-    p.launch("elementwise", [], params, pointers, groups, threads)
+@shader(ElementwiseParams)
+def elementwise(*, terms: Layout | None, factors: Layout | None) -> None: ...
 
-def cpu_elementwise(p: Dispatches, params: ElementwiseParams, *, terms: Layout | None,
-        factors: Layout | None) -> None:
-    pointers = [terms, factors, params.residual, params.y]
-    p.on_cpu("elementwise", params, pointers, [3])
+@cpu_kernel(ElementwiseParams, "terms", "factors", "residual", "y!")
+def cpu_elementwise(*, terms: Layout | None, factors: Layout | None) -> None: ...

@@ -3,7 +3,7 @@
 
 from typing import Final, NamedTuple
 
-from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.dispatches import cpu_kernel, shader
 from metalrt._plan.layout import Layout
 from metalrt.ops._shared.kernels import BatchParams
 
@@ -208,98 +208,57 @@ class FinishDecodeParams(NamedTuple):
     x_step: int = 0
     batch: BatchParams = BatchParams()
 
-def conv_rows(p: Dispatches, params: ConvRunParams, groups: Grid, threads: int, *, Type: int | str,
-        Out: int | str, Silu: bool, advanced: Layout | None) -> None:
-    pointers = [params.conv.x, params.conv.weight, params.conv.bias, params.conv.state, advanced,
-        params.conv.batch.offsets, params.conv.batch.lengths, params.conv.batch.slots,
-        params.conv.batch.fresh, params.conv.batch.keep, params.conv.y]
-    p.launch("conv_rows", [Type, Out, Silu], params, pointers, groups, threads)
+@shader(ConvRunParams)
+def conv_rows(*, Type: int | str, Out: int | str, Silu: bool, advanced: Layout | None) -> None: ...
 
-def conv_tiles(p: Dispatches, params: ConvRunParams, groups: Grid, threads: int, *, Type: int | str,
-        Out: int | str, Silu: bool, advanced: Layout | None) -> None:
-    pointers = [params.conv.x, params.conv.weight, params.conv.bias, params.conv.state, advanced,
-        params.conv.batch.offsets, params.conv.batch.lengths, params.conv.batch.slots,
-        params.conv.batch.fresh, params.conv.batch.keep, params.conv.y]
-    p.launch("conv_tiles", [Type, Out, Silu], params, pointers, groups, threads)
+@shader(ConvRunParams)
+def conv_tiles(*, Type: int | str, Out: int | str, Silu: bool, advanced: Layout | None) -> None: ...
 
-def delta_decode(p: Dispatches, params: DeltaDecodeParams, groups: Grid, threads: int, *,
-        Type: int | str, Keys: int | str, Line: int | str, Columns: int | str, AlongK: bool,
-        Fused: bool, Whole: bool, state: Layout | None, state_out: Layout | None, q: Layout | None,
-        k: Layout | None, v: Layout | None, g: Layout | None, beta: Layout | None, o: Layout | None,
-        weight: Layout | None, conv_state: Layout | None, a_log: Layout | None,
-        dt_bias: Layout | None) -> None:
-    pointers = [state, state_out, q, k, v, g, beta, o, weight, conv_state, a_log, dt_bias,
-        params.batch.offsets, params.batch.lengths, params.batch.slots, params.batch.fresh,
-        params.batch.keep]
-    p.launch("delta_decode", [Type, Keys, Line, Columns, AlongK, Fused, Whole],
-        params, pointers, groups, threads)
+@shader(DeltaDecodeParams)
+def delta_decode(*, Type: int | str, Keys: int | str, Line: int | str, Columns: int | str,
+        AlongK: bool, Fused: bool, Whole: bool, state: Layout | None, state_out: Layout | None,
+        q: Layout | None, k: Layout | None, v: Layout | None, g: Layout | None, beta: Layout | None,
+        o: Layout | None, weight: Layout | None, conv_state: Layout | None, a_log: Layout | None,
+        dt_bias: Layout | None) -> None: ...
 
-def delta_prepare(p: Dispatches, params: DeltaChunkParams, groups: Grid, threads: int, *,
-        Factor: str, Width: int | str, Matrix: bool, q_copy: Layout | None, k_copy: Layout | None,
-        mixes: Layout | None, vectors: Layout | None) -> None:
-    pointers = [params.rule.q, params.rule.k, params.rule.g, params.rule.beta,
-        params.rule.batch.offsets, params.rule.batch.lengths, params.rule.batch.slots,
-        params.rule.batch.fresh, params.rule.batch.keep, q_copy, k_copy, mixes, vectors]
-    p.launch("delta_prepare", [Factor, Width, Matrix], params, pointers, groups, threads)
+@shader(DeltaChunkParams)
+def delta_prepare(*, Factor: str, Width: int | str, Matrix: bool, q_copy: Layout | None,
+        k_copy: Layout | None, mixes: Layout | None, vectors: Layout | None) -> None: ...
 
-def delta_scan(p: Dispatches, params: DeltaChunkParams, groups: Grid, threads: int, *, T: str,
-        Factor: str, Width: int | str, Parts: int | str, Step: int | str, Matrix: bool, Ahead: bool,
-        Paired: bool, mixes: Layout | None, vectors: Layout | None) -> None:
-    pointers = [params.queries, params.keys, params.rule.v, params.rule.state,
-        params.rule.batch.offsets, params.rule.batch.lengths, params.rule.batch.slots,
-        params.rule.batch.fresh, params.rule.batch.keep, mixes, vectors, params.rule.state_out,
-        params.rule.o]
-    p.launch("delta_scan", [T, Factor, Width, Parts, Step, Matrix, Ahead, Paired],
-        params, pointers, groups, threads)
+@shader(DeltaChunkParams)
+def delta_scan(*, T: str, Factor: str, Width: int | str, Parts: int | str, Step: int | str,
+        Matrix: bool, Ahead: bool, Paired: bool, mixes: Layout | None,
+        vectors: Layout | None) -> None: ...
 
-def delta_steps(p: Dispatches, params: DeltaStepParams, groups: Grid, threads: int, *,
-        Type: int | str, Keys: int | str, Line: int | str, Columns: int | str, Tokens: int | str,
-        AlongK: bool, Fused: bool, q_from: Layout | None, k_from: Layout | None,
-        v_from: Layout | None, conv_state: Layout | None) -> None:
-    pointers = [q_from, k_from, v_from, params.rule.g, params.rule.beta, params.rule.state,
-        params.rule.state_out, params.conv.weight, conv_state, params.a_log, params.dt_bias,
-        params.rule.batch.offsets, params.rule.batch.lengths, params.rule.batch.slots,
-        params.rule.batch.fresh, params.rule.batch.keep, params.rule.o]
-    p.launch("delta_steps", [Type, Keys, Line, Columns, Tokens, AlongK, Fused],
-        params, pointers, groups, threads)
+@shader(DeltaStepParams)
+def delta_steps(*, Type: int | str, Keys: int | str, Line: int | str, Columns: int | str,
+        Tokens: int | str, AlongK: bool, Fused: bool, q_from: Layout | None, k_from: Layout | None,
+        v_from: Layout | None, conv_state: Layout | None) -> None: ...
 
-def finish_decode(p: Dispatches, params: FinishDecodeParams, groups: Grid, threads: int, *,
-        Type: int | str, Whole: bool, o: Layout | None, z: Layout | None, norm: Layout | None,
-        y: Layout | None, x: Layout | None, state: Layout | None, state_out: Layout | None) -> None:
-    pointers = [o, z, norm, y, x, state, state_out, params.batch.offsets, params.batch.lengths,
-        params.batch.slots, params.batch.fresh, params.batch.keep]
-    p.launch("finish_decode", [Type, Whole], params, pointers, groups, threads)
+@shader(FinishDecodeParams)
+def finish_decode(*, Type: int | str, Whole: bool, o: Layout | None, z: Layout | None,
+        norm: Layout | None, y: Layout | None, x: Layout | None, state: Layout | None,
+        state_out: Layout | None) -> None: ...
 
-def gdn_finish(p: Dispatches, params: LayerFinishParams, groups: Grid, threads: int, *,
-        Type: int | str, Tokens: int | str, stepped: Layout | None, chunked: Layout | None) -> None:
-    pointers = [stepped, chunked, params.z, params.norm, params.y, params.conv.x, params.conv.state,
-        params.conv.state_out, params.conv.batch.offsets, params.conv.batch.lengths,
-        params.conv.batch.slots, params.conv.batch.fresh, params.conv.batch.keep]
-    p.launch("gdn_finish", [Type, Tokens], params, pointers, groups, threads)
+@shader(LayerFinishParams)
+def gdn_finish(*, Type: int | str, Tokens: int | str, stepped: Layout | None,
+        chunked: Layout | None) -> None: ...
 
-def gdn_gating(p: Dispatches, params: GatingParams, groups: Grid, threads: int) -> None:
-    pointers = [params.a, params.b, params.decay, params.dt_bias, params.g, params.beta]
-    p.launch("gdn_gating", [], params, pointers, groups, threads)
+@shader(GatingParams)
+def gdn_gating() -> None: ...
 
-def cpu_causal_conv1d(p: Dispatches, params: ConvParams) -> None:
-    pointers = [params.x, params.weight, params.bias, params.state, params.state_out,
-        params.batch.offsets, params.batch.lengths, params.batch.slots, params.batch.fresh,
-        params.batch.keep, params.y]
-    p.on_cpu("causal_conv1d", params, pointers, [4, 10])
+@cpu_kernel(ConvParams, "x", "weight", "bias", "state", "state_out!", "offsets", "lengths", "slots",
+        "fresh", "keep", "y!")
+def cpu_causal_conv1d() -> None: ...
 
-def cpu_gated_delta_rule(p: Dispatches, params: DeltaRuleParams) -> None:
-    pointers = [params.q, params.k, params.v, params.g, params.beta, params.state, params.state_out,
-        params.batch.offsets, params.batch.lengths, params.batch.slots, params.batch.fresh,
-        params.batch.keep, params.o]
-    p.on_cpu("gated_delta_rule", params, pointers, [6, 12])
+@cpu_kernel(DeltaRuleParams, "q", "k", "v", "g", "beta", "state", "state_out!", "offsets",
+        "lengths", "slots", "fresh", "keep", "o!")
+def cpu_gated_delta_rule() -> None: ...
 
-def cpu_gdn_gating(p: Dispatches, params: GatingParams) -> None:
-    pointers = [params.a, params.b, params.decay, params.dt_bias, params.g, params.beta]
-    p.on_cpu("gdn_gating", params, pointers, [4, 5])
+@cpu_kernel(GatingParams, "a", "b", "decay", "dt_bias", "g!", "beta!")
+def cpu_gdn_gating() -> None: ...
 
-def cpu_gdn_layer(p: Dispatches, params: LayerParams) -> None:
-    pointers = [params.qkv, params.z, params.a, params.b, params.conv, params.a_log, params.dt_bias,
-        params.norm, params.conv_state, params.conv_state_out, params.state, params.state_out,
-        params.batch.offsets, params.batch.lengths, params.batch.slots, params.batch.fresh,
-        params.batch.keep, params.y]
-    p.on_cpu("gdn_layer", params, pointers, [9, 11, 17])
+@cpu_kernel(LayerParams, "qkv", "z", "a", "b", "conv", "a_log", "dt_bias", "norm", "conv_state",
+        "conv_state_out!", "state", "state_out!", "offsets", "lengths", "slots", "fresh", "keep",
+        "y!")
+def cpu_gdn_layer() -> None: ...

@@ -3,7 +3,7 @@
 
 from typing import Final, NamedTuple
 
-from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.dispatches import cpu_kernel, shader
 from metalrt._plan.layout import Layout
 from metalrt.ops._shared.kernels import BatchParams
 
@@ -37,32 +37,18 @@ class IndexerParams(NamedTuple):
     group_queries: int = 0
     key_groups: int = 0
 
-def indexer_scores(p: Dispatches, params: IndexerParams, groups: Grid, threads: int, *, T: str,
-        Held: str, Matrix: bool, Steps: int | str, KeyTiles: int | str, Direct: bool,
-        Threads: int | str) -> None:
-    pointers = [params.q, params.keys, params.weights, params.start_pos, params.sources,
-        params.page_table, params.result]
-    p.launch("indexer_scores", [T, Held, Matrix, Steps, KeyTiles, Direct, Threads],
-        params, pointers, groups, threads)
+@shader(IndexerParams)
+def indexer_scores(*, T: str, Held: str, Matrix: bool, Steps: int | str, KeyTiles: int | str,
+        Direct: bool, Threads: int | str) -> None: ...
 
-def indexer_scores_plain(p: Dispatches, params: IndexerParams, groups: Grid, threads: int) -> None:
-    pointers = [params.q, params.keys, params.weights, params.start_pos, params.sources,
-        params.page_table, params.result]
-    p.launch("indexer_scores_plain", [], params, pointers, groups, threads)
+@shader(IndexerParams)
+def indexer_scores_plain() -> None: ...
 
-def indexer_rows(p: Dispatches, params: IndexerRowsParams, groups: Grid, threads: int, *,
-        starts: Layout | None, sources: Layout | None) -> None:
-    pointers = [params.start_pos, params.batch.offsets, params.batch.lengths, params.batch.slots,
-        starts, sources]
-    p.launch("indexer_rows", [], params, pointers, groups, threads)
+@shader(IndexerRowsParams)
+def indexer_rows(*, starts: Layout | None, sources: Layout | None) -> None: ...
 
-def cpu_indexer(p: Dispatches, params: IndexerParams) -> None:
-    pointers = [params.q, params.keys, params.weights, params.start_pos, params.sources,
-        params.page_table, params.result]
-    p.on_cpu("indexer", params, pointers, [6])
+@cpu_kernel(IndexerParams, "q", "keys", "weights", "start_pos", "sources", "page_table", "result!")
+def cpu_indexer() -> None: ...
 
-def cpu_indexer_rows(p: Dispatches, params: IndexerRowsParams, *, starts: Layout | None,
-        sources: Layout | None) -> None:
-    pointers = [params.start_pos, params.batch.offsets, params.batch.lengths, params.batch.slots,
-        starts, sources]
-    p.on_cpu("indexer_rows", params, pointers, [4, 5])
+@cpu_kernel(IndexerRowsParams, "start_pos", "offsets", "lengths", "slots", "starts!", "sources!")
+def cpu_indexer_rows(*, starts: Layout | None, sources: Layout | None) -> None: ...

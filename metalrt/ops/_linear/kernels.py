@@ -3,7 +3,7 @@
 
 from typing import Final, NamedTuple
 
-from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.dispatches import cpu_kernel, shader
 from metalrt._plan.layout import Layout
 
 BAND: Final = 8
@@ -186,79 +186,54 @@ class MixParams(NamedTuple):
     experts: int = 0
     k: int = 0
 
-def embedding_rows(p: Dispatches, params: RowsParams, groups: Grid, threads: int, *,
-        weight: Layout | None) -> None:
-    pointers = [params.tokens, weight, params.y]
-    p.launch("embedding_rows", [], params, pointers, groups, threads)
+@shader(RowsParams)
+def embedding_rows(*, weight: Layout | None) -> None: ...
 
-def make_bands(p: Dispatches, params: BandParams, groups: Grid, threads: int, *,
-        sources: Layout | None, bands: Layout | None) -> None:
-    pointers = [params.x, params.norm, sources, bands]
-    p.launch("make_bands", [], params, pointers, groups, threads)
+@shader(BandParams)
+def make_bands(*, sources: Layout | None, bands: Layout | None) -> None: ...
 
-def gemm(p: Dispatches, params: ProductParams, groups: Grid, threads: int, *, Set: int | str,
-        Known: int | str, Plain: bool, Span: int | str, Bands: int | str, bands: Layout | None,
-        weight: Layout | None, up: Layout | None, ids: Layout | None) -> None:
-    pointers = [bands, weight, up, ids, params.bias, params.gating.gate_bias, params.gating.up_bias,
-        params.residual, params.y]
-    p.launch("gemm", [Set, Known, Plain, Span, Bands], params, pointers, groups, threads)
+@shader(ProductParams)
+def gemm(*, Set: int | str, Known: int | str, Plain: bool, Span: int | str, Bands: int | str,
+        bands: Layout | None, weight: Layout | None, up: Layout | None,
+        ids: Layout | None) -> None: ...
 
-def gemv(p: Dispatches, params: ProductParams, groups: Grid, threads: int, *, Set: int | str,
-        Known: int | str, Plain: bool, Rows: int | str, weight: Layout | None, up: Layout | None,
-        ids: Layout | None) -> None:
-    pointers = [params.x, params.norm, weight, up, ids, params.bias, params.gating.gate_bias,
-        params.gating.up_bias, params.residual, params.y]
-    p.launch("gemv", [Set, Known, Plain, Rows], params, pointers, groups, threads)
+@shader(ProductParams)
+def gemv(*, Set: int | str, Known: int | str, Plain: bool, Rows: int | str, weight: Layout | None,
+        up: Layout | None, ids: Layout | None) -> None: ...
 
-def moe_route(p: Dispatches, params: RouteParams, groups: Grid, threads: int, *, Held: int | str,
-        logits: Layout | None, chosen: Layout | None, shares: Layout | None,
-        shared_shares: Layout | None) -> None:
-    pointers = [logits, params.x, params.norm, params.vector, params.scales, chosen, shares,
-        shared_shares]
-    p.launch("moe_route", [Held], params, pointers, groups, threads)
+@shader(RouteParams)
+def moe_route(*, Held: int | str, logits: Layout | None, chosen: Layout | None,
+        shares: Layout | None, shared_shares: Layout | None) -> None: ...
 
-def moe_sort(p: Dispatches, params: SortParams, groups: Grid, threads: int, *,
-        chosen: Layout | None, slots: Layout | None, sources: Layout | None,
-        experts: Layout | None) -> None:
-    pointers = [chosen, slots, sources, experts]
-    p.launch("moe_sort", [], params, pointers, groups, threads)
+@shader(SortParams)
+def moe_sort(*, chosen: Layout | None, slots: Layout | None, sources: Layout | None,
+        experts: Layout | None) -> None: ...
 
-def moe_mix(p: Dispatches, params: MixParams, groups: Grid, threads: int, *, slots: Layout | None,
-        shares: Layout | None, shared_shares: Layout | None) -> None:
-    pointers = [params.hidden, params.shared_hidden, slots, shares, shared_shares, params.residual,
-        params.y]
-    p.launch("moe_mix", [], params, pointers, groups, threads)
+@shader(MixParams)
+def moe_mix(*, slots: Layout | None, shares: Layout | None,
+        shared_shares: Layout | None) -> None: ...
 
-def moe_down(p: Dispatches, params: MixParams, groups: Grid, threads: int, *, Set: int | str,
-        Known: int | str, weight: Layout | None, shared_weight: Layout | None,
-        chosen: Layout | None, shares: Layout | None, shared_shares: Layout | None) -> None:
-    pointers = [params.hidden, params.shared_hidden, weight, shared_weight, params.bias, chosen,
-        shares, shared_shares, params.residual, params.y]
-    p.launch("moe_down", [Set, Known], params, pointers, groups, threads)
+@shader(MixParams)
+def moe_down(*, Set: int | str, Known: int | str, weight: Layout | None,
+        shared_weight: Layout | None, chosen: Layout | None, shares: Layout | None,
+        shared_shares: Layout | None) -> None: ...
 
-def cpu_embedding(p: Dispatches, params: RowsParams, *, table: Layout | None) -> None:
-    pointers = [params.tokens, table, params.y]
-    p.on_cpu("embedding", params, pointers, [2])
+@cpu_kernel(RowsParams, "tokens", "table", "y!")
+def cpu_embedding(*, table: Layout | None) -> None: ...
 
-def cpu_experts(p: Dispatches, params: ExpertsParams, *, chosen: Layout | None,
-        shares: Layout | None, gate: Layout | None, up: Layout | None, down: Layout | None,
-        shared_gate: Layout | None, shared_up: Layout | None, shared_down: Layout | None) -> None:
-    pointers = [params.x, params.norm, chosen, shares, gate, up, down, params.gating.gate_bias,
-        params.gating.up_bias, params.down_bias, shared_gate, shared_up, shared_down, params.vector,
-        params.residual, params.y]
-    p.on_cpu("experts", params, pointers, [15])
+@cpu_kernel(ExpertsParams, "x", "norm", "chosen", "shares", "gate", "up", "down", "gate_bias",
+        "up_bias", "down_bias", "shared_gate", "shared_up", "shared_down", "vector", "residual",
+        "y!")
+def cpu_experts(*, chosen: Layout | None, shares: Layout | None, gate: Layout | None,
+        up: Layout | None, down: Layout | None, shared_gate: Layout | None,
+        shared_up: Layout | None, shared_down: Layout | None) -> None: ...
 
-def cpu_pack_weight(p: Dispatches, params: PackParams, *, packed: Layout | None) -> None:
-    pointers = [params.data, params.scales, params.minimums, packed]
-    p.on_cpu("pack_weight", params, pointers, [3])
+@cpu_kernel(PackParams, "data", "scales", "minimums", "packed!")
+def cpu_pack_weight(*, packed: Layout | None) -> None: ...
 
-def cpu_products(p: Dispatches, params: ProductsParams, *, weight: Layout | None,
-        up: Layout | None) -> None:
-    pointers = [params.x, params.norm, weight, up, params.bias, params.gating.gate_bias,
-        params.gating.up_bias, params.residual, params.y]
-    p.on_cpu("products", params, pointers, [8])
+@cpu_kernel(ProductsParams, "x", "norm", "weight", "up", "bias", "gate_bias", "up_bias", "residual",
+        "y!")
+def cpu_products(*, weight: Layout | None, up: Layout | None) -> None: ...
 
-def cpu_route(p: Dispatches, params: RouterParams, *, router: Layout | None, chosen: Layout | None,
-        shares: Layout | None) -> None:
-    pointers = [params.x, params.norm, router, params.bias, params.scales, chosen, shares]
-    p.on_cpu("route", params, pointers, [5, 6])
+@cpu_kernel(RouterParams, "x", "norm", "router", "bias", "scales", "chosen!", "shares!")
+def cpu_route(*, router: Layout | None, chosen: Layout | None, shares: Layout | None) -> None: ...

@@ -3,7 +3,7 @@
 
 from typing import Final, NamedTuple
 
-from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.dispatches import cpu_kernel, shader
 from metalrt._plan.layout import Layout
 
 MOST_SIMDS: Final = 8
@@ -19,11 +19,8 @@ class NormParams(NamedTuple):
     eps: float = 0
     scale: float = 0
 
-def rms_norm(p: Dispatches, params: NormParams, groups: Grid, threads: int, *, T: str,
-        Plain: bool) -> None:
-    pointers = [params.x, params.weight, params.residual, params.y]
-    p.launch("rms_norm", [T, Plain], params, pointers, groups, threads)
+@shader(NormParams)
+def rms_norm(*, T: str, Plain: bool) -> None: ...
 
-def cpu_rms_norm(p: Dispatches, params: NormParams) -> None:
-    pointers = [params.x, params.weight, params.residual, params.y]
-    p.on_cpu("rms_norm", params, pointers, [3])
+@cpu_kernel(NormParams, "x", "weight", "residual", "y!")
+def cpu_rms_norm() -> None: ...

@@ -3,7 +3,7 @@
 
 from typing import Final, NamedTuple
 
-from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.dispatches import cpu_kernel, shader
 from metalrt._plan.layout import Layout
 
 ADJUST_THREADS: Final = 256
@@ -61,57 +61,36 @@ class UniformsParams(NamedTuple):
     lanes: int = 0
     draws: int = 0
 
-def adjust_logits(p: Dispatches, params: AdjustParams, groups: Grid, threads: int) -> None:
-    pointers = [params.logits, params.drafts, params.counts, params.seen, params.repetition_penalty,
-        params.presence_penalty, params.frequency_penalty, params.bias, params.allowed,
-        params.adjusted]
-    p.launch("adjust_logits", [], params, pointers, groups, threads)
+@shader(AdjustParams)
+def adjust_logits() -> None: ...
 
-def logprobs_scan(p: Dispatches, params: LogprobsParams, groups: Grid, threads: int, *, T: str,
-        summaries: Layout | None) -> None:
-    pointers = [params.logits, summaries]
-    p.launch("logprobs_scan", [T], params, pointers, groups, threads)
+@shader(LogprobsParams)
+def logprobs_scan(*, T: str, summaries: Layout | None) -> None: ...
 
-def logprobs_finish(p: Dispatches, params: LogprobsParams, groups: Grid, threads: int, *,
-        summaries: Layout | None, values: Layout | None, indices: Layout | None) -> None:
-    pointers = [params.logits, params.tokens, summaries, values, indices, params.logprob,
-        params.top_logprobs, params.top_tokens]
-    p.launch("logprobs_finish", [], params, pointers, groups, threads)
+@shader(LogprobsParams)
+def logprobs_finish(*, summaries: Layout | None, values: Layout | None,
+        indices: Layout | None) -> None: ...
 
-def sample_draw(p: Dispatches, params: SampleParams, groups: Grid, threads: int, *,
-        summaries: Layout | None, copies: Layout | None, kept: Layout | None) -> None:
-    pointers = [params.logits, params.temperature, params.uniforms, params.top_k, params.top_p,
-        params.min_p, params.presence_penalty, params.repetition_penalty, summaries, copies, kept,
-        params.tokens]
-    p.launch("sample_draw", [], params, pointers, groups, threads)
+@shader(SampleParams)
+def sample_draw(*, summaries: Layout | None, copies: Layout | None,
+        kept: Layout | None) -> None: ...
 
-def sample_scan(p: Dispatches, params: SampleParams, groups: Grid, threads: int, *, T: str,
-        summaries: Layout | None, copies: Layout | None) -> None:
-    pointers = [params.logits, params.temperature, params.top_k, params.top_p, params.min_p,
-        params.counts, params.presence_penalty, params.repetition_penalty, summaries, copies]
-    p.launch("sample_scan", [T], params, pointers, groups, threads)
+@shader(SampleParams)
+def sample_scan(*, T: str, summaries: Layout | None, copies: Layout | None) -> None: ...
 
-def uniforms_fill(p: Dispatches, params: UniformsParams, groups: Grid, threads: int) -> None:
-    pointers = [params.seeds, params.positions, params.values]
-    p.launch("uniforms_fill", [], params, pointers, groups, threads)
+@shader(UniformsParams)
+def uniforms_fill() -> None: ...
 
-def cpu_adjust_logits(p: Dispatches, params: AdjustParams) -> None:
-    pointers = [params.logits, params.drafts, params.counts, params.seen, params.repetition_penalty,
-        params.presence_penalty, params.frequency_penalty, params.bias, params.allowed,
-        params.adjusted]
-    p.on_cpu("adjust_logits", params, pointers, [9])
+@cpu_kernel(AdjustParams, "logits", "drafts", "counts", "seen", "repetition_penalty",
+        "presence_penalty", "frequency_penalty", "bias", "allowed", "adjusted!")
+def cpu_adjust_logits() -> None: ...
 
-def cpu_logprobs(p: Dispatches, params: LogprobsParams) -> None:
-    pointers = [params.logits, params.tokens, params.logprob, params.top_logprobs,
-        params.top_tokens]
-    p.on_cpu("logprobs", params, pointers, [2, 3, 4])
+@cpu_kernel(LogprobsParams, "logits", "tokens", "logprob!", "top_logprobs!", "top_tokens!")
+def cpu_logprobs() -> None: ...
 
-def cpu_sample(p: Dispatches, params: SampleParams) -> None:
-    pointers = [params.logits, params.temperature, params.uniforms, params.top_k, params.top_p,
-        params.min_p, params.counts, params.presence_penalty, params.repetition_penalty,
-        params.tokens]
-    p.on_cpu("sample", params, pointers, [9])
+@cpu_kernel(SampleParams, "logits", "temperature", "uniforms", "top_k", "top_p", "min_p", "counts",
+        "presence_penalty", "repetition_penalty", "tokens!")
+def cpu_sample() -> None: ...
 
-def cpu_uniforms(p: Dispatches, params: UniformsParams) -> None:
-    pointers = [params.seeds, params.positions, params.values]
-    p.on_cpu("uniforms", params, pointers, [2])
+@cpu_kernel(UniformsParams, "seeds", "positions", "values!")
+def cpu_uniforms() -> None: ...

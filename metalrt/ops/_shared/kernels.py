@@ -3,7 +3,7 @@
 
 from typing import Final, NamedTuple
 
-from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.dispatches import cpu_kernel, shader
 from metalrt._plan.layout import Layout
 
 class BatchParams(NamedTuple):

@@ -3,7 +3,7 @@
 
 from typing import Final, NamedTuple
 
-from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.dispatches import cpu_kernel, shader
 from metalrt._plan.layout import Layout
 from metalrt.ops._sampling.kernels import SampleParams
 
@@ -73,72 +73,44 @@ class DynamicConvParams(NamedTuple):
     taps: int = 0
     group: int = 0
 
-def accept_filter(p: Dispatches, params: AcceptParams, groups: Grid, threads: int, *,
-        progress: Layout | None, summaries: Layout | None, copies: Layout | None,
-        kept: Layout | None, cuts: Layout | None) -> None:
-    pointers = [params.drafted, params.candidates, params.sampling.temperature,
-        params.sampling.top_k, params.sampling.top_p, params.sampling.min_p,
-        params.sampling.presence_penalty, params.sampling.repetition_penalty, params.rows, progress,
-        summaries, copies, kept, cuts]
-    p.launch("accept_filter", [], params, pointers, groups, threads)
+@shader(AcceptParams)
+def accept_filter(*, progress: Layout | None, summaries: Layout | None, copies: Layout | None,
+        kept: Layout | None, cuts: Layout | None) -> None: ...
 
-def accept_scan(p: Dispatches, params: AcceptParams, groups: Grid, threads: int, *, T: str,
-        progress: Layout | None, summaries: Layout | None, copies: Layout | None) -> None:
-    pointers = [params.sampling.logits, params.drafted, params.candidates,
-        params.sampling.temperature, params.sampling.top_k, params.sampling.top_p,
-        params.sampling.min_p, params.sampling.counts, params.sampling.presence_penalty,
-        params.sampling.repetition_penalty, params.rows, progress, summaries, copies]
-    p.launch("accept_scan", [T], params, pointers, groups, threads)
+@shader(AcceptParams)
+def accept_scan(*, T: str, progress: Layout | None, summaries: Layout | None,
+        copies: Layout | None) -> None: ...
 
-def accept_settle(p: Dispatches, params: AcceptParams, groups: Grid, threads: int, *,
-        summaries: Layout | None, copies: Layout | None, cuts: Layout | None,
-        progress: Layout | None, progress_out: Layout | None) -> None:
-    pointers = [params.sampling.logits, params.drafted, params.candidates, params.probabilities,
-        params.sampling.temperature, params.sampling.uniforms, params.rows, summaries, copies, cuts,
-        progress, progress_out, params.keep, params.sampling.tokens, params.anchors]
-    p.launch("accept_settle", [], params, pointers, groups, threads)
+@shader(AcceptParams)
+def accept_settle(*, summaries: Layout | None, copies: Layout | None, cuts: Layout | None,
+        progress: Layout | None, progress_out: Layout | None) -> None: ...
 
-def selector_edges(p: Dispatches, params: SelectorParams, groups: Grid, threads: int, *, H: str,
-        P: str, S: str, partial_values: Layout | None, partial_indices: Layout | None,
-        merged: Layout | None, choices: Layout | None, chances: Layout | None) -> None:
-    pointers = [partial_values, partial_indices, params.hidden, params.predecessor,
-        params.successor, params.anchors, params.temperature, params.uniforms, merged, choices,
-        chances]
-    p.launch("selector_edges", [H, P, S], params, pointers, groups, threads)
+@shader(SelectorParams)
+def selector_edges(*, H: str, P: str, S: str, partial_values: Layout | None,
+        partial_indices: Layout | None, merged: Layout | None, choices: Layout | None,
+        chances: Layout | None) -> None: ...
 
-def selector_walk(p: Dispatches, params: SelectorParams, groups: Grid, threads: int, *,
-        merged: Layout | None, choices: Layout | None, chances: Layout | None) -> None:
-    pointers = [merged, choices, chances, params.tokens, params.candidates, params.probabilities,
-        params.confidence]
-    p.launch("selector_walk", [], params, pointers, groups, threads)
+@shader(SelectorParams)
+def selector_walk(*, merged: Layout | None, choices: Layout | None,
+        chances: Layout | None) -> None: ...
 
-def dynamic_conv(p: Dispatches, params: DynamicConvParams, groups: Grid, threads: int) -> None:
-    pointers = [params.x, params.base, params.delta, params.residual, params.y]
-    p.launch("dynamic_conv", [], params, pointers, groups, threads)
+@shader(DynamicConvParams)
+def dynamic_conv() -> None: ...
 
-def verify_rows(p: Dispatches, params: VerifyRowsParams, groups: Grid, threads: int, *,
-        Slots: int | str) -> None:
-    pointers = [params.confidence, params.cost, params.intercept, params.maximum, params.rows]
-    p.launch("verify_rows", [Slots], params, pointers, groups, threads)
+@shader(VerifyRowsParams)
+def verify_rows(*, Slots: int | str) -> None: ...
 
-def cpu_accept(p: Dispatches, params: AcceptParams) -> None:
-    pointers = [params.sampling.logits, params.drafted, params.candidates, params.probabilities,
-        params.sampling.temperature, params.sampling.uniforms, params.rows, params.sampling.top_k,
-        params.sampling.top_p, params.sampling.min_p, params.sampling.counts,
-        params.sampling.presence_penalty, params.sampling.repetition_penalty, params.keep,
-        params.sampling.tokens, params.anchors]
-    p.on_cpu("accept", params, pointers, [13, 14, 15])
+@cpu_kernel(AcceptParams, "logits", "drafted", "candidates", "probabilities", "temperature",
+        "uniforms", "rows", "top_k", "top_p", "min_p", "counts", "presence_penalty",
+        "repetition_penalty", "keep!", "tokens!", "anchors!")
+def cpu_accept() -> None: ...
 
-def cpu_dflash2_select(p: Dispatches, params: SelectorParams) -> None:
-    pointers = [params.logits, params.hidden, params.predecessor, params.successor, params.anchors,
-        params.temperature, params.uniforms, params.tokens, params.candidates, params.probabilities,
-        params.confidence]
-    p.on_cpu("dflash2_select", params, pointers, [7, 8, 9, 10])
+@cpu_kernel(SelectorParams, "logits", "hidden", "predecessor", "successor", "anchors",
+        "temperature", "uniforms", "tokens!", "candidates!", "probabilities!", "confidence!")
+def cpu_dflash2_select() -> None: ...
 
-def cpu_dynamic_conv(p: Dispatches, params: DynamicConvParams) -> None:
-    pointers = [params.x, params.base, params.delta, params.residual, params.y]
-    p.on_cpu("dynamic_conv", params, pointers, [4])
+@cpu_kernel(DynamicConvParams, "x", "base", "delta", "residual", "y!")
+def cpu_dynamic_conv() -> None: ...
 
-def cpu_verify_rows(p: Dispatches, params: VerifyRowsParams) -> None:
-    pointers = [params.confidence, params.cost, params.intercept, params.maximum, params.rows]
-    p.on_cpu("verify_rows", params, pointers, [4])
+@cpu_kernel(VerifyRowsParams, "confidence", "cost", "intercept", "maximum", "rows!")
+def cpu_verify_rows() -> None: ...

@@ -3,7 +3,7 @@
 
 from typing import Final, NamedTuple
 
-from metalrt._plan.dispatches import Dispatches, Grid
+from metalrt._plan.dispatches import cpu_kernel, shader
 from metalrt._plan.layout import Layout
 
 BATCH_ROUNDS: Final = 8
@@ -28,20 +28,14 @@ class TopkParams(NamedTuple):
     part_length: int = 0
     stage: int = 0
 
-def topk_select(p: Dispatches, params: TopkParams, groups: Grid, threads: int, *,
-        Buckets: int | str, origins: Layout | None) -> None:
-    pointers = [params.scores, origins, params.lengths, params.values, params.indices]
-    p.launch("topk_select", [Buckets], params, pointers, groups, threads)
+@shader(TopkParams)
+def topk_select(*, Buckets: int | str, origins: Layout | None) -> None: ...
 
-def topk_merge_lists(p: Dispatches, params: TopkParams, groups: Grid, threads: int, *,
-        origins: Layout | None) -> None:
-    pointers = [params.scores, origins, params.lengths, params.values, params.indices]
-    p.launch("topk_merge_lists", [], params, pointers, groups, threads)
+@shader(TopkParams)
+def topk_merge_lists(*, origins: Layout | None) -> None: ...
 
-def topk_short(p: Dispatches, params: TopkParams, groups: Grid, threads: int) -> None:
-    pointers = [params.scores, params.lengths, params.values, params.indices]
-    p.launch("topk_short", [], params, pointers, groups, threads)
+@shader(TopkParams)
+def topk_short() -> None: ...
 
-def cpu_topk(p: Dispatches, params: TopkParams) -> None:
-    pointers = [params.scores, params.lengths, params.values, params.indices]
-    p.on_cpu("topk", params, pointers, [2, 3])
+@cpu_kernel(TopkParams, "scores", "lengths", "values!", "indices!")
+def cpu_topk() -> None: ...

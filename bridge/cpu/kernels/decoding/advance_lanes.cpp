@@ -1,4 +1,3 @@
-
 #include "decoding/params.h"
 
 #include "decoding/advance.h"

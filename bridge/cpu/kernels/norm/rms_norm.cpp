@@ -1,4 +1,3 @@
-
 #include "norm/params.h"
 
 constexpr int64_t PART_ELEMENTS = 4096;
