@@ -15,6 +15,7 @@ from metalrt.models._decoding.budget import Budget
 from metalrt.models._decoding.decoder import Decoder, TextFacts, count_of
 from metalrt.models._decoding.runner import DeviceRunner, shapes_of
 from metalrt.models._decoding.sampling import Sampling
+from metalrt.models._decoding.snapshots import Markers
 from metalrt.models._drafters import open_drafter
 from metalrt.models._kept import KeptDecoder
 from metalrt.models._load import load_network
@@ -65,9 +66,11 @@ class Model:
         return self._stops.union(token for token in named if token < self._network.vocabulary)
 
     @functools.cached_property
-    def _turn_ends(self) -> frozenset[int]:
-        """The tokens that end any message of a chat."""
-        return self._stop_tokens.union(self.tokenizer._turn_ends if self.tokenizer else ())
+    def _markers(self) -> Markers:
+        with contextlib.suppress(ValueError):  # token ids run even with a damaged tokenizer
+            if tokenizer := self.tokenizer:
+                return Markers(self._stop_tokens | tokenizer._turn_ends, tokenizer._tool_results)
+        return Markers(self._stops)
 
     def decoder(
         self,
@@ -98,7 +101,7 @@ class Model:
             memory = count_of("decoder", "memory", memory, 0, 2**63 - 1)
         drafter = open_drafter(draft, self._network)
         runner = DeviceRunner(self._network, drafter, count, context, memory)
-        text = TextFacts(lambda: self.tokenizer, lambda: self._stop_tokens, lambda: self._turn_ends)
+        text = TextFacts(lambda: self.tokenizer, lambda: self._stop_tokens, lambda: self._markers)
         return Decoder(runner, context, text)
 
     def _decoder_bytes(

@@ -18,6 +18,7 @@ from metalrt.models._decoding.request import FinishReason, Request, Run, Status,
 from metalrt.models._decoding.runner import DeviceRunner
 from metalrt.models._decoding.sampling import Sampling
 from metalrt.models._decoding.scheduler import Scheduler
+from metalrt.models._decoding.snapshots import Markers
 from metalrt.models._text import Tokenizer
 
 _GREEDY = Sampling()
@@ -36,7 +37,7 @@ class TextFacts(NamedTuple):
 
     tokenizer: Callable[[], Tokenizer | None]
     stop_tokens: Callable[[], frozenset[int]]
-    turn_ends: Callable[[], frozenset[int]]
+    markers: Callable[[], Markers]
 
 
 @constructor_shows()
@@ -53,7 +54,7 @@ class Decoder:
     def __init__(self, _runner: DeviceRunner, _context: int, _text: TextFacts) -> None:
         self.context, self.memory = _context, _runner.memory
         self._runner, self._text = _runner, _text
-        self._engine = Engine(Scheduler(_runner.pool, _runner.limits, _text.turn_ends), _runner)
+        self._engine = Engine(Scheduler(_runner.pool, _runner.limits, _text.markers), _runner)
         # Only these, so that a decoder at rest is in no cycle, and its caches go when it does.
         self._started: dict[Sequence, Run] = {}
 

@@ -2,8 +2,7 @@
 
 import collections
 
-from metalrt.models._decoding import snapshots
-from metalrt.models._decoding.pool import Match, PagePool, Snapshot
+from metalrt.models._decoding.pool import Match, PagePool, Rank, Snapshot
 from metalrt.models._decoding.request import Request, Status, changing
 from metalrt.models._decoding.work import Copy, Limits, Move
 
@@ -79,14 +78,14 @@ class Pager:
 
     def _remember(self, request: Request) -> None:
         """Caches what a request has computed, with a snapshot if that ends in an answer."""
-        length, run = request.computed, request.run
+        length, run, pool = request.computed, request.run, self.pool
         self._publish(request, length)
         answered = run.status is not Status.ENDED and length > run.first
-        if self.limits.reach is not None and answered and length >= self.pool.page_size:
-            node = self.pool.publish(request.tokens, request.pages, length)
-            if length not in node.snapshots and (row := self.pool.take_row()) is not None:
+        if self.limits.reach is not None and answered and length >= pool.page_size:
+            node = pool.publish(request.tokens, request.pages, length)
+            if length not in node.snapshots and (row := pool.take_row(Rank.USUAL)) is not None:
                 self.copies.append(Copy(Move.SAVE, request.slot, row, length))
-                self.pool.add_snapshot(node, Snapshot(row, length))
+                pool.add_snapshot(node, Snapshot(row, length, Rank.USUAL, request.arrival))
 
     def _make_room(self, pages: int, spared: Request) -> bool:
         """Sets aside sequences at rest until that many pages are available."""
@@ -136,7 +135,6 @@ class Pager:
         if hit.snapshots:
             self.copies.append(Copy(Move.RESTORE, hit.snapshots[-1].row, request.slot, hit.length))
             request.floor = hit.length
-            snapshots.review(self.pool, hit)
 
     def _advance(self, request: Request, length: int) -> None:
         request.computed = length

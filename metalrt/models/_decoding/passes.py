@@ -122,8 +122,9 @@ class Passes:
         for request, start, stop, saves, _, _ in pieces:
             rows, offset = x[offset : offset + stop - start], offset + stop - start
             self.caches.hidden[request.slot].copy_from(rows[-1])
-            for row, position, _, _ in saves:
-                self.caches.copy(Copy(Move.SAVE, request.slot, row, position), states=False)
+            for save in saves:
+                copy = Copy(Move.SAVE, request.slot, save.row, save.position)
+                self.caches.copy(copy, states=False)
             if reader := request.run.reader:
                 for at in range(max(request.run.wanted, start), stop, _READ_ROWS):
                     some = rows[at - start :][:_READ_ROWS]

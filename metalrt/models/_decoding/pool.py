@@ -8,6 +8,7 @@ from the tree and the sequences' lists of pages, which `rebuild` does after an i
 """
 
 import dataclasses
+import enum
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -26,17 +27,29 @@ class Node:
     snapshots: dict[int, "Snapshot"] = dataclasses.field(default_factory=dict)  # by position
 
 
-class Snapshot(NamedTuple):
+class Rank(enum.IntEnum):
+    """What a snapshot is kept for."""
+
+    OBSOLETE = enum.auto()  # nothing, as its chat has moved on
+    SPARE = enum.auto()  # an edit of the last message
+    USUAL = enum.auto()  # the next turn, or another branch
+    QUESTION = enum.auto()  # the next question, however many tools are called first
+    SYSTEM = enum.auto()  # a new chat
+
+
+@dataclasses.dataclass(eq=False)
+class Snapshot:
     """The states and windows after `position` tokens, in row `row` of the snapshots' arrays.
 
     Attributes:
-        rank: The scheduler's, for how long it is worth keeping.
+        arrival: That of the run which took it, or last went on from it.
         prompt: The length of the prompt that it was taken in, or 0 if in an answer.
     """
 
     row: int
     position: int
-    rank: int = 0
+    rank: Rank
+    arrival: int
     prompt: int = 0
 
 
@@ -199,13 +212,22 @@ class PagePool:
         pages = [*path[: (length - 1) // size], last] if length else []
         return Match(length, pages, shared, [snapshot for snapshot, _ in found])
 
-    def take_row(self) -> int | None:
-        """A row for a new snapshot, or None if every row is waiting for one already."""
-        if not self._free_rows and self._snapshots:
-            row, (node, position) = next(iter(self._snapshots.items()))
-            del node.snapshots[position], self._snapshots[row]
-            return row
-        return self._free_rows.pop() if self._free_rows else None
+    def snapshots(self) -> list[Snapshot]:
+        """The least recently used comes first."""
+        return [node.snapshots[position] for node, position in self._snapshots.values()]
+
+    def take_row(self, rank: Rank) -> int | None:
+        """A row for a new snapshot, or None if each is waiting for one, or has a better use.
+
+        The obsolete are evicted first, then the spare, and then the least recently used.
+        """
+        if self._free_rows:
+            return self._free_rows.pop()
+        old = min(self.snapshots(), key=lambda each: min(each.rank, Rank.USUAL), default=None)
+        if old is None or rank < Rank.USUAL <= old.rank:
+            return None
+        del self._snapshots[old.row][0].snapshots[old.position], self._snapshots[old.row]
+        return old.row
 
     def add_snapshot(self, node: Node, snapshot: Snapshot) -> None:
         if snapshot.position in node.snapshots:
@@ -214,6 +236,7 @@ class PagePool:
             node.snapshots[snapshot.position] = snapshot
             self._snapshots[snapshot.row] = node, snapshot.position
 
-    def reorder(self, snapshot: Snapshot, *, keep: bool) -> None:
-        """Makes a snapshot the last to be evicted, or else the first."""
-        self._snapshots.move_to_end(snapshot.row, last=keep)
+    def renew(self, snapshot: Snapshot, rank: Rank, arrival: int) -> None:
+        """Gives a snapshot a rank, and makes it the most recently used."""
+        snapshot.rank, snapshot.arrival = rank, arrival
+        self._snapshots.move_to_end(snapshot.row)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from metalrt.models._decoding.pool import Rank
 from metalrt.models._decoding.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class Run:
     reason: FinishReason | None = None
     error: Exception | None = None
     logprobs: list[TokenLogprob] = dataclasses.field(default_factory=list)
-    snapshots: dict[int, int] = dataclasses.field(default_factory=dict)
+    snapshots: dict[int, Rank] = dataclasses.field(default_factory=dict)
     cached: int | None = None
     stepped_from: int = 0
 

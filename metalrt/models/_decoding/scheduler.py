@@ -6,12 +6,12 @@ So the oldest run always goes on.
 """
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from metalrt._errors import MetalRTError
 from metalrt.models._decoding import snapshots
 from metalrt.models._decoding.pager import ACTIVE, Pager
-from metalrt.models._decoding.pool import PagePool, Snapshot
+from metalrt.models._decoding.pool import PagePool, Rank, Snapshot
 from metalrt.models._decoding.request import (
     FinishReason,
     Report,
@@ -30,10 +30,10 @@ class Scheduler(Pager):
     """The only writer of the requests and the pool."""
 
     def __init__(
-        self, pool: PagePool, limits: Limits, turn_ends: Callable[[], Collection[int]]
+        self, pool: PagePool, limits: Limits, markers: Callable[[], snapshots.Markers]
     ) -> None:
         super().__init__(pool, limits)
-        self._turn_ends = turn_ends
+        self._markers = markers
         self._arrivals = itertools.count(1)
 
     def open(self, request: Request) -> None:
@@ -114,10 +114,8 @@ class Scheduler(Pager):
             if not self._grow(request, length):
                 return False
             start = request.computed
-            # A shorter prompt costs less to compute again than a snapshot costs to take.
-            if self.limits.reach is not None and 4 * (length - start) > 5 * pool.page_size:
-                ends = self._turn_ends()
-                run.snapshots = snapshots.choose(request.tokens, hit, start, ends, pool.page_size)
+            if self.limits.reach is not None and (hit.length or length - start > pool.page_size):
+                run.snapshots = snapshots.plan(pool, request, hit, self._markers())
             if run.cached is None:
                 run.cached = max(start - run.given, 0)
                 follows = start and not hit.length and length - start <= STEPPED + 1
@@ -152,7 +150,7 @@ class Scheduler(Pager):
         if (position := shared // size * size) < done + 2 * size:
             return False
         if self.limits.reach is not None:
-            leader.run.snapshots.setdefault(position, snapshots.QUESTION)
+            leader.run.snapshots.setdefault(position, Rank.USUAL)
         return True
 
     def schedule(self, requests: Sequence[Request], busy: bool = False) -> list[Piece]:
@@ -196,8 +194,8 @@ class Scheduler(Pager):
     def _piece(self, request: Request, stop: int, room: int) -> Piece:
         run, start, saves = request.run, request.computed, []
         for position in sorted(at for at in run.snapshots if start < at <= stop)[:room]:
-            if (row := self.pool.take_row()) is not None:
-                saves.append(Snapshot(row, position, run.snapshots[position], len(request.tokens)))
+            if (row := self.pool.take_row(rank := run.snapshots[position])) is not None:
+                saves.append(Snapshot(row, position, rank, request.arrival, len(request.tokens)))
         draws = run.generates and stop == len(request.tokens)
         return Piece(request, start, stop, saves, self._is_stepped(request), draws)
 

@@ -5,38 +5,67 @@ where the next prompt is likely to part from this one.
 """
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from metalrt.models._decoding.pool import Match, PagePool
+from metalrt.models._decoding.pool import Match, PagePool, Rank
+from metalrt.models._decoding.request import Request
 
-# A snapshot outlives a later prompt that passes it: never; until the next question; always.
-PASSING, QUESTION, SYSTEM = range(3)
 _REWRITTEN = 16  # tokens at a prompt's end, which hold a template's generation prompt
 
 
-def _continues(hit: Match) -> bool:
-    """Whether a prompt only adds to the last one, as a tool's result does."""
-    return bool(hit.snapshots) and hit.snapshots[-1].prompt <= hit.shared
+class Markers(NamedTuple):
+    """The tokens that end a message of a chat, and those that show it to be a tool's result."""
+
+    turn_ends: Collection[int] = ()
+    tool_results: Collection[int] = ()
 
 
-def choose(
-    tokens: Sequence[int], hit: Match, start: int, turn_ends: Collection[int], page_size: int
-) -> dict[int, int]:
-    """The positions after `start` that deserve a snapshot, each with its rank.
+def _ends_in_question(tokens: Sequence[int], markers: Markers) -> bool:
+    """Whether the last message is anything but a tool's result."""
+    ends = 0
+    for token in reversed(tokens):
+        ends += token in markers.turn_ends
+        if token in markers.tool_results or ends == 2:
+            return token not in markers.tool_results
+    return True
+
+
+def plan(pool: PagePool, request: Request, hit: Match, markers: Markers) -> dict[int, Rank]:
+    """The positions in the rest of a prompt that deserve a snapshot, each with its rank.
 
     They are multiples of the page size, where cutting a prompt changes no bit on the CPU.
     """
-    ends = [i + 1 for i in range(start, len(tokens)) if tokens[i] in turn_ends]
-    # A template may drop the thinking of all answers since the last question.
-    wanted = [(len(tokens) - _REWRITTEN, PASSING if _continues(hit) else QUESTION)]
-    wanted += [(end, QUESTION) for end in (hit.shared, *ends[-2:-1])]
-    if ends and not any(token in turn_ends for token in tokens[:start]):
-        wanted.append((ends[0], SYSTEM))
-    floored = ((min(end, len(tokens) - 1) // page_size * page_size, rank) for end, rank in wanted)
-    return {position: rank for position, rank in floored if position > start}
+    tokens, start, size = request.tokens, request.computed, pool.page_size
+    # The next question may drop the thinking of all answers since the last one.
+    last = Rank.QUESTION if _ends_in_question(tokens, markers) else Rank.USUAL
+    wanted = []
+    # A shorter prompt costs less to compute again than a snapshot costs to take.
+    if len(tokens) - start > size + size // 4:
+        ends = [i + 1 for i in range(start, len(tokens)) if tokens[i] in markers.turn_ends]
+        wanted += [(end, Rank.SPARE) for end in ends[-2:-1]]
+        wanted += [(hit.shared, Rank.USUAL), (len(tokens) - _REWRITTEN, last)]
+        if ends and not any(token in markers.turn_ends for token in tokens[:start]):
+            wanted.append((ends[0], Rank.SYSTEM))
+    floored = ((min(end, len(tokens) - 1) // size * size, rank) for end, rank in wanted)
+    chosen = {position: rank for position, rank in floored if position > start}
+    if hit.snapshots:
+        _review(pool, request, hit, last, replaced=bool(chosen))
+    return chosen
 
 
-def review(pool: PagePool, hit: Match) -> None:
+def _review(pool: PagePool, request: Request, hit: Match, last: Rank, replaced: bool) -> None:
     """Keeps the snapshots of a hit that may serve again, and offers the others for eviction."""
-    least = QUESTION if _continues(hit) else SYSTEM
-    for snapshot in reversed(hit.snapshots):
-        pool.reorder(snapshot, keep=snapshot.rank >= least or snapshot is hit.snapshots[-1])
+    resumed = hit.snapshots[-1]
+    questions = [snapshot for snapshot in hit.snapshots if snapshot.rank is Rank.QUESTION]
+    kept = {resumed: max(resumed.rank, Rank.USUAL if replaced else last)}
+    # The next turn of a chat leaves the last one behind. After a branch, more may part there.
+    if hit.shared >= resumed.prompt - _REWRITTEN and resumed.rank < Rank.SYSTEM:
+        kept[resumed] = Rank.SPARE if replaced else last
+        for snapshot in pool.snapshots():
+            if snapshot.arrival == resumed.arrival and snapshot.rank < Rank.SYSTEM:
+                snapshot.rank = Rank.OBSOLETE
+    if questions and last is not Rank.QUESTION:
+        kept[questions[-1]] = Rank.QUESTION
+    kept |= {snapshot: Rank.SYSTEM for snapshot in hit.snapshots if snapshot.rank is Rank.SYSTEM}
+    for snapshot, rank in kept.items():
+        pool.renew(snapshot, rank, request.arrival)

@@ -4,6 +4,7 @@ import array
 import contextlib
 import functools
 import operator
+import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _CACHE_SIZE = 1 << 22  # characters: several histories of 250,000 tokens, in about 10 MB
 _ENTRY_SIZE = 128  # what an entry costs beside its text
+_TOOL_RESULT = re.compile(r"tool.(response|result|output)|<\|call\|>", re.IGNORECASE)
 
 
 class Contents(NamedTuple):
@@ -131,6 +133,11 @@ class Tokenizer:
                 pairs = zip(parts[::2], parts[1::2], strict=False)
                 ends.update(self._added[token] for before, token in pairs if text in before)
         return frozenset(ends)
+
+    @property
+    def _tool_results(self) -> frozenset[int]:
+        """The tokens that templates write around a tool's result, or just before it."""
+        return frozenset(i for text, i in self._added.items() if _TOOL_RESULT.search(text))
 
     def _encode(self, parts: list[str], bos: list[int]) -> list[int]:
         """`parts` holds text and control tokens in turn. `bos` comes first, and only once."""

@@ -13,6 +13,7 @@ from metalrt.models._decoding.pool import PagePool
 from metalrt.models._decoding.request import Request, Run, Status
 from metalrt.models._decoding.scheduler import Scheduler
 from metalrt.models._prefix import common_length
+from metalrt.models._decoding.snapshots import Markers
 from tests.models.scheduling import fake
 from tests.models.scheduling.support import assert_all_is_free, assert_books_balance, interrupt_at
 
@@ -26,7 +27,7 @@ class Caller:
         options = {"ahead": False, "exact": False} | options
         self.rng, self.runner = rng, fake.Runner(kind, slots, rows, chunk, rng=rng, **options)
         pool = PagePool(-(-(CONTEXT + rows - 1) // fake.PAGE) + spare, fake.PAGE, snapshots)
-        self.scheduler = Scheduler(pool, self.runner.limits, lambda: {0})
+        self.scheduler = Scheduler(pool, self.runner.limits, lambda: Markers({0}, {1}))
         self.engine = Engine(self.scheduler, self.runner)
 
     def live(self):
