@@ -48,6 +48,6 @@ class KeptDecoder:
                 decoder = allocate(slots, context, draft)
             except AllocationError:
                 slots, decoder = 1, None
-            self._decoder = decoder or allocate(1, needed, draft)
             self._slots, self._draft = slots, draft
+            self._decoder = decoder or allocate(1, needed, draft)
             return self._decoder.sequence()

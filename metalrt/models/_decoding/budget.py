@@ -97,7 +97,11 @@ class Budget:
         else:
             spare = memory - self.least
             if snapshots:
-                in_proportion = snapshots * spare // (self.default - self.least)
+                # Beyond the default, both the snapshots and the pages grow, to cache more chats.
+                in_proportion = min(
+                    snapshots * spare // (self.default - self.least),
+                    snapshots * (memory - self._slots) // (self.default - self._slots),
+                )
                 snapshots = max(in_proportion, min(snapshots, spare // 2 // self._snapshot))
             left = memory - self.total(0, snapshots)
             pages = (

@@ -80,25 +80,26 @@ class Decoder:
                 others go on, and the next step gives their tokens.
         """
         new = self._engine.call(self._step)
-        if isinstance(new, Sequence):
-            raise new._error()
+        if isinstance(new, Exception):
+            raise new
         return new
 
-    def _step(self) -> "dict[Sequence, list[int]] | Sequence":
-        """The new tokens, or else a sequence whose error is due."""
+    def _step(self) -> "dict[Sequence, list[int]] | Exception":
+        """The new tokens, or else an error that is due. Sequences may close meanwhile."""
         self._engine.step()
-        self._started = {s: run for s, run in list(self._started.items()) if s._awaits(run)}
-        for sequence, run in self._started.items():
-            if run.error and sequence._request.shown == len(sequence._request.tokens):
-                return sequence
+        for sequence, run in self._started.copy().items():
+            if not sequence._awaits(run):
+                self._started.pop(sequence, None)
+            elif run.error and sequence._request.shown == len(sequence._request.tokens):
+                return sequence._error()
         new = {}
-        for sequence, run in list(self._started.items()):
+        for sequence, run in self._started.copy().items():
             request = sequence._request
             if request.shown < len(request.tokens):
                 new[sequence], request.shown = request.tokens[request.shown :], len(request.tokens)
             if run.status is Status.FINISHED and run.error is None:
                 run.released = True
-                del self._started[sequence]
+                self._started.pop(sequence, None)
         return new
 
     def _warm_up(self) -> None:
@@ -148,7 +149,7 @@ class Sequence:
         `max_tokens` or the context's end. "error" is an exception.
         """
         request, run = self._request, self._request.run
-        if not self.done or not run.generates or not request.arrival:
+        if not self.done or not run.generates:
             return None
         cut = run.status is not Status.ENDED and request.shown < len(request.tokens)
         return "stop" if cut else run.reason or "stop"
@@ -293,10 +294,7 @@ class Sequence:
         """Gives its slot back, as dropping it does. What it computed stays in the prefix cache."""
         # The decoder's next call does the work, since a finaliser may call this at any moment.
         self._request.closed = True
-        if self._decoder._started.get(self):
-            self._decoder._started = {
-                s: run for s, run in list(self._decoder._started.items()) if s is not self
-            }
+        self._decoder._started.pop(self, None)
 
     def _awaits(self, run: Run) -> bool:
         """Whether the caller still wants this run's tokens."""

@@ -81,14 +81,18 @@ class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self.scheduler, self.runner, self.stats = scheduler, runner, Stats()
         self._flights: collections.deque[_Flight] = collections.deque()
-        self._lock = threading.RLock()
+        self._lock, self._turnstile = threading.RLock(), threading.RLock()
         self._busy = False  # still set on entry if the last call ended in an exception
 
     def call(self, work: Callable[[], T]) -> T:
         """Runs `work` alone, in a consistent state, once closed and abandoned runs are cleared."""
+        if self._busy:
+            self._refuse_reentry()
+        # Python's locks are not fair: a thread in a loop would keep this one until it had finished.
+        with self._turnstile, self._lock:
+            pass
         with self._lock:
             if self._busy:
-                self._refuse_reentry()
                 self._recover()
             self._busy = True
             for request in list(self.scheduler.requests.values()):

@@ -98,7 +98,9 @@ class Request:
     hidden_at: int = -1
     pages: list[int] = dataclasses.field(default_factory=list)
     indexed: int = 0
-    run: Run = dataclasses.field(default_factory=lambda: Run(0, 0, 0, status=Status.ENDED))
+    run: Run = dataclasses.field(
+        default_factory=lambda: Run(0, 0, 0, generates=False, status=Status.ENDED)
+    )
     arrival: int = 0
     changing: int = 0
     closed: bool = False

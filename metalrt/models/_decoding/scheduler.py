@@ -111,11 +111,11 @@ class Scheduler(Pager):
         with changing(request):
             if hit.length:
                 self._resume(request, hit)
-            if not self._grow(request, length):
-                return False
             start = request.computed
             if self.limits.reach is not None and (hit.length or length - start > pool.page_size):
                 run.snapshots = snapshots.plan(pool, request, hit, self._markers())
+            if not self._grow(request, length):
+                return False
             if run.cached is None:
                 run.cached = max(start - run.given, 0)
                 follows = start and not hit.length and length - start <= STEPPED + 1
@@ -146,6 +146,9 @@ class Scheduler(Pager):
         """Whether to wait for a prefix that the leader is about to compute."""
         size = self.pool.page_size
         done = max(leader.computed, request.computed)
+        page = slice(done + size, done + 2 * size)
+        if request.tokens[page] != leader.tokens[page]:  # which is usual, and quick to see
+            return False
         shared = min(common_length(request.tokens, leader.tokens), len(request.tokens) - 1)
         if (position := shared // size * size) < done + 2 * size:
             return False
@@ -215,12 +218,14 @@ class Scheduler(Pager):
         """Takes in the tokens that a request has generated."""
         run = request.run
         if not report.tokens:
-            if report.error is None:
-                request.failure = MetalRTError(
-                    f"the model's logits are not finite after {len(request.tokens)} tokens; "
-                    "its weights may be damaged"
+            error, where = report.error, f"after {len(request.tokens)} tokens"
+            if error is None and run.sampling.logit_bias:
+                error = MetalRTError(f"no token has a finite logit {where}; check `logit_bias`")
+            elif error is None:
+                error = request.failure = MetalRTError(
+                    f"the model's logits are not finite {where}; its weights may be damaged"
                 )
-            self.fail(request, report.error or request.failure)
+            self.fail(request, error)
             return
         run.logprobs[len(request.tokens) - run.first :] = report.logprobs
         request.tokens += report.tokens
@@ -238,7 +243,7 @@ class Scheduler(Pager):
     def _finish(self, request: Request, reason: FinishReason) -> None:
         request.run.reason, request.run.status = reason, Status.FINISHED
 
-    def fail(self, request: Request, error: Exception | None) -> None:
+    def fail(self, request: Request, error: Exception) -> None:
         """Finishes a run with an error. Nothing says how far the device got with its caches."""
         with changing(request):
             request.run.error = error
