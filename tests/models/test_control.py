@@ -138,3 +138,9 @@ def test_finish_reasons():
         assert sequence.finish_reason is None
         finish(decoder, sequence)
         assert sequence.finish_reason == "length"
+
+
+def test_a_fork_has_no_finish_reason():
+    sequence = tiny(CPU).decoder(sequences=2, context=8).sequence()
+    list(sequence.generate([1], 2, stop=[]))
+    assert (sequence.finish_reason, sequence.fork().finish_reason) == ("length", None)

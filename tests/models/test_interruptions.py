@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -92,6 +93,29 @@ def test_threads_share_a_decoder(dev, rng):
         answers = list(pool.map(answer, prompts))
     assert answers == [list(fresh(tiny(CPU)).generate(ids, 5, SETTINGS, [])) for ids in prompts]
     assert_nothing_leaked(decoder)
+
+
+def test_a_waiting_thread_goes_before_one_that_calls_again():
+    engine, order = tiny(CPU).decoder(context=8)._engine, []
+    other = threading.Thread(target=engine.call, args=[lambda: order.append("other")])
+
+    def hold_until_it_waits():
+        other.start()
+        while engine._turnstile.acquire(blocking=False):
+            engine._turnstile.release()
+            other.join(0.001)
+
+    engine.call(hold_until_it_waits)
+    engine.call(lambda: order.append("again"))
+    other.join()
+    assert order == ["other", "again"]
+
+
+def test_a_bias_that_leaves_no_token_is_named_and_spares_the_sequence():
+    sequence, banned = fresh(tiny(CPU)), models.Sampling(logit_bias={5: -np.inf})
+    with pytest.raises(metalrt.MetalRTError, match="logit_bias"):
+        list(sequence.generate([1], 3, banned, constraint=lambda _: np.arange(VOCABULARY) == 5))
+    assert_goes_on_as_new(tiny(CPU), sequence)
 
 
 def test_step_raises_once_for_each_failure_and_spares_the_others(dev):

@@ -128,6 +128,12 @@ def test_forks_of_one_prompt_compute_it_once(rng):
     assert [sequence.cached_tokens for sequence in sequences] == [0, 256, 256]
 
 
+def test_more_memory_caches_more_chats(rng):
+    model, prompts = tiny(CPU), [prompt(rng, 250) for _ in range(3)]
+    decoder = model.decoder(context=256, memory=4 * model.decoder(context=256).memory)
+    assert [feed(decoder, ids)[1] for ids in prompts * 2] == [0, 0, 0, 192, 192, 192]
+
+
 def test_memory_is_a_budget(dev):
     model = tiny(dev)
     least, default = model._decoder_bytes(4, 1000)

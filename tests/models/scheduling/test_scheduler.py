@@ -12,8 +12,8 @@ from metalrt.models._decoding.engine import Engine
 from metalrt.models._decoding.pool import PagePool
 from metalrt.models._decoding.request import Request, Run, Status
 from metalrt.models._decoding.scheduler import Scheduler
-from metalrt.models._prefix import common_length
 from metalrt.models._decoding.snapshots import Markers
+from metalrt.models._prefix import common_length
 from tests.models.scheduling import fake
 from tests.models.scheduling.support import assert_all_is_free, assert_books_balance, interrupt_at
 
