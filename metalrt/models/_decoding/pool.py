@@ -219,11 +219,14 @@ class PagePool:
     def take_row(self, rank: Rank) -> int | None:
         """A row for a new snapshot, or None if each is waiting for one, or has a better use.
 
-        The obsolete are evicted first, then the spare, and then the least recently used.
+        The obsolete are evicted first, then the spare, and then the least recently used. Among the
+        older half, one in an answer goes first, as it saves no more than that answer.
         """
         if self._free_rows:
             return self._free_rows.pop()
-        old = min(self.snapshots(), key=lambda each: min(each.rank, Rank.USUAL), default=None)
+        taken = self.snapshots()
+        answers = [each for each in taken[: (len(taken) + 1) // 2] if not each.prompt]
+        old = min(answers + taken, key=lambda each: min(each.rank, Rank.USUAL), default=None)
         if old is None or rank < Rank.USUAL <= old.rank:
             return None
         del self._snapshots[old.row][0].snapshots[old.position], self._snapshots[old.row]
