@@ -4,6 +4,7 @@ Each cell of a cache holds a hash of the tokens up to its position, made from th
 layer would read. The next token comes from the last hash.
 """
 
+from metalrt import AllocationError, ExecutionError
 from metalrt.models._decoding.request import Report, Status
 from metalrt.models._decoding.work import Limits, Move
 
@@ -32,6 +33,7 @@ class Runner:
         self.slots = {slot: {} for slot in range(slots)}  # "state", "hidden" and the ring's cells
         self.saved, self.lanes = {}, {}
         self.computed = self.passes = 0
+        self.failures = 0.0  # the chance of one for each token, and for each wait
 
     def copy(self, copy):
         move, source, target, position = copy
@@ -60,6 +62,8 @@ class Runner:
             assert own["state"] == value, "a state is wrong"
         own["state"] = own[position % self.ring] = value = hash((value, token))
         self.cells[self._cell(request, position)] = token, value
+        if self.failures and self.rng.random() < self.failures:
+            raise AllocationError("planted")
         return value
 
     def prefill(self, pieces):
@@ -79,6 +83,7 @@ class Runner:
             if draws:
                 reports.append(Report([next_token(own["hidden"])], []))
                 self.lanes[request.run] = stop, reports[-1].tokens[0]
+        self.wait()
         return reports
 
     def prepare(self, requests):
@@ -91,7 +96,9 @@ class Runner:
         return self.ahead
 
     def wait(self):
-        pass
+        if self.failures and self.rng.random() < self.failures:
+            self.cells = dict.fromkeys(self.cells, (-1, "lost"))
+            raise ExecutionError("planted")
 
     def reset(self):
         self.lanes = {}
@@ -122,7 +129,7 @@ class Round:
         pass
 
     def wait(self):
-        pass
+        self.runner.wait()
 
     def report(self, request):
         return self.reports[request]

@@ -39,6 +39,7 @@ class Caller:
             if parent:
                 self.engine.call(lambda: self.engine.fork(parent, request))
                 assert request.tokens == parent.tokens[: parent.shown]
+                self._failed(request)
             else:
                 self.engine.call(lambda: self.scheduler.open(request))
         except KeyboardInterrupt:
@@ -64,9 +65,18 @@ class Caller:
         except KeyboardInterrupt:
             run.released = True
             raise
-        assert run.error is None, run.error
+        if self._failed(request):
+            return
         request.shown = length
         assert read == [fake.digest(request.tokens)]
+
+    def _failed(self, request):
+        if not (error := request.run.error):
+            return False
+        if str(error) != "planted":
+            raise error
+        request.run.released, request.closed = True, request.failure is not None
+        return True
 
     def truncate(self, request, length):
         self.engine.call(lambda: self.engine.truncate(request, length))
@@ -76,8 +86,7 @@ class Caller:
         self.engine.call(self.engine.step)
         for request in self.live():
             run = request.run
-            if run.error:
-                raise run.error
+            assert request.indexed * fake.PAGE <= request.computed >= request.hidden_at
             if run.generates and not run.released and run.status is not Status.ENDED:
                 stop = len(request.tokens)
                 stop = self.rng.randint(request.shown, stop) if slow else stop
@@ -87,6 +96,7 @@ class Caller:
                         at == run.first or request.tokens[at - 1] not in run.stops
                     )
                 request.shown = stop
+            self._failed(request)
 
     def finish(self):
         for _ in range(1000):
@@ -126,7 +136,7 @@ def act(caller, texts):
         caller.step(slow=rng.random() < 0.3)
 
 
-def run_schedule(kind, seed, interrupted):
+def run_schedule(kind, seed, trouble):
     rng = random.Random(seed)
     caller = Caller(
         kind,
@@ -139,16 +149,18 @@ def run_schedule(kind, seed, interrupted):
         ahead=rng.random() < 0.5,
         exact=rng.random() < 0.5,
     )
+    caller.runner.failures = 0.02 * (trouble == "failures")
     texts = [rng.choices(range(fake.VOCABULARY), k=CONTEXT)]
     for _ in range(60):
         with (
             interrupt_at(rng.randrange(rng.choice([40, 400])))
-            if interrupted
+            if trouble == "ctrl-c"
             else contextlib.nullcontext()
         ):
             act(caller, texts)
         if rng.random() < 0.05:
             assert_books_balance(caller.engine)
+    caller.runner.failures = 0
     caller.finish()
     for request in caller.live():
         if request.shown:
@@ -158,12 +170,12 @@ def run_schedule(kind, seed, interrupted):
 
 
 @pytest.mark.parametrize("kind", fake.KINDS)
-@pytest.mark.parametrize(("interrupted", "count"), [(False, 700), (True, 300)])
-def test_random_schedules(monkeypatch, kind, interrupted, count):
+@pytest.mark.parametrize(("trouble", "count"), [(None, 600), ("ctrl-c", 300), ("failures", 200)])
+def test_random_schedules(monkeypatch, kind, trouble, count):
     monkeypatch.setattr(engine_module, "_UNREAD", 4)
     for seed in range(count):
         try:
-            run_schedule(kind, seed, interrupted)
+            run_schedule(kind, seed, trouble)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
@@ -180,6 +192,32 @@ def test_the_oldest_run_finishes_however_many_come_after_it(kind):
             caller.start(caller.open(), [2, turn % 3], 6)
         caller.step()
     assert oldest.run.reason == "length"
+
+
+def test_the_oldest_run_is_never_preempted():
+    caller = Caller("attention", random.Random(0))
+    for token in range(3):
+        caller.start(caller.open(), [token] * 4, 40)
+    oldest, statuses = caller.live()[0], set()
+    while oldest.run.reason is None:
+        length = len(oldest.tokens)
+        caller.step()
+        assert len(oldest.tokens) == length + 1
+        statuses |= {request.run.status for request in caller.live()}
+    assert Status.WAITING in statuses
+
+
+def test_short_prompts_do_not_keep_a_long_one_waiting_for_pages():
+    caller = Caller("attention", random.Random(0), slots=5)
+    caller.start(caller.open(), [0] * 8, 4)
+    caller.start(long := caller.open(), [1] * 46, 1)
+    for turn in range(30):
+        for request in caller.live():
+            request.closed = request is not long and request.run.status is Status.FINISHED
+        if len(caller.live()) < 5 and turn % 2:
+            caller.start(caller.open(), [2] * 3, 4)
+        caller.step()
+    assert long.run.reason == "length"
 
 
 @pytest.mark.parametrize("kind", fake.KINDS)
