@@ -237,7 +237,8 @@ def test_common_length():
 
 def test_policy_imports_no_device():
     policy = {"request", "pool", "snapshots", "pager", "work", "scheduler", "engine", "sampling"}
-    allowed = {f"metalrt.models._decoding.{name}" for name in policy} | {"metalrt._errors"}
+    allowed = {f"metalrt.models._decoding.{name}" for name in policy}
+    allowed |= {"metalrt._errors", "metalrt.models._prefix"}
     for name in policy:
         source = Path(engine_module.__file__).with_stem(name).read_text()
         for node in ast.parse(source).body:
