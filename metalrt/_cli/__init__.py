@@ -92,7 +92,7 @@ def _add_serve(command: argparse.ArgumentParser) -> None:
     )
     add("--port", type=_port, default=8080, help="0 is any free one; default: %(default)s")
     add("--api-key", metavar="KEY", help="default: METALRT_API_KEY, or none")
-    _add_count(command, "--sequences", 8, "answers at once")
+    add("--sequences", type=_count, metavar="N", help="answers at once; default: 8, if they fit")
     add("--context", type=_count, metavar="N", help="default: the trained one, if it fits")
     add("--memory", type=_gigabytes, metavar="GB", help="for all caches; default: up to half of it")
 

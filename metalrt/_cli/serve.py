@@ -12,6 +12,13 @@ from metalrt.models._extra import models_extra
 _USUAL = 4096  # tokens that each sequence has room for by default, beside one full context
 
 
+def _sequences(model: models.Model, context: int | None, room: int, draft: str | None) -> int:
+    """Eight, or fewer if their states and windows would take the room for pages and snapshots."""
+    tokens = context or min(model.context, _USUAL)
+    least = {count: model._decoder_bytes(count, tokens, draft)[0] for count in (8, 4, 2, 1)}
+    return next(n for n in least if least[n] - least[1] <= max(room - least[1], 0) // 2)
+
+
 def _sizes(
     model: models.Model, sequences: int, context: int | None, room: int, draft: str | None
 ) -> tuple[int, int]:
@@ -32,7 +39,7 @@ def serve(
     draft: str | None,
     host: str,
     port: int,
-    sequences: int,
+    sequences: int | None,
     context: int | None,
     memory: int | None,
     api_key: str | None,
@@ -50,7 +57,9 @@ def serve(
         if (tokenizer := loaded.tokenizer) is None:
             raise ValueError(f"{model}: there is no tokenizer, so this model cannot read text")
         # The other half is for the graphs' scratch, a drafter's weights, and other programs.
-        context, usual = _sizes(loaded, sequences, context, memory or dev._free_bytes() // 2, draft)
+        room = memory or dev._free_bytes() // 2
+        sequences = sequences or _sequences(loaded, context, room, draft)
+        context, usual = _sizes(loaded, sequences, context, room, draft)
         decoder = loaded.decoder(sequences, context, draft, memory=memory or usual)
         decoder._warm_up()
         note(
