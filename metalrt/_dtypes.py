@@ -1,5 +1,6 @@
 """The element types. Inside the package a dtype is its name, and native code takes its index."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +41,12 @@ def name_of(dtype: DTypeLike) -> str:
     """The name of anything that NumPy takes as a dtype; TypeError unless it is supported."""
     if isinstance(dtype, str) and dtype in CODES:
         return dtype
-    resolved = np.dtype(dtype)
+    return _checked_name(np.dtype(dtype))
+
+
+@functools.cache
+def _checked_name(resolved: np.dtype[np.generic]) -> str:
+    """NumPy takes microseconds to work a name out."""
     if resolved.name not in CODES or not resolved.isnative:
         raise TypeError(f"dtype must be one of {', '.join(NAMES)}, got {resolved}")
     return resolved.name

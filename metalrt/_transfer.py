@@ -67,7 +67,7 @@ def host_data(caller: str, data: object, dtype: str | None) -> np.ndarray:
     if is_masked(data):
         raise ValueError(f"{caller}: data must have no masked elements; use its filled()")
     array = as_numpy(data)
-    kind = "f" if array.dtype.name == "bfloat16" else array.dtype.kind
+    kind = "f" if array.dtype.type.__name__ == "bfloat16" else array.dtype.kind
     if kind not in "biuf":
         raise TypeError(f"{caller}: data must be real numbers, got {array.dtype}")
     if dtype is None and not hasattr(data, "dtype"):
@@ -100,7 +100,7 @@ def duplicate(source: Buffer, storage: Storage) -> Buffer:
 
 def copy_into(target: Buffer, data: object) -> None:
     if not isinstance(data, Buffer):
-        data = snapshot(target.device, host_data("copy_from", data, target.dtype.name))
+        data = snapshot(target.device, host_data("copy_from", data, _dtypes.name_of(target.dtype)))
     elif data.device is not target.device:
         raise ValueError(
             f"copy_from: data must be on {target.device!r}, got {data.device!r}; "

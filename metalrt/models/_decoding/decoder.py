@@ -14,14 +14,19 @@ from metalrt.models._constraint import AnyConstraint, open_matcher
 from metalrt.models._decoding import readers
 from metalrt.models._decoding.engine import Engine, Stats
 from metalrt.models._decoding.lanes import MOST_TOP, read_logprobs
-from metalrt.models._decoding.request import FinishReason, Request, Run, Status, TokenLogprob
+from metalrt.models._decoding.request import (
+    GREEDY,
+    FinishReason,
+    Request,
+    Run,
+    Status,
+    TokenLogprob,
+)
 from metalrt.models._decoding.runner import DeviceRunner
 from metalrt.models._decoding.sampling import Sampling
 from metalrt.models._decoding.scheduler import Scheduler
 from metalrt.models._decoding.snapshots import Markers
 from metalrt.models._text import Tokenizer
-
-_GREEDY = Sampling()
 
 
 def count_of(caller: str, name: str, value: int, least: int, most: int = 2**30 - 1) -> int:
@@ -189,8 +194,8 @@ class Sequence:
 
         def result(_: Run) -> np.ndarray:
             logits = reader.result.numpy()
-            # What is not finite reaches every later row, and nearly always every logit.
-            _require_finite("feed", logits[-1:])
+            # What is not finite in a row's input reaches each of its logits, so a few tell.
+            _require_finite("feed", np.fmax.reduce(logits[:, :64], axis=1))
             return logits if all_logits else logits[0]
 
         return self._compute(new, first, reader, result)
@@ -354,7 +359,7 @@ class Sequence:
     ) -> tuple[list[int], Run]:
         context, text = self._decoder.context, self._decoder._text
         limit = context if max_tokens is None else count_of(caller, "max_tokens", max_tokens, 0)
-        if not isinstance(sampling := _GREEDY if sampling is None else sampling, Sampling):
+        if not isinstance(sampling := GREEDY if sampling is None else sampling, Sampling):
             raise TypeError(f"{caller}: sampling must be a models.Sampling, got {sampling!r:.60}")
         self._checked(caller, "the tokens of logit_bias", sampling.logit_bias or ())
         stops = (
@@ -430,7 +435,7 @@ class Sequence:
 
 
 def _require_finite(caller: str, values: np.ndarray) -> None:
-    if values.size and not np.isfinite(values.max()):
+    if not np.isfinite(values).all():
         raise MetalRTError(
             f"{caller}: the model's logits are not finite; its weights may be damaged"
         )

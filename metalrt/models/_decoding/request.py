@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from metalrt import Buffer
     from metalrt.models._constraint import Matcher
 
+GREEDY = Sampling()
 FinishReason = Literal["stop", "length", "error"]
 
 
@@ -52,7 +53,7 @@ class Run:
     given: int
     first: int
     end: int
-    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    sampling: Sampling = GREEDY
     seed: int = 0
     stops: frozenset[int] = frozenset()
     top: int | None = None
