@@ -338,13 +338,16 @@ def _model(dev, name, kind, from_file):
 
 def product_flops(network, tokens, logits):
     """Of the matrices that so many tokens meet, and of the head for so many rows of logits."""
+    storing = getattr(network, "storing", network.depth)  # later layers serve only the logits
     sizes = (
-        math.prod(weight.shape[-2:]) * (getattr(half, "inner", half).k if weight.shape[2:] else 1)
-        for block in network.blocks
+        math.prod(weight.shape[-2:])
+        * (getattr(half, "inner", half).k if weight.shape[2:] else 1)
+        * (tokens if i < storing else logits)
+        for i, block in enumerate(network.blocks)
         for half in block.sublayers
         for weight in weights_in(half)
     )
-    return 2 * (tokens * sum(sizes) + logits * network.vocabulary * network.width)
+    return 2 * (sum(sizes) + logits * network.vocabulary * network.width)
 
 
 def _add_qwen_tokenizer(metadata, _):
