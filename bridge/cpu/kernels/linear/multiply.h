@@ -12,6 +12,7 @@ constexpr int STRIPS = PAIR / (STRIP * LANES);
 // The best on Zen 4 for AVX-512, and on Zen 3 for narrower vectors.
 constexpr int PREFETCH_BYTES = LANES == 16 ? 8 << 10 : 1536;
 constexpr int SHORT_TILE_BYTES = LANES == 16 ? 32 << 10 : 0;
+constexpr int STREAM_BYTES = 8 << 10; // how far ahead one row prefetches
 
 // Two streams of lines. Memory serves them best by turns, and a few at a time.
 struct Prefetcher {
@@ -95,6 +96,31 @@ struct Unpacked {
     }
 };
 
+// One row waits for memory alone, which serves a single stream in order a third faster than two on
+// Zen 5. So it takes a whole tile at a time, with its sums in registers.
+template <int CODES, bool AFFINE, int SUBS, int LINES>
+MRT_INLINE void multiply_one_row(const WeightLayout &layout, const uint8_t *tile, const Inputs &in,
+                                 float *sums) {
+    constexpr int VECTORS = TILE_ROWS / LANES;
+    const int mean_block_bytes = layout.group_bytes >> layout.group_shift;
+    F32 total[VECTORS] = {};
+    for (int block = 0; block < in.blocks; ++block) {
+        const Rounded &x = in.rounded[block];
+        MRT_UNROLL
+        for (int line = 0; line < LINES; ++line)
+            prefetch(uintptr_t(tile) + block * mean_block_bytes + STREAM_BYTES + line * LINE_BYTES);
+        MRT_UNROLL
+        for (int v = 0; v < VECTORS; ++v) {
+            Unpacked<CODES, AFFINE, SUBS> w;
+            w.read(layout, tile, block, v * LANES);
+            total[v] = mul_add(w.times(x), x.scale, total[v]);
+        }
+    }
+    MRT_UNROLL
+    for (int v = 0; v < VECTORS; ++v)
+        store(sums + v * LANES, total[v]);
+}
+
 template <int CODES, bool AFFINE, int SUBS>
 MRT_NOINLINE void multiply_rounded(const WeightLayout &given, const TilePair &tiles,
                                    const Inputs &inputs, float *sums) {
@@ -108,6 +134,12 @@ MRT_NOINLINE void multiply_rounded(const WeightLayout &given, const TilePair &ti
         layout.scale_dtype = CODES == CODES_FP4 ? BFLOAT16 : FLOAT16,
         layout.group_shift = SUBS ? 3 : 0;
     constexpr int LINES = code_bits(CODES) + 1; // which cover a block and its share of a head
+    if (in.rows == 1) {
+        for (int first = 0; first < PAIR; first += TILE_ROWS)
+            multiply_one_row<CODES, AFFINE, SUBS, LINES>(layout, pair.tile(first), in,
+                                                         sums + first);
+        return;
+    }
     const int mean_block_bytes = layout.group_bytes >> layout.group_shift;
     const Rounded *x = in.rounded;
     for (int block = 0; block < in.blocks; ++block, x += in.rows) {
