@@ -255,6 +255,15 @@ def _add_by_tables(writer, config, names):
         writer.add_key_value(f"{names.name}.{name}", value, kind)
 
 
+# Gemma 4 leaves the scales of its scores and of its router's logits to the first two. The last
+# keeps an expert that rounding has swapped from changing all the later layers.
+_GEMMA_GAINS = {
+    "self_attn.q_norm.weight": 1 / 16,
+    "router.scale": 50,
+    "post_feedforward_layernorm_2.weight": 0.1,
+}
+
+
 class _Tensors(RandomTensors):
     """As in gpt-oss's files, its experts have the type, and its other matrices are Q8_0."""
 
@@ -267,10 +276,8 @@ class _Tensors(RandomTensors):
         if self.others and ".experts." not in name:
             return self.taken.setdefault(name, self.others.take(name, *arguments))
         tensor = super().take(name, *arguments)
-        # Gemma 4 leaves the scales of its scores, and of its router's logits, to these gains.
-        if self.gemma and name.endswith(("q_norm.weight", "router.scale")):
-            power = 0.5 if "router" in name else -0.5
-            tensor = self.taken[name] = Tensor.of(tensor.floats() * tensor.shape[0] ** power)
+        if self.gemma and (factor := _GEMMA_GAINS.get(name.split(".", 2)[-1])):
+            tensor = self.taken[name] = Tensor.of(tensor.floats() * factor)
         return tensor
 
 
