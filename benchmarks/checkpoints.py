@@ -1,5 +1,6 @@
 """The models that the benchmarks time: SmolLM2's real files, and the real shapes of others."""
 
+import copy
 import gc
 import math
 import re
@@ -255,12 +256,14 @@ def _add_by_tables(writer, config, names):
         writer.add_key_value(f"{names.name}.{name}", value, kind)
 
 
-# Gemma 4 leaves the scales of its scores and of its router's logits to the first two. The last
-# keeps an expert that rounding has swapped from changing all the later layers.
-_GEMMA_GAINS = {
-    "self_attn.q_norm.weight": 1 / 16,
-    "router.scale": 50,
-    "post_feedforward_layernorm_2.weight": 0.1,
+# Gemma 4 leaves the scales of its scores and of its router's logits to the first two. The others
+# keep an expert that rounding has swapped from changing all the later layers.
+_FACTORS = {
+    ("gemma4_text", "self_attn.q_norm.weight"): 1 / 16,
+    ("gemma4_text", "router.scale"): 50,
+    ("gemma4_text", "post_feedforward_layernorm_2.weight"): 0.1,
+    ("gpt_oss", "mlp.experts.down_proj.weight"): 1 / 16,
+    ("gpt_oss", "mlp.experts.down_proj.bias"): 1 / 16,
 }
 
 
@@ -269,14 +272,18 @@ class _Tensors(RandomTensors):
 
     def __init__(self, config, kind):
         super().__init__(kind)
-        self.others = RandomTensors("Q8_0") if config["model_type"] == "gpt_oss" else None
-        self.gemma = config["model_type"] == "gemma4_text"
+        self.model_type = config["model_type"]
+        self.others = RandomTensors("Q8_0") if self.model_type == "gpt_oss" else None
 
     def take(self, name, *arguments):
         if self.others and ".experts." not in name:
             return self.taken.setdefault(name, self.others.take(name, *arguments))
-        tensor = super().take(name, *arguments)
-        if self.gemma and (factor := _GEMMA_GAINS.get(name.split(".", 2)[-1])):
+        if not (factor := _FACTORS.get((self.model_type, name.split(".", 2)[-1]))):
+            return super().take(name, *arguments)
+        scaled = copy.copy(self)  # which shares `taken`
+        scaled.spread /= factor
+        tensor = RandomTensors.take(scaled, name, *arguments)
+        if tensor.format == "F32":  # a vector, which `spread` does not scale
             tensor = self.taken[name] = Tensor.of(tensor.floats() * factor)
         return tensor
 
@@ -296,7 +303,7 @@ def _write_random(path, config, kind):
     writer.add_tokenizer_model("none")
 
     tensors = _Tensors(config, kind)
-    if tensors.gemma:
+    if config["model_type"] == "gemma4_text":
         writer.add_tensor("rope_freqs.weight", np.float32([1] * 64 + [1e30] * 192))
     check(partial(architecture.build, text), text, tensors, metalrt.device("cpu"))
     for name, tensor in tensors.taken.items():
