@@ -194,6 +194,17 @@ def test_the_oldest_run_finishes_however_many_come_after_it(kind):
     assert oldest.run.reason == "length"
 
 
+@pytest.mark.parametrize("kind", fake.KINDS)
+def test_a_run_that_is_not_read_pauses_with_its_last_round_taken_in(kind):
+    caller = Caller(kind, random.Random(0), ahead=True)
+    caller.start(request := caller.open(), [1], 45)
+    for _ in range(45):
+        caller.engine.call(caller.engine.step)
+    assert len(request.tokens) - request.shown == engine_module._UNREAD + 1
+    caller.finish()
+    assert request.run.reason == "length"
+
+
 def test_the_oldest_run_is_never_preempted():
     caller = Caller("attention", random.Random(0))
     for token in range(3):
