@@ -9,6 +9,8 @@ import pytest
 
 import metalrt
 from metalrt import models
+from metalrt.models._constraint import Matcher
+from tests.models import checkpoints
 from tests.models.decoding import (
     VOCABULARY,
     assert_goes_on_as_new,
@@ -136,6 +138,22 @@ def test_step_raises_once_for_each_failure_and_spares_the_others(dev):
     assert failed == doomed and shown == list(fresh(tiny(CPU)).generate([1], 6, stop=[]))
     assert [(s.finish_reason, len(s.tokens)) for s in doomed] == [("error", 3)] * 2
     assert_goes_on_as_new(tiny(CPU), doomed[0])
+
+
+def test_a_grammar_that_fails_as_it_is_asked_for_its_end_spares_the_others(monkeypatch):
+    def fail(*_):
+        raise ValueError("the constraint failed")
+
+    model = models.load(checkpoints.tiny("llama", tokenizer=True), device=CPU)
+    decoder = model.decoder(sequences=2, context=16)
+    spared, doomed = decoder.sequence(), decoder.sequence()
+    spared.start([1], 6, stop=[])
+    doomed.start([2], 6, stop=[], constraint=models.Constraint.regex("a{9}"))
+    monkeypatch.setattr(Matcher, "complete", fail)
+    with pytest.raises(ValueError, match="the constraint failed") as info:
+        finish(decoder, spared, doomed)
+    finish(decoder, spared)
+    assert info.value.sequence is doomed and spared.finish_reason == "length"
 
 
 def test_a_prefill_that_cannot_allocate_costs_the_others_nothing(rng, monkeypatch):

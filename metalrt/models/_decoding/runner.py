@@ -211,5 +211,8 @@ class _Round:
             runner.advice += _ADVICE_WEIGHT * (advice - runner.advice) / len(self.drafted)
         complete = False
         if tokens and run.matcher and run.matcher.ends_run:
-            complete = run.matcher.complete(request.tokens[run.first :] + tokens)
+            try:
+                complete = run.matcher.complete(request.tokens[run.first :] + tokens)
+            except ValueError as failure:
+                return Report([], [], error=failure)
         return Report(tokens, logprobs, self.drafted.get(request, 0), complete, error)

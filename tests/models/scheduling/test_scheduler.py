@@ -205,6 +205,16 @@ def test_a_run_that_is_not_read_pauses_with_its_last_round_taken_in(kind):
     assert request.run.reason == "length"
 
 
+def test_rounds_run_ahead_while_a_prompt_waits_for_pages():
+    caller = Caller("attention", random.Random(0), ahead=True)
+    caller.start(caller.open(), [1] * 8, 30)
+    caller.start(waiting := caller.open(), [2] * 46, 1)
+    caller.step()
+    for _ in range(20):
+        caller.step()
+        assert waiting.run.status is Status.WAITING and caller.engine._flights
+
+
 def test_the_oldest_run_is_never_preempted():
     caller = Caller("attention", random.Random(0))
     for token in range(3):
