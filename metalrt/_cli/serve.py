@@ -67,10 +67,8 @@ def serve(
             f"{context} tokens share {decoder.memory / 1e9:.2f} GB"
         )
         address, port = listener.getsockname()[:2]
-        engine, service = (
-            Engine(loaded, decoder, sequences),
-            Service(model, loaded, tokenizer, context),
-        )
+        engine = Engine(loaded, decoder, sequences)
+        service = Service(model, loaded, tokenizer, context)
         server = Server(App(service, engine, key, host if is_loopback(address) else None), engine)
         with server.capture_signals():
             note(f"ready at http://{f'[{address}]' if ':' in address else address}:{port}")

@@ -24,10 +24,8 @@ struct Query {
 template <int Dim>
 inline Query<Dim> load_query(constant AttentionParams &p, const device uchar *q,
                              const device uchar *q_norm, int row, int token, int head, Place at) {
-    const Query<Dim> query = {
-        load_head<Dim>(p, q, p.q, head_at(p.q, row, token, head), p.apart, at),
-        load_head<Dim>(p, q_norm, p.q_norm, 0, p.apart, at)};
-    return query;
+    return {load_head<Dim>(p, q, p.q, head_at(p.q, row, token, head), p.apart, at),
+            load_head<Dim>(p, q_norm, p.q_norm, 0, p.apart, at)};
 }
 
 // It is scaled so that its scores are powers of 2.
@@ -47,11 +45,9 @@ template <int Dim>
 inline Entry<Dim> load_entry(constant AttentionParams &p, const device uchar *k,
                              const device uchar *v, const device uchar *k_norm, int row, int token,
                              int kv_head, Place at) {
-    const Entry<Dim> entry = {
-        load_head<Dim>(p, k, p.k, head_at(p.k, row, token, kv_head), p.apart, at),
-        load_head<Dim>(p, k_norm, p.k_norm, 0, p.apart, at),
-        load_head<Dim>(p, v, p.v, head_at(p.v, row, token, kv_head), 0, at)};
-    return entry;
+    return {load_head<Dim>(p, k, p.k, head_at(p.k, row, token, kv_head), p.apart, at),
+            load_head<Dim>(p, k_norm, p.k_norm, 0, p.apart, at),
+            load_head<Dim>(p, v, p.v, head_at(p.v, row, token, kv_head), 0, at)};
 }
 
 // As the caches are to hold it.

@@ -10,8 +10,7 @@ struct Partial {
 
 inline Partial rescaled(Partial x, float top) {
     const float weight = exp2(x.top - top);
-    const Partial result = {x.sum * weight, top, x.total * weight};
-    return result;
+    return {x.sum * weight, top, x.total * weight};
 }
 
 // Merges runs of FINISH_AHEAD partial results, from `first`, `first + step` and so on, below `end`.

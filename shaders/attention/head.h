@@ -35,8 +35,7 @@ struct Pairs {
 
 template <int Dim>
 inline Pairs pairs_of(int slice, int apart, Place at) {
-    const Pairs own = {slice * SLICE / 2 + 4 * int(at.lane), SLICES * SLICE / 2, apart};
-    return own;
+    return {slice * SLICE / 2 + 4 * int(at.lane), SLICES * SLICE / 2, apart};
 }
 
 // Element n of a lane's eight.
@@ -49,9 +48,8 @@ inline int element_of(Pairs own, int n) {
 
 // Moves a lane's elements down by one, so that a rolled loop can visit them all.
 inline Slice shifted(Slice x, float last) {
-    const Slice moved = {float4(x.low.y, x.low.z, x.low.w, x.high.x),
-                         float4(x.high.y, x.high.z, x.high.w, last)};
-    return moved;
+    return {float4(x.low.y, x.low.z, x.low.w, x.high.x),
+            float4(x.high.y, x.high.z, x.high.w, last)};
 }
 
 template <typename T>

@@ -5,11 +5,6 @@
 #include "common/sequence.h"
 #include "params.h"
 
-#ifndef KERNEL
-#define device
-#define constant const
-#endif
-
 // The planner keeps strides within 32 bits, which saves a GPU most of its address arithmetic.
 inline long along(constant Operand &array, int axis, int index) {
     return long(int(array.stride[axis])) * index;
@@ -47,13 +42,11 @@ struct Keys {
 inline Keys visible_keys(constant AttentionParams &p, Chunk chunk, int i) {
     const int position = chunk.start + i;
     if (chunk.sparse) {
-        const Keys places = {0, (1 + min(p.listed, (position + 1) / p.block_size)) * p.block_size};
-        return places;
+        return {0, (1 + min(p.listed, (position + 1) / p.block_size)) * p.block_size};
     }
     const int end = position + (p.causal ? 1 : min(chunk.tokens.length - i, p.window));
     const int begin = max(position - p.window + 1, min(p.first_key, position));
-    const Keys keys = {min(begin, p.capacity), min(end, p.capacity)};
-    return keys;
+    return {min(begin, p.capacity), min(end, p.capacity)};
 }
 
 // An index into the first two axes of the caches.
@@ -107,8 +100,3 @@ inline Cell key_cell(constant AttentionParams &p, const device int *page_table,
     }
     return unchecked_cell(p, page_table, chunk, key, end);
 }
-
-#ifndef KERNEL
-#undef device
-#undef constant
-#endif

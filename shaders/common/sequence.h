@@ -4,11 +4,6 @@
 
 #include "batch.h"
 
-#ifndef KERNEL
-#define device
-#define constant const
-#endif
-
 // The ranges begin..end of all the sequences cover each token exactly once. Within its range, a
 // sequence's outputs are computed for start..start + length, and are zero before and after.
 struct Sequence {
@@ -82,8 +77,3 @@ inline Sequence sequence_at(constant BatchParams &batch, const device int *offse
         sequence.kept = clamped(keep[long(i) * batch.keep_step], 0, sequence.length);
     return sequence;
 }
-
-#ifndef KERNEL
-#undef device
-#undef constant
-#endif

@@ -17,8 +17,7 @@ struct Span {
 inline Span row_span(int number, int length, int per_row) {
     const int row = per_row == 1 ? number : int(uint(number) / uint(per_row));
     const int token = (number - row * per_row) * length;
-    const Span span = {row, row, token, token};
-    return span;
+    return {row, row, token, token};
 }
 
 // Span `number`, where each has `length` tokens. Unless the batch is packed, each row has
@@ -44,6 +43,5 @@ inline Span span_at(constant BatchParams &batch, const device int *offsets, int 
     owner = simd_max(owner);
     owner_start = simd_max(owner_start);
     const int first = (number - owner - int(uint(owner_start) / uint(length))) * length;
-    const Span span = {owner, 0, owner_start + first, first};
-    return span;
+    return {owner, 0, owner_start + first, first};
 }

@@ -23,9 +23,7 @@ inline StridedFloats strided_floats(const device uchar *base, constant Operand &
                                     int axis, int across) {
     const int dtype = Type == ANY_FLOAT ? operand.dtype : Type;
     const int size = float_size(dtype);
-    const StridedFloats result = {base, first * size, operand.stride[axis] * size,
-                                  operand.stride[across] * size, dtype};
-    return result;
+    return {base, first * size, operand.stride[axis] * size, operand.stride[across] * size, dtype};
 }
 
 inline StridedFloats strided_floats(const device uchar *base, constant Operand &operand, long first,

@@ -3,11 +3,6 @@
 
 #include "params.h"
 
-#ifndef KERNEL
-#define device
-#define constant const
-#endif
-
 inline void advance_lane(constant AdvanceParams &p, device int *lanes, const device int *tokens,
                          const device int *stops, const device int *advice, device int *counts,
                          const device int *notes, device int *reports, int index) {
@@ -43,8 +38,3 @@ inline void advance_lane(constant AdvanceParams &p, device int *lanes, const dev
     lane[LANE_TURN] = turn ^ 1;
     lane[LANE_KEPT] = kept;
 }
-
-#ifndef KERNEL
-#undef device
-#undef constant
-#endif

@@ -13,9 +13,8 @@ struct Source {
 inline Source source_of(constant IndexerParams &p, const device int *start_pos,
                         const device int *sources, int query, Place at) {
     const long index = at.group.z * p.start_pos.stride[0] + query * p.start_pos.stride[1];
-    const Source source = {p.start_pos.present ? start_pos[index] : 0,
-                           p.sources.present ? sources[index] : int(at.group.z)};
-    return source;
+    return {p.start_pos.present ? start_pos[index] : 0,
+            p.sources.present ? sources[index] : int(at.group.z)};
 }
 
 inline int visible_keys(constant IndexerParams &p, int start, int query) {

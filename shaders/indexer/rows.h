@@ -5,11 +5,6 @@
 #include "common/sequence.h"
 #include "params.h"
 
-#ifndef KERNEL
-#define device
-#define constant const
-#endif
-
 // Writes every `step`th query of sequence i, from the `lane`th on. Padding gets a start so low that
 // it sees no key.
 inline void list_rows(constant IndexerRowsParams &p, const device int *start_pos,
@@ -25,8 +20,3 @@ inline void list_rows(constant IndexerRowsParams &p, const device int *start_pos
         sources[index] = live ? own.slot : -1;
     }
 }
-
-#ifndef KERNEL
-#undef device
-#undef constant
-#endif

@@ -32,8 +32,7 @@ struct Walk {
 };
 
 inline Walk begin_walk() {
-    const Walk walk = {-DRAW_THREADS, 0u};
-    return walk;
+    return {-DRAW_THREADS, 0u};
 }
 
 // Loads the next segment that has an entry of `low` or more, and returns which it is, or else -1.
@@ -62,9 +61,8 @@ struct Range {
 
 inline Range range_of(Entry low, Entry high) {
     const Entry width = (high - low) / BINS;
-    const Range range = {
-        low, high, entry_key(width) != 0u ? 64u - clz(entry_key(width)) : 32u - clz(uint(width))};
-    return range;
+    return {low, high,
+            entry_key(width) != 0u ? 64u - clz(entry_key(width)) : 32u - clz(uint(width))};
 }
 
 // Counts a token, and returns its bin, or -1 if it is out of range.

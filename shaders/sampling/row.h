@@ -27,13 +27,12 @@ inline long copy_start(constant SampleParams &p, long index) {
 
 inline Row copied_row(constant SampleParams &p, const device float *copies,
                       const device uint4 *summaries, long index, float sharpness) {
-    const Row row = {(const device uchar *)copies,
-                     copy_start(p, index),
-                     FLOAT32,
-                     summaries + index * p.segments,
-                     sharpness,
-                     0};
-    return row;
+    return {(const device uchar *)copies,
+            copy_start(p, index),
+            FLOAT32,
+            summaries + index * p.segments,
+            sharpness,
+            0};
 }
 
 // The same row as it lies in the argument, for a lane that the scan did not copy.

@@ -21,8 +21,7 @@ struct Search {
 };
 
 inline Search begin_search(float target) {
-    const Search search = {target, 0xffffffffu, 0.0f};
-    return search;
+    return {target, 0xffffffffu, 0.0f};
 }
 
 // Offers a block of items, two adjacent ones from each thread. A barrier must come between calls.
@@ -66,7 +65,6 @@ inline Pick end_search(Search search, threadgroup SearchShared &shared, Place at
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const uint part = at.lane % uint(DRAW_SIMDS);
     const uint rank = simd_min(shared.ranks[part]);
-    const Pick pick = {int((rank & 1u ? ~rank : rank) / 2),
-                       simd_max(shared.ranks[part] == rank ? shared.rests[part] : 0.0f)};
-    return pick;
+    return {int((rank & 1u ? ~rank : rank) / 2),
+            simd_max(shared.ranks[part] == rank ? shared.rests[part] : 0.0f)};
 }

@@ -21,8 +21,7 @@ inline Row make_row(const device uchar *scores, int dtype, long start, uint leng
     const device uchar *base = scores + (start << size_bits);
     const uint skew = (uint(reinterpret_cast<ulong>(base)) >> size_bits) & 3u;
     const uint head = min((4u - skew) & 3u, length);
-    const Row row = {base, dtype, length, head, (length - head) / 4u, at.index};
-    return row;
+    return {base, dtype, length, head, (length - head) / 4u, at.index};
 }
 
 inline uint row_key(Row row, uint index) {

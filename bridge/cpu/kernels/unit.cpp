@@ -3,6 +3,10 @@
 // perhaps the AVX-512 one.
 #include "cpu/kernel.h"
 
+// Metal's address spaces, for the headers that kernels share with the shaders.
+#define device
+#define constant const
+
 namespace {
 #include MRT_SOURCE
 }

@@ -80,11 +80,8 @@ class Experts:
         self.norms = [w.norm(f"{x}_feedforward_layernorm_2", s.hidden) for x in ("pre", "post")]
 
     def __call__(self, x: Buffer, ctx: layers.Context, residual: Buffer | None = None) -> Buffer:
-        route, experts, norm = (
-            layers.on(x, ops.route),
-            layers.on(x, ops.experts),
-            layers.on(x, ops.rms_norm),
-        )
+        route, experts = layers.on(x, ops.route), layers.on(x, ops.experts)
+        norm = layers.on(x, ops.rms_norm)
         (before, after), eps = self.norms, self.eps
         chosen = route(x, self.router, k=self.k, scales=self.scales, norm=self.router_norm, eps=eps)
         y = experts(x, chosen, *self.stacks, activation="gelu_tanh", norm=before, eps=eps)
@@ -158,10 +155,8 @@ def _layer_sizes(config: layers.Settings, s: layers.Sizes, index: int, kind: str
     elif kind == FULL:
         size = "global_head_dim"
         heads = "num_global_key_value_heads" if config.get("attention_k_eq_v") else heads
-    size_of_head, count = (
-        own.size(size, s.head_size, most=_MAX_HEAD_SIZE),
-        own.size(heads, s.kv_heads),
-    )
+    size_of_head = own.size(size, s.head_size, most=_MAX_HEAD_SIZE)
+    count = own.size(heads, s.kv_heads)
     if s.heads % count:
         own.refuse(heads, f"divide the {s.heads} heads")
     return s._replace(head_size=size_of_head, kv_heads=count)

@@ -118,10 +118,8 @@ class DFlash:
         self.projection, self.candidates = None, _CANDIDATES
         self.predecessor = self.successor = self.norm[:0].reshape(target.vocabulary, 0)
         if version == 2:
-            w, rank = (
-                weights / "candidate_selector",
-                own.size("selector_rank", most=kernels.MAX_RANK),
-            )
+            w = weights / "candidate_selector"
+            rank = own.size("selector_rank", most=kernels.MAX_RANK)
             self.candidates = own.size("selector_top_k", most=kernels.MAX_CANDIDATES)
             self.projection = w.matrix(s.hidden, hidden_projection=rank)
             self.predecessor, self.successor = (

@@ -64,9 +64,7 @@ def from_settings(config: Settings, head_size: int, share: float | None = None) 
     theta = rope.number("rope_theta", 10000.0)
     if theta <= 1:
         rope.refuse("rope_theta", "be above 1")
-    if (
-        kind == "proportional"
-    ):  # the pairs are those of the whole head, and the slow ones stand still
+    if kind == "proportional":  # the pairs span the whole head, and the slow ones stand still
         steps = np.arange(0.0, head_size, 2)
         return Rotation(theta ** (steps / -head_size) * (steps < size))
     frequencies = theta ** (np.arange(0.0, size, 2) / -size)

@@ -5,19 +5,17 @@ from numpy.typing import ArrayLike
 
 from metalrt._batch import Batch
 from metalrt.ops._attention.rope import Rope
+from metalrt.ops._elementwise.reference import sigmoid
+from metalrt.ops._norm.reference import rms_norm
 from metalrt.ops._shared.reference import deliver, live_sequences, wide
 
 _MAX_START = 2**30 - 1
 
 
-def _normed(x: np.ndarray, rope: Rope) -> np.ndarray:
-    return wide(x / np.sqrt((x * x).mean(-1, keepdims=True) + rope.eps))
-
-
 def _roped(x: np.ndarray, rope: Rope, gains: object, position: int) -> np.ndarray:
     """x is [heads, d]."""
     if gains is not None:
-        x = wide(gains) * _normed(x, rope)
+        x = rms_norm(x, wide(gains), eps=rope.eps)
     angles = position * wide(np.asarray(rope.frequencies, np.float32))
     pairs = np.arange(len(angles))
     first, second = (2 * pairs, 2 * pairs + 1) if rope.interleaved else (pairs, pairs + len(pairs))
@@ -65,7 +63,7 @@ def attention(
     """The twin of `metalrt.ops.attention`. It reads this call's keys back from the caches too."""
     storing, rope = k is not None, rope or Rope([])
     q, k, v = wide(q), wide(k if storing else q), wide(v if storing else q)
-    v = _normed(v, rope) if rope.v_norm else v
+    v = rms_norm(v, eps=rope.eps) if rope.v_norm else v
     rows, tokens, heads, dim = q.shape
     pool, page_size, kv_heads, _ = key_cache.shape
     table = np.arange(pool)[:, None] if page_table is None else np.asarray(page_table, np.int64)
@@ -105,7 +103,7 @@ def attention(
             weights /= weights.sum(-1, keepdims=True) + np.exp(sinks - top)
             y[row, token] = (weights @ values.swapaxes(0, 1)).reshape(heads, dim)
             if gate is not None:
-                y[row, token] *= np.exp(-np.logaddexp(0, -wide(np.asarray(gate)[row, token])))
+                y[row, token] *= sigmoid(wide(np.asarray(gate)[row, token]))
 
     return deliver(y, out) if outputs else None
 

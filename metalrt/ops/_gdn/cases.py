@@ -8,7 +8,6 @@ import numpy as np
 from metalrt._batch import Batch
 from metalrt._cases import Case
 from metalrt._dtypes import FLOATS
-from metalrt.ops._gdn import chunked_cases as chunked
 from metalrt.ops._gdn.inputs import Heads, conv_inputs, layer_inputs, rule_inputs, transposed
 
 _USUAL = Heads(1, 2, 128, 128)
@@ -78,6 +77,21 @@ def _mixed_cases(rng: np.random.Generator, dtype: str) -> Iterator[Case]:
         yield Case(op, f"mixed, {dtype}", arguments, options, _tolerance(dtype, 1e-2))
 
 
+def _chunked_cases() -> Iterator[Case]:
+    """One for each dtype. Between them they have every key width, so one panel and several."""
+    rng = np.random.default_rng(0)
+    options = {"method": "chunked", "qk_l2norm": True}
+    packed = Batch(offsets=[0, 40, 43], keep=[7, 3])
+    for dtype, heads, batch, tolerance in (
+        ("bfloat16", Heads(1, 2, 128, 32), None, 1e-2),
+        ("float16", Heads(1, 1, 144, 17), None, 1e-2),
+        ("float32", Heads(1, 2, 24, 20), packed, 1e-5),
+    ):
+        arguments = rule_inputs(rng, (1, 43), heads, dtype, slots=2)
+        label = f"chunked, {dtype}, K = {heads.key_dim}"
+        yield Case("gated_delta_rule", label, arguments, {**options, "batch": batch}, tolerance)
+
+
 def cases() -> Iterator[Case]:
     rng = np.random.default_rng(0)
     for family in (_gating_cases, _conv_cases, _recurrent_cases, _mixed_cases):
@@ -92,4 +106,4 @@ def cases() -> Iterator[Case]:
     ):
         arguments = (*inputs, view(conv_state), view(state))
         yield Case("gdn_layer", f"step of 9 {label}, bfloat16", arguments, {"batch": batch}, 5e-3)
-    yield from chunked.cases()
+    yield from _chunked_cases()

@@ -6,14 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from metalrt._batch import Batch
+from metalrt.ops._elementwise.reference import sigmoid
 from metalrt.ops._gdn.layer import GDNWeights
 from metalrt.ops._shared.reference import deliver, live_sequences, wide
 
 _T = TypeVar("_T")
-
-
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return np.asarray(np.exp(-np.logaddexp(0.0, -x)))
 
 
 def _pick(name: str, value: str | None, choices: dict[str | None, _T]) -> _T:
@@ -35,7 +32,7 @@ def compute_g_beta(
     """g = softplus(alpha_logit + dt_bias) * -ssm_a, negated if `log_decay`; beta = sigmoid."""
     g = np.logaddexp(0.0, wide(alpha_logit) + wide(dt_bias)) * wide(ssm_a)  # [..., Hv]
     g_out, beta_out = (None, None) if out is None else out
-    return deliver(g if log_decay else -g, g_out), deliver(_sigmoid(wide(beta_logit)), beta_out)
+    return deliver(g if log_decay else -g, g_out), deliver(sigmoid(wide(beta_logit)), beta_out)
 
 
 @np.errstate(all="ignore")
@@ -51,7 +48,7 @@ def gdn_gating(
     x = wide(a) + wide(dt_bias)
     g = -np.exp(wide(a_log) + np.where(x < -40, x, np.log(np.logaddexp(0.0, x))))
     g_out, beta_out = (None, None) if out is None else out
-    return deliver(g, g_out), deliver(_sigmoid(wide(b)), beta_out)
+    return deliver(g, g_out), deliver(sigmoid(wide(b)), beta_out)
 
 
 @np.errstate(all="ignore")
@@ -81,7 +78,7 @@ def causal_conv1d(
         for tap in range(width):
             first = history - (width - 1) + tap
             total += weight[:, tap] * inputs[first : first + len(total)]
-        y[tokens] = total * _sigmoid(total) if silu else total
+        y[tokens] = total * sigmoid(total) if silu else total
         if target is not None:
             target[slot] = inputs[kept : kept + history].T
     return deliver(y, out) if outputs else None
@@ -174,7 +171,7 @@ def gdn_layer(
         )
     )
     normed = wide(weights.norm) * o / np.sqrt((o * o).mean(-1, keepdims=True) + weights.eps)
-    gated = normed * _sigmoid(z) * _pick("gate", weights.gate, {"silu": z, "sigmoid": 1})
+    gated = normed * sigmoid(z) * _pick("gate", weights.gate, {"silu": z, "sigmoid": 1})
     y = np.zeros(z.shape)
     for sequence in live_sequences(batch, rows, tokens, len(state)):
         y[sequence.tokens] = gated[sequence.tokens]

@@ -17,10 +17,7 @@ def _doubles(array: Matrix) -> Doubles:
 
 
 def _normed(x: ArrayLike, norm: ArrayLike | None, eps: float) -> Doubles:
-    rows = _doubles(x)
-    if norm is None:
-        return rows
-    return rms_norm(rows, norm, eps=eps)
+    return _doubles(x) if norm is None else rms_norm(x, norm, eps=eps)
 
 
 def embedding(tokens: ArrayLike, table: Matrix, *, out: Doubles | None = None) -> Doubles:

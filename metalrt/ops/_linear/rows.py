@@ -22,10 +22,8 @@ def look_up(p: Planner, tokens: Tokens, table: Bytes, *, packing: Packing) -> No
     column = p.matrix(
         tokens._replace(shape=(*tokens.shape, 1), byte_strides=(*tokens.byte_strides, 0))
     )
-    flat, y = (
-        column._replace(shape=column.shape[:1], byte_strides=column.byte_strides[:1]),
-        p.matrix(y),
-    )
+    flat = column._replace(shape=column.shape[:1], byte_strides=column.byte_strides[:1])
+    y = p.matrix(y)
     rows, width = y.shape
     params = kernels.RowsParams(flat, y, packing.parts[0].struct(), rows, width)
     if p.target.is_cpu:
