@@ -130,12 +130,10 @@ def _read_tools(chat: Chat, body: Fields) -> None:
     chat.one_call = body.get("parallel_tool_calls", bool) is False
     if not isinstance(body.values.get("tool_choice"), dict):
         mode = body.choice("tool_choice", "auto", "none", "required", default="auto")
-    elif (choice := body.part("tool_choice")).choice(
-        "type", "function", "allowed_tools"
-    ) == "function":
-        return chat.require(choice.part("function"), named=True)
+    elif body.part("tool_choice").choice("type", "function", "allowed_tools") == "function":
+        return chat.require(body.part("tool_choice").part("function"), named=True)
     else:
-        allowed = choice.part("allowed_tools")
+        allowed = body.part("tool_choice").part("allowed_tools")
         names = {tool.part("function").need("name", str) for tool in allowed.parts("tools")}
         chat.tools = [tool for tool in chat.tools if names & schemas_of([tool]).keys()]
         mode = allowed.choice("mode", "auto", "required")
@@ -150,13 +148,11 @@ def _read_chat(service: Service, body: Fields) -> Chat:
     for message in body.parts("messages"):
         _read_message(chat, message)
     _read_tools(chat, body)
-    if (
-        kind := form.choice("type", "text", "json_object", "json_schema", default="text")
-    ) != "text":
-        schema = (
-            form.part(kind).need("schema", dict) if kind == "json_schema" else {"type": "object"}
-        )
-        chat.schema = schema, "response_format"
+    kind = form.choice("type", "text", "json_object", "json_schema", default="text")
+    if kind == "json_object":
+        chat.schema = {"type": "object"}, "response_format"
+    elif kind == "json_schema":
+        chat.schema = form.part(kind).need("schema", dict), "response_format"
     if "reasoning_effort" in body.values:
         chat.effort = body.choice("reasoning_effort", *_EFFORTS)
         chat.variables["enable_thinking"] = chat.effort != "none"
