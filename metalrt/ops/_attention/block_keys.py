@@ -42,7 +42,7 @@ def _block_keys(
     turned = within("frequencies", p.match(frequencies, "F")[0], 0, dim // 2)
     batch = check_batch(p, arrays._replace(fresh=None, keep=None), max_tokens, q, page_table)
     per_item(start_pos, batch.sequences)
-    (y,) = p.results((q.shape, keys.dtype))
+    (y,) = p.results((q.shape, keys.dtype), states=[keys])
     params = kernels.AttentionParams(
         q=p.dense_rows(q),
         k=p.dense_rows(k),
