@@ -14,7 +14,7 @@ from metalrt.models._checkpoints.gguf import read_gguf
 from metalrt.models._checkpoints.random import RandomTensors
 from metalrt.models._checkpoints.safetensors import read_folder, read_settings, text_model
 from metalrt.models._checkpoints.settings import Settings
-from metalrt.models._checkpoints.weights import assemble, check
+from metalrt.models._checkpoints.weights import Weights, assemble, check
 from metalrt.models._network import Network
 from metalrt.models._source import Source, locate
 from metalrt.models._text import Tokenizer, capture_tokenizer
@@ -52,6 +52,7 @@ def load_network(
         raise TypeError(f'device must be a Device, or a name such as "cpu", got {device!r}')
     if not isinstance(architecture, Architecture | None):
         raise TypeError(f"architecture must be a layers.Architecture, got {architecture!r}")
+    is_own = architecture is not None
     path, known = locate(source, tensors=False), [architecture] if architecture else built_in()
     if not path.is_file() and path != Path(os.path.expanduser(source)):
         # The config is checked alone first, before a download of gigabytes.
@@ -61,7 +62,14 @@ def load_network(
     read = read_gguf if path.is_file() else read_folder
     architecture, config, tensors, stops, sampling, text = read(path, known)
     tokenizer = capture_tokenizer(text)
-    network = assemble(partial(architecture.build, config), config, tensors, device, quantize)
+
+    def build(weights: Weights) -> Network:
+        network = architecture.build(config, weights)
+        if is_own:
+            config.check_family()
+        return network
+
+    network = assemble(build, config, tensors, device, quantize)
     stops = frozenset(x for x in stops if 0 <= x < network.vocabulary)
     return Loaded(network, stops, sampling, path, tokenizer)
 

@@ -8,6 +8,7 @@ from bridge.build import ROOT
 from metalrt import models, ops
 from metalrt.models import layers
 from tests.models.checkpoints import converted, tiny
+from tests.models.checkpoints.editing import edit_folder
 from tests.models.loading.support import assert_matches, assert_refused
 from tests.support.extras import run_example
 
@@ -37,6 +38,13 @@ def test_the_checkpoint_must_be_of_the_architecture():
     assert_refused(converted("granite", "f32.gguf"), "no GGUFNames", architecture=without_gguf)
     with pytest.raises(TypeError, match=r"architecture must be a layers\.Architecture"):
         models.load(tiny("granite"), architecture="granite")
+
+
+@pytest.mark.parametrize("key", ["sliding_window", "clip_qkv"])
+def test_a_setting_that_the_builder_overlooked_is_refused(tmp_path, key):
+    folder = edit_folder(tiny("granite"), tmp_path / "own", **{key: 8})
+    assert_refused(folder, f"{key} must be read by the builder", architecture=GRANITE)
+    assert_matches(edit_folder(tiny("llama"), tmp_path / "built-in", **{key: 8}), "llama")
 
 
 class Smoothing:

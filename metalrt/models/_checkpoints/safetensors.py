@@ -57,7 +57,8 @@ def text_model(top: Settings, known: Sequence[Architecture]) -> tuple[Architectu
     by_name = {name: architecture for architecture in known for name in architecture.model_types}
     name = str(top.get("model_type")).removesuffix("_text")
     if name not in by_name:
-        top.refuse("model_type", f"be a known architecture ({', '.join(by_name)})")
+        own = "one that you give to load as `architecture`"
+        top.refuse("model_type", f"be {own}, or a known architecture ({', '.join(by_name)})")
     if "dflash_config" in top:
         raise ValueError(f"{top.path}: this is a draft model; give it as the draft of its target")
     text = top

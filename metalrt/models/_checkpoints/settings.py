@@ -26,6 +26,12 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "attn_output_gate": (True,),
     "model_file": (None,),  # mlx-lm would run the checkpoint's own code
 }
+# Likewise, but only in some families. Others' configs carry them, and transformers ignores them.
+_OF_SOME = (
+    *("clip_qkv", "attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar"),
+    *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"),
+    *("logit_scale", "scale_emb", "scale_depth", "attention_chunk_size", "sliding_window"),
+)
 
 
 @constructor_shows()
@@ -101,6 +107,12 @@ class Settings:
         if not isinstance(value, dict):
             self.refuse(key, "be an object")
         return Settings(self.path, value, self.names)
+
+    def check_family(self) -> None:
+        """For a user's builder: refuses an unread setting that its family is likely to use."""
+        unused = {"sliding_window"} if self.values.get("use_sliding_window") is False else set()
+        for key in sorted((self.values.keys() & _OF_SOME) - self.read - unused):
+            self.refuse(key, "be read by the builder, if only with config.get to ignore it")
 
     def check_unread(self) -> None:
         """Refuses a setting that would change the arithmetic, and that nothing has read."""

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # wants to write something else writes white space until it runs out of tokens.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,32}"}}
 # Lark's strings, comments and regexes, which may quote the directive, and then the directive.
+_PLACE = r"(?s)^at \d+\(\d+\): |\n +\d+ \| start: .*"
 _LARK_PART = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/|(%json\s*)(?=\{)')
 
 
@@ -101,5 +102,7 @@ def _checked(maker: str, lark: str) -> Constraint:
     _, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=limits())
     # The names of control tokens are checked later, against a model's vocabulary.
     if problems := [message for message in messages if not message.startswith("no tokenizer")]:
-        raise ValueError(f"{maker}: {problems[0].strip():.400}")
+        # Only a grammar's author is helped by the place in it.
+        problem = problems[0] if "grammar" in maker else re.sub(_PLACE, "", problems[0])
+        raise ValueError(f"{maker}: {problem.strip():.400}")
     return Constraint(lark)

@@ -92,7 +92,7 @@ class Budget:
         elif memory < self.least:
             raise ValueError(
                 f"decoder: one sequence needs {_gb(self.least)} to reach its context, but memory "
-                f"is {_gb(memory)}; raise `memory`, or lower `context` or `sequences`"
+                f"is {_gb(memory)} ({memory:,} bytes); raise it, or lower `context` or `sequences`"
             )
         else:
             spare = memory - self.least

@@ -79,6 +79,7 @@ class Attention:
         residual: Buffer | None = None,
         **options: Unpack[AttentionOptions],
     ) -> Buffer:
+        """Attends from x [B, T, D], and adds `residual`. `options` go to `ctx.attend`."""
         q, k, v, gate = self.heads(x)
         y = ctx.attend(q, k, v, *self.caches, **self.options | {"gate": gate} | options)
         return self.out(y.reshape(*x.shape[:2], -1), residual)

@@ -39,7 +39,7 @@ class Block:
 
 
 class Transformer:
-    """A `Network`. It reads `embed_tokens`, and `lm_head` unless the two are tied.
+    """What a builder returns. It reads `embed_tokens`, and `lm_head` unless the two are tied.
 
     Args:
         norm: The gain of the final norm.
