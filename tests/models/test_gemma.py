@@ -194,6 +194,8 @@ def as_ollama(name, path, drop, add):
         ]:
             del metadata[key]
         metadata |= add
+        for key in [key for key in tensors if key.endswith("down_exps.scale")]:
+            tensors[key.replace("down_exps.scale", "gate_inp.per_expert_scale")] = tensors.pop(key)
         for spare in (
             "v.patch_embd.weight",
             "mm.input_projection.weight",

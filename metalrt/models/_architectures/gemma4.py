@@ -240,7 +240,7 @@ _GGUF = layers.GGUFNames(
         "layer_scalar": "layer_output_scale.weight",
         "router.proj": "ffn_gate_inp",
         "router.scale": "ffn_gate_inp.scale",
-        "router.per_expert_scale": "ffn_down_exps.scale",
+        "router.per_expert_scale": ("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"),
         "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
         "post_feedforward_layernorm_1": "post_ffw_norm_1",
         "post_feedforward_layernorm_2": "post_ffw_norm_2",
