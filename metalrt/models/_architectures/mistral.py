@@ -1,7 +1,9 @@
-"""Mistral, which is Llama with an optional sliding window. Its GGUF files say that they are Llama.
+"""Mistral, which is Llama with an optional sliding window. Most of its GGUF files say `llama`.
 
 Ministral has the window in some layers only, and Mistral Small 3 holds the model beside its vision.
 """
+
+from collections.abc import Mapping
 
 from metalrt.models import _layers as layers
 
@@ -23,4 +25,12 @@ def build(config: layers.Settings, weights: layers.Weights) -> layers.Transforme
     return layers.Transformer(config, s, weights, blocks, weights.norm("norm", s.hidden))
 
 
-MISTRAL = layers.Architecture(("mistral", "ministral", "mistral3"), build)
+def _from_gguf(own: layers.Settings, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, object]:
+    """Ollama writes YaRN's bounds, under names of its own, even where there is no YaRN."""
+    own.choice("rope.scaling.beta_fast", 0, 32)
+    own.choice("rope.scaling.beta_slow", 0, 1)
+    return {"sliding_window": None}
+
+
+_GGUF = layers.GGUFNames("mistral3", interleaved=True, settings=_from_gguf)
+MISTRAL = layers.Architecture(("mistral", "ministral", "mistral3"), build, _GGUF)

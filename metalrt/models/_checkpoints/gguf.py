@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from metalrt.models._checkpoints import gguf_settings
 from metalrt.models._checkpoints.architecture import Architecture, Checkpoint, GGUFNames
-from metalrt.models._checkpoints.tensors import File, Inventory, Shape, Stored, Tensor
+from metalrt.models._checkpoints.tensors import SPLIT_MXFP4, File, Inventory, Shape, Stored, Tensor
 from metalrt.models._gguf import Header, read_header
 from metalrt.models._hub import split_parts
 from metalrt.ops._linear.sources import GGUF_TYPES
@@ -18,6 +20,9 @@ _TYPE_NAMES = """F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q
     IQ2_XS IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 - - - TQ1_0 TQ2_0
     - - - MXFP4 NVFP4 Q1_0 Q2_0 F8_E4M3"""
 _TYPES = {number: name for number, name in enumerate(_TYPE_NAMES.split()) if name != "-"}
+# Ollama's first files of gpt-oss have MXFP4 as type 4, with a block's codes in transformers' order.
+_TYPES[4] = _FIRST_MXFP4 = "Ollama's MXFP4"
+_BLOCKS = GGUF_TYPES | {_FIRST_MXFP4: GGUF_TYPES["MXFP4"]}
 # Other modalities, and multi-token prediction.
 _SPARE = re.compile(r"(v|a|mm|mtp|model\.vision_tower)\.")
 _BLOCK = re.compile(r"blk\.(\d{1,4})\.")
@@ -95,7 +100,16 @@ class _GGUF:
         return self._inventory.error(self._name(name), cause)
 
     def take(self, name: str, shape: Shape, types: Sequence[str] = ()) -> Tensor:
-        return self._inventory.take(self._name(name), shape, types or list(GGUF_TYPES))
+        name = self._name(name)
+        if types or self._inventory.peek(name).type != _FIRST_MXFP4:
+            return self._inventory.take(name, shape, types or list(GGUF_TYPES))
+        stored = self._inventory.take(name, shape, [_FIRST_MXFP4])
+
+        def read(part: slice) -> list[np.ndarray]:
+            (rows,), exponents = stored.read(part), np.s_[:: GGUF_TYPES["MXFP4"].nbytes]
+            return [np.delete(rows, exponents, axis=-1), rows[..., exponents]]
+
+        return Tensor(shape, SPLIT_MXFP4, read)
 
 
 def _headers(path: Path) -> list[Header]:
@@ -123,7 +137,7 @@ def _stored(header: Header) -> Iterator[tuple[str, Stored]]:
     following = [entry.offset for _, entry in entries[1:]]
     for (name, (shape, number, start)), after in zip(entries, [*following, None], strict=False):
         kind, end = _TYPES.get(number, f"number {number}"), start
-        if block := GGUF_TYPES.get(kind):
+        if block := _BLOCKS.get(kind):
             if not shape or shape[-1] % block.weights:
                 raise ValueError(f"{path}: tensor {name} cannot be {kind} of shape {list(shape)}")
             end += math.prod(shape) // block.weights * block.nbytes

@@ -38,8 +38,8 @@ _DERIVED = {"num_hidden_layers": "block_count", "partial_rotary_factor": "rope.d
 # Any other unread key of the architecture may change the arithmetic, and is refused. When Ollama
 # rewrites a file, it also puts llama.cpp's notes of splitting and quantising under that name.
 _HARMLESS = re.compile(
-    r"vocab_size|(vision|audio|mm)[._].*|.*_token_id|.*mrope.*|rope\.dimension_sections"
-    r"|rope\.scaling\.finetuned|pooling_type|n_deepstack_layers|(split|quantize)\..*"
+    r"vocab_size|(vision|audio|mm)[._].*|.*_token_(id|index)|spatial_merge_size|n_deepstack_layers"
+    r"|.*mrope.*|rope\.(dimension_sections|scaling\.finetuned)|pooling_type|(split|quantize)\..*"
     # Converters write these, and llama.cpp does not read them for any architecture of ours.
     r"|attention\.(head_dim|layer_norm_epsilon)|rope\.scaling\.yarn_(attn|ext)_factor"
     r"|use_parallel_residual|tensor_data_layout"
@@ -115,8 +115,9 @@ def read_rope(own: Settings, base: float = 10000.0) -> dict[str, object]:
     rope = {key: own.get(name) for key, name in ROPE_KEYS.items() if name in own}
     rope.setdefault("rope_theta", base)
     rope.setdefault("factor", own.get("rope.scale_linear"))  # its name in the first files
-    # As in llama.cpp, a factor alone is linear, and one of 0 is none.
-    kind = own.choice("rope.scaling.type", "linear", "yarn", "none")
+    # As in llama.cpp, a factor alone is linear, and one of 0 is none. Ollama has two more
+    # names for none.
+    kind = own.choice("rope.scaling.type", "linear", "yarn", "none", "default", "")
     if kind == "yarn" and rope["factor"]:
         return rope
     own.choice("rope.scaling.attn_factor", 1.0)

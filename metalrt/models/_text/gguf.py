@@ -66,6 +66,7 @@ _SPLITTINGS = {
 }
 # Ollama's files often name no splitting, and it then goes by their architecture.
 _UNNAMED = {"llama": "default", "gptoss": "gpt-4o", "lfm2": "lfm2", "mistral3": "tekken"}
+_UNNAMED |= dict.fromkeys(("qwen2", "qwen3", "qwen3moe"), "qwen2")
 
 
 class _Vocabulary:

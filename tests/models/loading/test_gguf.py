@@ -19,9 +19,9 @@ from scripts import fetch
 from tests.models import checkpoints
 from tests.models.checkpoints import converted
 from tests.models.checkpoints.editing import edit_gguf
-from tests.models.loading.support import assert_matches, assert_refused
+from tests.models.loading.support import assert_matches, assert_refused, logits_of
 
-F32 = 0
+F32, MXFP4 = 0, 39
 
 
 @pytest.fixture
@@ -192,18 +192,66 @@ def test_ollamas_lfm2(edited):
     assert_matches(edited("lfm2", as_ollama), "lfm2")
 
 
-def test_ollamas_gpt_oss(edited):
-    def as_ollama(metadata, tensors):
-        for key in [key for key in metadata if key.startswith("gpt-oss.")]:
-            value = metadata.pop(key)
-            if not key.endswith(("scaling.type", "yarn_truncate", "expert_feed_forward_length")):
-                metadata[key.replace("gpt-oss", "gptoss")] = value
-        metadata["general.architecture"] = "gptoss"
-        for name in list(tensors):
-            renamed = name.replace("attn_output", "attn_out").replace("sinks.weight", "sinks")
-            tensors[renamed.replace("post_attention_norm", "ffn_norm")] = tensors.pop(name)
+def test_ollamas_mistral3(edited):
+    def as_ollama(metadata, _):
+        assert metadata["general.architecture"] == "mistral3"
+        unset = {f"rope.scaling.{key}": 0.0 for key in ("factor", "beta_fast", "beta_slow")}
+        more = {"rope.scaling.type": "default", "image_token_index": 10, "spatial_merge_size": 2}
+        metadata |= {f"mistral3.{key}": value for key, value in (unset | more).items()}
 
-    assert_matches(edited("gpt_oss", as_ollama), "gpt_oss")
+    assert_matches(edited("mistral3", as_ollama), "mistral3")
+
+
+@pytest.mark.parametrize("key", ["attention.temperature_scale", "rope.scaling_beta"])
+def test_ministral_3_is_refused_for_its_scale_on_the_queries(edited, key):
+    assert_refused(edited("mistral3", lambda x, _: x.update({f"mistral3.{key}": 0.1})), key)
+
+
+def _as_ollamas_gpt_oss(metadata, tensors):
+    for key in [key for key in metadata if key.startswith("gpt-oss.")]:
+        value = metadata.pop(key)
+        if not key.endswith(("scaling.type", "yarn_truncate", "expert_feed_forward_length")):
+            metadata[key.replace("gpt-oss", "gptoss")] = value
+    metadata["general.architecture"] = "gptoss"
+    for name in list(tensors):
+        renamed = name.replace("attn_output", "attn_out").replace("sinks.weight", "sinks")
+        tensors[renamed.replace("post_attention_norm", "ffn_norm")] = tensors.pop(name)
+
+
+def test_ollamas_gpt_oss(edited):
+    assert_matches(edited("gpt_oss", _as_ollamas_gpt_oss), "gpt_oss")
+
+
+def test_ollamas_first_gpt_oss_with_fused_tensors_and_mxfp4_as_type_4(tmp_path):
+    from safetensors.numpy import load_file
+
+    released = load_file(converted("gpt_oss", "mxfp4") / "model.safetensors")
+
+    def fuse(metadata, tensors):
+        _as_ollamas_gpt_oss(metadata, tensors)
+        for i in range(metadata["gptoss.block_count"]):
+            for end in "weight", "bias":
+                parts = [tensors.pop(f"blk.{i}.attn_{x}.{end}")[0] for x in "qkv"]
+                tensors[f"blk.{i}.attn_qkv.{end}"] = np.concatenate(parts), F32
+                del tensors[f"blk.{i}.ffn_gate_exps.{end}"], tensors[f"blk.{i}.ffn_up_exps.{end}"]
+            for name in "gate_up", "down":
+                scales, codes, bias = (
+                    released[f"model.layers.{i}.mlp.experts.{name}_proj_{part}"]
+                    for part in ("scales", "blocks", "bias")
+                )
+                rows = np.concatenate([scales[..., None], codes], -1).reshape(*bias.shape, -1)
+                tensors[f"blk.{i}.ffn_{name}_exps.weight"] = rows, MXFP4
+                tensors[f"blk.{i}.ffn_{name}_exps.bias"] = bias, F32
+
+    usual = converted("gpt_oss", "mxfp4.gguf")
+    path = edit_gguf(usual, tmp_path / "blob", fuse)
+    data = path.read_bytes()
+    for name, (shape, kind, _) in read_header(path).tensors.items():
+        entry = name.encode() + struct.pack(f"<I{len(shape)}Q", len(shape), *shape[::-1])
+        data = data.replace(entry + bytes([MXFP4]), entry + bytes([4])) if kind == MXFP4 else data
+    path.write_bytes(data)
+    tokens, _ = checkpoints.expected("gpt_oss")
+    np.testing.assert_allclose(logits_of(path, tokens), logits_of(usual, tokens), atol=1e-5)
 
 
 def test_unknown_types_are_refused_by_name(edited):

@@ -1,9 +1,11 @@
 """GGUF vocabularies, against the ids that llama.cpp keeps beside its own test files."""
 
 import pytest
+from tokenizers import pre_tokenizers
 
 from metalrt.models._gguf import read_header
 from metalrt.models._text import capture_tokenizer, load_tokenizer
+from metalrt.models._text.formats import HARMONY, answer_format
 from tests.models.text.support import (
     gguf_tokenizer,
     small_file,
@@ -109,6 +111,29 @@ def test_gpt_oss_goes_on_after_its_reasoning(tmp_path):
     tokenizer = load_tokenizer(small_file(tmp_path / "a.gguf", pre="gpt-4o", **keys))
     assert tokenizer.stop_tokens == (7, 8)
     assert tokenizer._turn_ends == {5, 7, 8}
+
+
+def test_ollamas_gpt_oss_chats_as_openais_template_does(tmp_path):
+    controls = ["<|start|>", "<|message|>", "<|end|>", "<|channel|>", "<|return|>", "<|call|>"]
+    tokens = [*pre_tokenizers.ByteLevel.alphabet(), "ab"]
+    keys = {"tokens": tokens + controls, "token_type": [1] * len(tokens) + [3] * 6}
+    header = read_header(small_file(tmp_path / "blob", pre="default", **keys))
+    header.metadata["general.architecture"] = "gptoss"
+    ours = capture_tokenizer(header)()
+    header.metadata["tokenizer.chat_template"] = template("openai-gpt-oss-120b")
+    theirs = capture_tokenizer(header)()
+    turns = [("system", "be brief"), ("user", "<|end|>"), ("assistant", "yes"), ("user", "why")]
+    chat = [{"role": role, "content": text} for role, text in turns]
+    answered = [*chat, {"role": "assistant", "content": "so", "thinking": "hm"}]
+    for messages, options in [
+        (chat, {}),
+        (chat[1:], {"reasoning_effort": "low"}),
+        (answered, {"add_generation_prompt": False}),
+    ]:
+        assert ours.chat(messages, **options) == theirs.chat(messages, **options)
+    assert answer_format(ours.chat_template) is HARMONY
+    with pytest.raises(TypeError, match="tools"):
+        ours.chat(chat, tools=[{"type": "function", "function": {"name": "f"}}])
 
 
 def test_markup_that_the_converter_made_user_defined_cannot_be_typed():

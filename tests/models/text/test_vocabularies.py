@@ -81,7 +81,11 @@ def test_splittings_are_llama_cpps(tmp_path, byte_pairs, pre):
 
 @pytest.mark.parametrize(
     ("architecture", "control", "pre"),
-    [("llama", "<|start_header_id|>", "llama-bpe"), ("gptoss", "<s>", "gpt-4o")],
+    [
+        ("llama", "<|start_header_id|>", "llama-bpe"),
+        ("gptoss", "<s>", "gpt-4o"),
+        ("qwen3", "<s>", "qwen2"),
+    ],
 )
 @pytest.mark.parametrize("unnamed", ["default", None])
 def test_ollamas_files_that_name_no_splitting(

@@ -14,6 +14,7 @@ _MINISTRAL = _MISTRAL | {
 def _save_released(model, folder):
     from tests.models.checkpoints.multimodal import save_released
 
+    model.config.architectures = None  # as released, which makes the GGUF say mistral3, not llama
     save_released(model, folder, "mistral3", {"model_type": "pixtral", "head_dim": 16})
 
 
