@@ -19,7 +19,8 @@ from metalrt._errors import ExecutionError, MetalRTError, NoDeviceError
 cdef size_t _PIECE_DISPATCHES = 64  # then they are submitted, so that the GPU works meanwhile
 # Calls wait while this much is unfinished. The bridge, which would block with the GIL, allows more.
 cdef uint64_t _FLIGHT_SUBMISSIONS = bridge.MRT_MAX_IN_FLIGHT // 2
-cdef uint64_t _FLIGHT_BYTES = 1 << 30
+# Well below what the pool keeps spare, or it would free this memory after every long pass.
+cdef uint64_t _FLIGHT_BYTES = 256 << 20
 cdef size_t _FIRST_ARENA = 64 << 10
 cdef size_t _ENOUGH_ARENA = 16 << 20
 cdef unsigned _SIGNAL_CHECK_MS = 20
