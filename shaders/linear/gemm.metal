@@ -117,7 +117,7 @@ struct RightFactors {
 
     void fetch(int first) thread {
         UNROLL for (int i = 0; i < 2 * HELD; ++i) {
-            if (Ahead)
+            if (Ahead && first + i / 2 < 4 * Bands)
                 held[i / 2][i % 2] = fetch_bytes<16>(from[i % 2] + (first + i / 2) * BAND_CELLS);
         }
         issue_fetches();

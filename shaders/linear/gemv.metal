@@ -2,7 +2,8 @@
 #include "dots.h"
 #include "split_k.h"
 
-template <int Set, long Known, bool Plain, int Rows>
+// If `Early`, the residual arrives while the weights do.
+template <int Set, long Known, bool Plain, int Rows, bool Early>
 KERNEL void gemv(constant ProductParams &p, const device uchar *x, const device uchar *norm,
                  const device uchar *weight, const device uchar *up, const device int *ids,
                  const device uchar *bias, const device uchar *gate_bias,
@@ -27,12 +28,15 @@ KERNEL void gemv(constant ProductParams &p, const device uchar *x, const device 
     constant WeightPart &part = p.parts[split.part];
     const device uchar *tile =
         tile_of(p.gated && split.part ? up : weight, part, expert, split.tile);
+    const Epilogue to = {bias, gate_bias, up_bias, residual, y, expert};
+    Results<Plain, Rows, TILE_ROWS> results;
+    if (Early)
+        results.fetch(p, to, split, first_row, at);
     WITH_CODES(Set, part.layout.codes, add_dots,
                (dots, tile, part.layout, split.first_step, p.splits, memory.table, at));
 
-    const Epilogue to = {bias, gate_bias, up_bias, residual, y, expert};
-    Results<Plain, Rows, TILE_ROWS> results;
-    results.fetch(p, to, split, first_row, at);
+    if (!Early)
+        results.fetch(p, to, split, first_row, at);
     dots.reduce();
     UNROLL for (int r = 0; r < Rows; ++r) {
         const float squares = dots.normed ? simd_sum(dots.squares[r]) : 0.0f;

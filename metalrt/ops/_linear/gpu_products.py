@@ -141,6 +141,6 @@ def add_product(
         launch = (
             partial(kernels.gemm, Span=plan.span, Bands=plan.bands, bands=bands)
             if bands
-            else partial(kernels.gemv, Rows=step)
+            else partial(kernels.gemv, Rows=step, Early=plan.early)
         )
         launch(p, params, groups, plan.threads, Set=codes, Known=known, Plain=plain, **arrays)

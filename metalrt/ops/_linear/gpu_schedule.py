@@ -1,5 +1,6 @@
 """Which kernel a product takes on a GPU, and how its work is shared out."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,10 @@ _DISPATCH_WORK = 40_000
 _RESIDENT = {1: 28, 2: 16, 4: 12, 8: 24}
 _RESIDENT_IF_MORE_ROWS = 12
 _RESIDENT_IF_DENSE = 16  # such weights take more registers
+_RESIDENT_IF_LEAN = _RESIDENT | {24: 20}
+# The compiler gives groups of eight SIMD groups more registers.
+_RESIDENT_IF_LARGEST = {1: 24, 8: 16, 24: 16}
+_LONG = 256  # rows, beyond which a product takes a few long waves, so that the last one matters
 _SIMDS = kernels.MOST_SIMDS
 
 
@@ -23,6 +28,7 @@ class Schedule(NamedTuple):
     span: int  # tiles that a SIMD group takes
     splits: int  # split-K: the SIMD groups that share a tile's steps along K
     threads: int
+    early: bool = False  # gemv fetches the residual before the weights, which takes more registers
 
     @property
     def bands(self) -> int:
@@ -39,12 +45,21 @@ def _lean(target: Target, parts: Sequence[Part]) -> bool:
     return target.tensor_cores and all(part.layout.codes == kernels.CODES_4 for part in parts)
 
 
+def _long_cost(rows: int, load: float, width: int, splits: int) -> float:
+    """The relative time of lean weights in pairs of tiles, as fitted on an H100.
+
+    A wave takes as long whether it is full or not. Unpacking costs as much as 24 rows, and the
+    epilogue as much as 3 steps.
+    """
+    room, wave = (8, 8) if rows > 32 else (12, 11)
+    waves = math.ceil(load / 2 * splits / room)
+    return waves * wave * (rows + 24) * (ceil_div(width, kernels.STEP * splits) + 3)
+
+
 def group_rows(target: Target, rows: int, parts: Sequence[Part], width: int, bands: bool) -> int:
     """The rows of x for which each weight is unpacked once."""
     tiles = sum(part.tiles for part in parts)
-    if (
-        not bands and tiles * rows <= target.cores
-    ):  # as with a router, whose few tiles leave cores idle
+    if not bands and tiles * rows <= target.cores:  # a router's few tiles leave cores idle
         return 1
     few = 4 if rows > 2 and target.many_registers else min(rows, 2)
     work = tiles * kernels.TILE_ROWS * width * ceil_div(rows, few)
@@ -52,10 +67,12 @@ def group_rows(target: Target, rows: int, parts: Sequence[Part], width: int, ban
     # Only tensor cores are so fast that two rows repay a whole band.
     if small or not bands or rows <= (1 if target.tensor_cores else 2):
         return few
+    if _lean(target, parts) and rows > _LONG:
+        sizes = (104, 96, 88, 80, 64, 32)[rows >= 1024 :]  # 104 spills, which only few waves repay
+        loads = {n: ceil_div(rows, n) * tiles / target.cores for n in sizes}
+        return min(loads, key=lambda n: min(_long_cost(n, loads[n], width, k) for k in (1, 2)))
     # Larger groups unpack less often, but must leave each core this many tiles to work on.
-    needs = {64: 2, 32: 1, 16: 1, 8: 0}
-    if _lean(target, parts) and rows > 64:
-        needs = ({96: 24} if rows >= 1024 else {}) | needs | {64: 40}
+    needs = {64: 40 if _lean(target, parts) and rows > 64 else 2, 32: 1, 16: 1, 8: 0}
     most = next(n for n, need in needs.items() if tiles * ceil_div(rows, n) >= need * target.cores)
     # Equal groups leave the least padding, which costs as much as real rows.
     return kernels.BAND * ceil_div(rows, kernels.BAND * ceil_div(rows, most))
@@ -72,18 +89,26 @@ def schedule(
 ) -> Schedule:
     """For so many groups, of `rows` rows each."""
     load = groups * sum(part.tiles for part in parts) / target.cores  # in tiles for each core
+    lean, steps = _lean(target, parts), ceil_div(width, kernels.STEP)
+    if lean and rows >= 64 and rows * groups > _LONG:
+        return Schedule(rows, 2, min(1, 2, key=lambda n: _long_cost(rows, load, width, n)), 128)
     if rows > 32:
         span = 2 if target.tensor_cores and load >= _RESIDENT_IF_MORE_ROWS else 1
     else:
-        span = 2 if rows > 8 and _lean(target, parts) and load >= (2 if rows == 32 else 4) else 1
-    room = _RESIDENT.get(rows, _RESIDENT_IF_MORE_ROWS) * span ** (2 if rows > 32 else 1)
+        span = 2 if rows > 8 and lean and load >= {16: 4, 24: 20, 32: 2}[rows] else 1
+    resident = _RESIDENT_IF_LEAN if lean and span == 1 else _RESIDENT
+    room = resident.get(rows, _RESIDENT_IF_MORE_ROWS) * span ** (2 if rows > 32 else 1)
     if any(part.layout.dense for part in parts):
         room = min(room, _RESIDENT_IF_DENSE * span**2)
-    steps = ceil_div(width, kernels.STEP)
-    # Two splits repay a second wave, if one would leave the first far from full.
-    splits = 2 if rows <= 32 and steps > 1 and load <= 0.85 * room else 1
-    for more in (2, 4, 5, 6, 8):
-        fits = more * load <= room * (0.85 if more in (5, 6) else 1)  # which fill a core less well
-        if fits and more << gated <= _SIMDS and ceil_div(steps, more) < ceil_div(steps, splits):
-            splits = more
-    return Schedule(rows, span, splits, 32 * max(4, splits << gated))
+    # If one wave would be far from full and two splits just too many, short groups even them out.
+    splits = 4 if lean and rows == 1 and steps >= 20 and room < 2 * load <= 1.7 * room else 1
+    for more in (2, 3, 4, 5, 6, 8) if lean and rows < 32 else (2, 4, 5, 6, 8):
+        size = more << gated
+        most = room * (0.85 if size in (5, 6) else 1)  # which fill a core less well
+        if lean and size == _SIMDS:
+            most = _RESIDENT_IF_LARGEST.get(rows, most)
+        shorter = ceil_div(steps, more) < ceil_div(steps, splits)
+        splits = more if more * load <= most and size <= _SIMDS and shorter else splits
+    size = splits << gated
+    early = lean and not room < load <= 32  # which one wave holds only without those registers
+    return Schedule(rows, span, splits, 32 * (size if size > 2 else 4), early and rows == 1)

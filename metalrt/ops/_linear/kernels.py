@@ -198,8 +198,8 @@ def gemm(*, Set: int | str, Known: int | str, Plain: bool, Span: int | str, Band
         ids: Layout | None) -> None: ...
 
 @shader(ProductParams)
-def gemv(*, Set: int | str, Known: int | str, Plain: bool, Rows: int | str, weight: Layout | None,
-        up: Layout | None, ids: Layout | None) -> None: ...
+def gemv(*, Set: int | str, Known: int | str, Plain: bool, Rows: int | str, Early: bool,
+        weight: Layout | None, up: Layout | None, ids: Layout | None) -> None: ...
 
 @shader(RouteParams)
 def moe_route(*, Held: int | str, logits: Layout | None, chosen: Layout | None,

@@ -34,11 +34,11 @@ def force(monkeypatch, schedule):
     "schedule",
     [
         Schedule(1, 1, 1, 128),
-        Schedule(1, 1, 3, 192),
+        Schedule(1, 1, 3, 192, early=True),
         Schedule(4, 1, 2, 128),
         Schedule(24, 1, 3, 192),
         Schedule(32, 2, 1, 128),
-        Schedule(96, 2, 2, 128),
+        Schedule(88, 2, 2, 128),
     ],
     ids=str,
 )
@@ -163,3 +163,15 @@ def test_subnormal_scales(gpu, rng):
     x = normal(rng, (1, 64))
     assert np.abs(weight.dequantize()).max() > 0
     assert_close(ops.linear(gpu.array(x), weight), reference.linear(x, weight), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("rows", "shape", "at_once"),
+    [(8, (5120, 17408), 18), (512, (5120, 17408), 8), (512, (2560, 9728), 8)],
+)
+def test_a_product_that_fits_one_wave_takes_no_second(rows, shape, at_once):
+    """`at_once` is how many SIMD groups of these kernels a core of an H100 holds."""
+    target, x = TARGETS[1], packed(rows, shape[1], dtype="float32")
+    gemm = plan_of(target, ops.linear, x, planned(("Q4_K", shape))).dispatches[-1]
+    simds = gemm.groups[0] * gemm.groups[1] * gemm.kernel.threads // 32
+    assert 0.75 * at_once < simds / target.cores <= at_once
