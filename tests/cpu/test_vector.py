@@ -28,7 +28,7 @@ _FUNCTIONS = {
 def probe(request, tmp_path_factory):
     """Calls a function of vector_probe.cpp, built with the flags that the kernels get."""
     units = library_units(sys.platform, platform.machine())
-    flags = next(unit.flags for unit in units if f"-DMRT_ISA={request.param}" in unit.flags)
+    flags = next(unit.flags for unit in units if f"-DMRT_ISA_{request.param.upper()}" in unit.flags)
     path = tmp_path_factory.mktemp("probe") / "probe.so"
     command = ["cc", *flags, "-shared", "tests/cpu/vector_probe.cpp", "-o", path]
     subprocess.run(command, cwd=ROOT, check=True)

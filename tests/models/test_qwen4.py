@@ -1,6 +1,7 @@
 """Qwen4 in the decoder, against transformers, far beyond its indexer's budget."""
 
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -139,6 +140,7 @@ def test_a_hit_has_the_bits_of_a_miss_on_the_cpu(rng):
 def test_a_table_that_is_cut_short_in_use_is_an_error(tmp_path):
     path = tmp_path / "model.gguf"
     path.write_bytes(whole := checkpoints.converted("qwen4_exp", "f32.gguf").read_bytes())
+    written = path.stat().st_mtime_ns
     tokens, _ = answer("qwen4_exp")
     decoder = models.load(path, device=CPU).decoder(context=128)
     with decoder.sequence() as sequence:
@@ -148,4 +150,7 @@ def test_a_table_that_is_cut_short_in_use_is_an_error(tmp_path):
         with pytest.raises(ValueError, match=r"model\.gguf: truncated"):
             list(generated)
     path.write_bytes(whole)
+    with pytest.raises(ValueError, match="overwritten while it was in use"):
+        decoder.sequence().feed(tokens[:PROMPT])
+    os.utime(path, ns=(written, written))
     assert list(decoder.sequence().generate(tokens[:PROMPT], ANSWER, stop=[])) == tokens[PROMPT:]

@@ -153,7 +153,14 @@ def test_the_doctor_checks_every_op(dev, capsys):
     assert f"name: {dev.name}" in output
     public = {name for name in ops.__all__ if name.islower()}
     checked = set(re.findall(r"^ok +(\w+)", output, re.MULTILINE))
-    assert checked == public | {"advance", "astype", "dynamic_conv", "copy_from", "tiny"}
+    assert checked == public | {
+        "advance",
+        "astype",
+        "block_keys",
+        "dynamic_conv",
+        "copy_from",
+        "tiny",
+    }
 
 
 @pytest.fixture

@@ -28,10 +28,10 @@ def test_an_answer_shows_the_compiler_and_leaves_its_time_out(gpu, monkeypatch, 
             dev.zeros(4).astype(dtype).tolist()
             now[0] += 0.5
             answer.generated_tokens += 1
-            yield "a"
+            yield "content", "a"
 
     answer = mock.MagicMock(prompt_tokens=10, cached_tokens=0, generated_tokens=0, progress=0)
-    answer.stats.drafted, answer.__iter__.side_effect = 0, tokens
+    answer.stats.drafted, answer.parts.side_effect = 0, tokens
     monkeypatch.setattr(compiling, "_opened", {"new": dev})
     monkeypatch.setattr(dev._registry, "_build", slow_build)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])

@@ -58,10 +58,18 @@ def test_a_sequence_may_span_tiles_of_queries(gpu, rng, monkeypatch):
 
 
 @pytest.mark.parametrize(("q_type", "key_type"), [("float32", "float16"), ("bfloat16", "bfloat16")])
-def test_keys_of_256_take_the_matrix_kernel(put, rng, q_type, key_type):
+def test_keys_of_256(put, rng, q_type, key_type):
     q, keys, weights = whole(rng, 1, 3, 70, 4, 256, dtype=q_type)
     check(put, (q, cast(keys, key_type), weights), start_pos=200, ratio=4)
-    layouts = packed(*q.shape, dtype=q_type), packed(*keys.shape, dtype=key_type), packed(1, 3, 4)
+
+
+@pytest.mark.parametrize(("q_type", "key_type"), [("float32", "float16"), ("bfloat16", "bfloat16")])
+def test_keys_of_256_take_the_matrix_kernel(q_type, key_type):
+    layouts = (
+        packed(1, 3, 4, 256, dtype=q_type),
+        packed(1, 70, 256, dtype=key_type),
+        packed(1, 3, 4),
+    )
     (scores,) = plan_of(Target("metal", 10, True), ops.indexer_scores, *layouts).dispatches
     assert scores.kernel.name == "indexer_scores"
 
