@@ -122,7 +122,8 @@ def test_a_token_is_one_replay_and_one_wait_with_the_indexer_inside(gpu, name, a
     assert len(list(itertools.islice(tokens, 4))) == 4
     assert (gpu.counters.replays - before.replays, gpu.counters.waits - before.waits) == (4, 4)
     assert len(decoder._engine._flights) == ahead
-    ((graph,),) = decoder._runner.rounds._graphs.values()
+    ((drafting, graph, choosing),) = decoder._runner.rounds._graphs.values()
+    assert drafting is None and choosing is None
     kernels = " ".join(itertools.chain(*graph._stage_names()))
     assert "block_keys" in kernels and "indexer" in kernels
 

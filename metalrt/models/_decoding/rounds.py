@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from metalrt.models._decoding.lanes import Controls, Lanes
 from metalrt.models._decoding.passes import Passes
 from metalrt.models._drafters.protocol import DeviceDrafter
 from metalrt.ops._decoding import op as words
+
+_STAGES = 3  # of a round: drafting, the forward pass, and choosing the tokens
 
 
 def bucket(count: int) -> int:
@@ -22,6 +25,19 @@ def bucket(count: int) -> int:
 def _depth(drafter: DeviceDrafter, rows: int) -> int:
     """How many tokens it drafts for a round of that many rows."""
     return (rows if drafter.stepwise else drafter.rows) - 1
+
+
+class RoundGraphs(NamedTuple):
+    """A round is one graph, unless the host has work to do in the middle of it.
+
+    Attributes:
+        drafting: The drafter's part, if the host reads the drafts.
+        choosing: The choice of the tokens, if that waits for the masks of constraints.
+    """
+
+    drafting: Graph | None
+    main: Graph
+    choosing: Graph | None
 
 
 class Rounds:
@@ -37,23 +53,25 @@ class Rounds:
         self._device = dev = passes.network.device
         self._drafts = dev.zeros((count, rows), "int32")[:, 1:]
         self.drafts = self._drafts.numpy()
-        self._graphs: dict[tuple[int, int, Controls], list[Graph]] = {}
+        self._graphs: dict[tuple[int, int, Controls], RoundGraphs] = {}
         self._costs: dict[int, list[float]] = {}
 
-    def graphs(self, count: int, rows: int, controls: Controls) -> list[Graph]:
-        """One graph, but cut after the drafts if the host reads them, and before any masks."""
-        key, drafter = (count, rows, controls), self._passes.drafter
-        if key not in self._graphs:
-            if drafter:
-                self.costs(count)  # which cannot be measured during a capture
-            stages, graphs = self._stages(count, rows, controls), []
-            drafting = [1] if drafter and rows > 1 and self._shows_drafts(controls) else []
-            rest = 3 - len(drafting)
-            for together in drafting + ([rest - 1, 1] if controls.masks else [rest]):
-                some = itertools.islice(stages, together)
-                graphs.append(self._device._record(functools.partial(list, some))[0])
-            self._graphs[key] = graphs
+    def graphs(self, count: int, rows: int, controls: Controls) -> RoundGraphs:
+        if (key := (count, rows, controls)) not in self._graphs:
+            self._graphs[key] = self._capture(count, rows, controls)
         return self._graphs[key]
+
+    def _capture(self, count: int, rows: int, controls: Controls) -> RoundGraphs:
+        if drafter := self._passes.drafter:
+            self.costs(count)  # which cannot be measured during a capture
+        stages = self._stages(count, rows, controls)
+
+        def record(number: int) -> Graph:
+            return self._device._record(lambda: list(itertools.islice(stages, number)))[0]
+
+        drafting = record(1) if drafter and rows > 1 and self._shows_drafts(controls) else None
+        main = record(_STAGES - (drafting is not None) - controls.masks)
+        return RoundGraphs(drafting, main, record(1) if controls.masks else None)
 
     def costs(self, count: int) -> list[float]:
         """The seconds of a drafter's round of that many lanes, by its rows in all."""

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
-from metalrt import ExecutionError, Graph
+from metalrt import ExecutionError
 from metalrt._core.graph import Ticket
 from metalrt.models._constraint import compute_together
 from metalrt.models._context import PAGE, State
@@ -15,7 +15,7 @@ from metalrt.models._decoding.lanes import Controls, Lanes
 from metalrt.models._decoding.passes import Passes
 from metalrt.models._decoding.pool import PagePool
 from metalrt.models._decoding.request import Report, Request, Status
-from metalrt.models._decoding.rounds import Rounds, bucket
+from metalrt.models._decoding.rounds import RoundGraphs, Rounds, bucket
 from metalrt.models._decoding.work import STEPPED, Copy, Limits, Piece
 from metalrt.models._drafters.protocol import Drafter, HostDrafter
 from metalrt.models._network import Network
@@ -106,7 +106,7 @@ class DeviceRunner:
         self._device.flush()
         self.lanes.hold(drawing)
         lanes = slice(len(self.lanes.held) - len(drawing), len(self.lanes.held))
-        first = _Round(self, [], 1, Controls.of([request.run for request in drawing]), {})
+        first = _Choice(self, 1, Controls.of([request.run for request in drawing]), {})
         first.fill_masks(lanes)
 
         def draw() -> None:
@@ -136,7 +136,7 @@ class DeviceRunner:
             drafted = dict.fromkeys(requests, rows - 1)
         controls = Controls.of([request.run for request in requests])
         graphs = self.rounds.graphs(count, rows, controls)
-        return _Round(self, graphs, rows, controls, drafted)
+        return _Round(self, rows, controls, drafted, graphs)
 
     def warm_up(self) -> None:
         """Captures the plain round for each number of lanes."""
@@ -146,38 +146,14 @@ class DeviceRunner:
 
 
 @dataclasses.dataclass
-class _Round:
+class _Choice:
+    """The host's part in choosing tokens, at the end of a prompt or of a round."""
+
     runner: DeviceRunner
-    graphs: list[Graph]
     rows: int
     controls: Controls
     drafted: dict[Request, int]
-    errors: dict[Request, Exception] = dataclasses.field(default_factory=dict)
-    drafting: Ticket | None = None
-    ticket: Ticket | None = None
-
-    def launch(self) -> None:
-        graphs, passes, lanes = list(self.graphs), self.runner.passes, slice(0, len(self.drafted))
-        is_cut = passes.drafter and self.rows > 1 and graphs[1:]
-        self.drafting = graphs.pop(0).replay() if is_cut else None
-        if passes.network.host_input:
-            if self.drafting:
-                self.drafting.wait()
-            texts = [request.tokens for request, _ in self.runner.lanes.held[lanes]]
-            drafts = self.runner.rounds.drafts[lanes, : self.rows - 1].tolist()
-            passes.supply(
-                (x, len(x) - 1, x[-1:] + new) for x, new in zip(texts, drafts, strict=True)
-            )
-        ticket = graphs[0].replay()
-        self.ticket = None if self.controls.masks else ticket
-
-    def finish(self) -> None:
-        """The host makes the constraints' masks while the forward pass runs."""
-        if self.ticket is None:
-            if self.drafting:
-                self.drafting.wait()
-            self.fill_masks(slice(0, len(self.drafted)))
-            self.ticket = self.graphs[-1].replay()
+    errors: dict[Request, Exception] = dataclasses.field(default_factory=dict, init=False)
 
     def fill_masks(self, lanes: slice) -> None:
         if not self.controls.masks:
@@ -198,10 +174,6 @@ class _Round:
             except Exception as error:  # a user's function can raise anything
                 masks[lane], self.errors[request] = 0, error
 
-    def wait(self) -> None:
-        assert self.ticket is not None
-        self.ticket.wait()
-
     def report(self, request: Request) -> Report:
         runner, run, error = self.runner, request.run, self.errors.get(request)
         tokens, logprobs, advice = runner.lanes.read(request, self.rows, self.controls.top)
@@ -216,3 +188,43 @@ class _Round:
             except ValueError as failure:
                 return Report([], [], error=failure)
         return Report(tokens, logprobs, self.drafted.get(request, 0), complete, error)
+
+
+@dataclasses.dataclass
+class _Round(_Choice):
+    """The engine's `Round`: the graphs to replay, and the tickets of those that are queued."""
+
+    graphs: RoundGraphs
+    drafting: Ticket | None = None
+    ticket: Ticket | None = None  # of the last graph
+
+    def launch(self) -> None:
+        if self.graphs.drafting is not None:
+            self.drafting = self.graphs.drafting.replay()
+        if self.runner.passes.network.host_input:
+            self._supply()
+        ticket = self.graphs.main.replay()
+        self.ticket = ticket if self.graphs.choosing is None else None
+
+    def _supply(self) -> None:
+        """Makes the network's host input, for each lane's last token and its drafts."""
+        if self.drafting:
+            self.drafting.wait()
+        runner, lanes = self.runner, slice(len(self.drafted))
+        texts = [request.tokens for request, _ in runner.lanes.held[lanes]]
+        drafts = runner.rounds.drafts[lanes, : self.rows - 1].tolist()
+        runner.passes.supply(
+            (text, len(text) - 1, text[-1:] + new) for text, new in zip(texts, drafts, strict=True)
+        )
+
+    def finish(self) -> None:
+        """The host makes the constraints' masks while the forward pass runs."""
+        if self.ticket is None and self.graphs.choosing is not None:
+            if self.drafting:
+                self.drafting.wait()
+            self.fill_masks(slice(0, len(self.drafted)))
+            self.ticket = self.graphs.choosing.replay()
+
+    def wait(self) -> None:
+        assert self.ticket is not None
+        self.ticket.wait()
