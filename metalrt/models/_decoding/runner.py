@@ -122,21 +122,30 @@ class DeviceRunner:
         self.lanes.hold(requests)
         count = bucket(len(requests))
         if self._guesser:
-            drafted = {}
-            for lane, (request, run) in enumerate(self.lanes.held):
-                draft = self._guesser.prepare(request.slot, request.tokens)
-                draft = draft[: run.end - len(request.tokens) - 1]
-                self.rounds.drafts[lane] = draft + [-1] * (self.limits.rows - 1 - len(draft))
-                drafted[request] = len(draft)
+            drafted = self._guess(self._guesser)
             rows = bucket(1 + max(drafted.values()))
         else:
-            rows = min(bucket(max(round(self.advice), 2)), self._most_rows)
-            if self.depth:
-                rows = self.depth.rows(self.rounds.costs(count)[count::count])
+            rows = self._device_rows(count)
             drafted = dict.fromkeys(requests, rows - 1)
         controls = Controls.of([request.run for request in requests])
         graphs = self.rounds.graphs(count, rows, controls)
         return _Round(self, rows, controls, drafted, graphs)
+
+    def _guess(self, guesser: HostDrafter) -> dict[Request, int]:
+        """Writes each lane's drafts, and gives how many each has."""
+        drafted = {}
+        for lane, (request, run) in enumerate(self.lanes.held):
+            draft = guesser.prepare(request.slot, request.tokens)
+            draft = draft[: run.end - len(request.tokens) - 1]
+            self.rounds.drafts[lane] = draft + [-1] * (self.limits.rows - 1 - len(draft))
+            drafted[request] = len(draft)
+        return drafted
+
+    def _device_rows(self, count: int) -> int:
+        """The rows of each lane in the next round, when the host does not draft."""
+        if self.depth:
+            return self.depth.rows(self.rounds.costs(count)[count::count])
+        return min(bucket(max(round(self.advice), 2)), self._most_rows)
 
     def warm_up(self) -> None:
         """Captures the plain round for each number of lanes."""
