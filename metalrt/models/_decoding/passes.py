@@ -51,9 +51,11 @@ class Passes:
         self,
         start_pos: Buffer,
         batch: Batch,
+        method: _Method = "auto",
         commits: list[Callable[[Batch], object]] | None = None,
     ) -> Context:
-        return Context(self.caches.arrays, self.caches.tables, start_pos, batch, _commits=commits)
+        arrays, tables = self.caches.arrays, self.caches.tables
+        return Context(arrays, tables, start_pos, batch, method, _commits=commits)
 
     def supply(self, parts: Iterable[tuple[list[int], int, list[int]]]) -> Buffer | None:
         """Makes the network's host input for the next pass, if it has one, as [1, tokens, width].
@@ -139,12 +141,8 @@ class Passes:
 
     def _replay(self, piece: Piece, size: int, method: _Method) -> _Results:
         """A short pass as a graph. The shortest also give the logits that their run reads."""
-        run, start, count, inputs = (
-            piece.request.run,
-            piece.start,
-            piece.stop - piece.start,
-            self._inputs,
-        )
+        run, inputs = piece.request.run, self._inputs
+        start, count = piece.start, piece.stop - piece.start
         skipped = size
         if run.reader and count <= _REPLAYED:
             skipped = min(max(run.wanted - start, 0), count)
@@ -154,7 +152,7 @@ class Passes:
         if (key := (size, skipped, method)) not in self._graphs:
             lengths = inputs[3:4] if size > _REPLAYED else None
             batch = Batch(slots=inputs[0:1], fresh=inputs[2:3], lengths=lengths)
-            ctx = dataclasses.replace(self.context(inputs[1:2], batch), method=method)
+            ctx = self.context(inputs[1:2], batch, method)
 
             def run_pass() -> _Results:
                 x = self.forward(inputs[None, _HEADER : _HEADER + size], ctx)[0]
@@ -172,8 +170,7 @@ class Passes:
         tokens = list(itertools.chain.from_iterable(new for _, _, new in parts))
         start_pos, batch = self._batch([(p.request.slot, p.start, p.stop) for p in pieces], size)
         ctx = dataclasses.replace(
-            self.context(start_pos, batch),
-            method=method,
+            self.context(start_pos, batch, method),
             from_host=self.supply(parts),
             _segments=self._segments(pieces, size),
             _ends=self._ends(pieces, method),
@@ -191,7 +188,7 @@ class Passes:
             return None
         last = self._batch([(p.request.slot, p.stop - 1, p.stop) for p in pieces], len(pieces))
         ends = itertools.accumulate(piece.stop - piece.start for piece in pieces)
-        return [end - 1 for end in ends], dataclasses.replace(self.context(*last), method=method)
+        return [end - 1 for end in ends], self.context(*last, method)
 
     def _upload(self, numbers: list[int]) -> Buffer:
         return self.network.device.array(np.array(numbers, np.int32), storage="local")

@@ -118,7 +118,7 @@ class Rounds:
             window = passes.empty(count, rows, dtype="int32")
             window[:, 0].copy_from(anchors)
             window[:, 1:].copy_from(draft.tokens)
-            ctx = passes.context(positions, trying, commits)
+            ctx = passes.context(positions, trying, commits=commits)
         x = passes.forward(window, ctx).reshape(count * rows, -1)
         logits = passes.logits(x).reshape(count, rows, -1)
         yield
