@@ -6,7 +6,7 @@ import numpy as np
 
 from metalrt._cases import relative_error
 from metalrt.models._context import PAGE
-from metalrt.models._decoding.decoder import Sequence
+from metalrt.models._decoding.sequence import Sequence
 from metalrt.models._model import Model
 
 _PROMPT = 2 * PAGE + 22  # tokens

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable
 
 from metalrt import AllocationError
-from metalrt.models._decoding.decoder import Decoder, Sequence
+from metalrt.models._decoding.decoder import Decoder
+from metalrt.models._decoding.sequence import Sequence
 from metalrt.models._source import Source
 
 _LEAST_ROOM = 4096  # tokens

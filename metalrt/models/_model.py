@@ -12,9 +12,10 @@ from metalrt._types import constructor_shows
 from metalrt.models._checkpoints.architecture import Architecture
 from metalrt.models._constraint import AnyConstraint, after_thinking
 from metalrt.models._decoding.budget import Budget
-from metalrt.models._decoding.decoder import Decoder, TextFacts, count_of
+from metalrt.models._decoding.decoder import Decoder, TextFacts
 from metalrt.models._decoding.runner import DeviceRunner, shapes_of
 from metalrt.models._decoding.sampling import Sampling
+from metalrt.models._decoding.sequence import count_of
 from metalrt.models._decoding.snapshots import Markers
 from metalrt.models._drafters import open_drafter
 from metalrt.models._kept import KeptDecoder
@@ -165,7 +166,7 @@ class Model:
             tokens = sequence.generate(ids, new, sampling, constraint=constraint)
             on_error.pop_all()
         tools = variables.get("tools")
-        tools = tools if isinstance(tools, list | tuple) else ()
+        tools = list(tools) if isinstance(tools, list | tuple) else []
         return Answer(prepared, tools, sequence, tokens, self._stop_tokens, stream)
 
 

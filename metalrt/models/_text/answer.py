@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING, Literal
 
 from metalrt._types import constructor_shows
@@ -12,9 +12,9 @@ from metalrt.models._text.prompts import Prompt
 from metalrt.models._text.stream import TextStream
 
 if TYPE_CHECKING:
-    from metalrt.models._decoding import decoder
     from metalrt.models._decoding.engine import Stats
     from metalrt.models._decoding.request import FinishReason
+    from metalrt.models._decoding.sequence import Sequence
 
 
 @constructor_shows()
@@ -32,8 +32,8 @@ class Answer(Iterator[str]):
     def __init__(
         self,
         _prompt: Prompt,
-        _tools: Sequence[Tool],
-        _sequence: "decoder.Sequence",
+        _tools: list[Tool],
+        _sequence: "Sequence",
         _tokens: Iterator[int],
         _stop_tokens: Container[int],
         _stream: TextStream,
@@ -41,7 +41,7 @@ class Answer(Iterator[str]):
         self.finish_reason: FinishReason | None = None
         self.prompt_tokens, self.cached_tokens, self.generated_tokens = len(_prompt.ids), 0, 0
         self._prompt, self._tools, self._stop_tokens = _prompt, _tools, _stop_tokens
-        self._sequence: decoder.Sequence | None = _sequence
+        self._sequence: Sequence | None = _sequence
         self._tokens, self._stream = _tokens, _stream
         self._pieces: list[str] = []
         self._before = self._after = dataclasses.replace(_sequence._decoder.stats)
