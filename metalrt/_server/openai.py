@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from metalrt._server.engine import Job, Update
 from metalrt._server.fields import ApiError, ContextOverflow, Fields, blaming
 from metalrt._server.service import MAX_CHOICES, Chat, Json, Reply, Service, new_id, stop_strings
+from metalrt.models._decoding.lanes import MOST_TOP
 from metalrt.models._decoding.request import TokenLogprob
 from metalrt.models._text.formats import ToolCall, schemas_of
 from metalrt.models._text.parser import Content, Reasoning, text_of
@@ -168,7 +169,7 @@ class ChatCompletion(_Choices):
 
     def __init__(self, service: Service, body: Fields) -> None:
         super().__init__(service, body)
-        top = body.count("top_logprobs", 0, 20) or 0
+        top = body.count("top_logprobs", 0, MOST_TOP) or 0
         logprobs = top if top or body.get("logprobs", bool) else None
         limit = body.count("max_completion_tokens", 1) or body.count("max_tokens", 1)
         stop = stop_strings(body, "stop")
@@ -225,7 +226,7 @@ class Completion(_Choices):
         prompts = body.need("prompt", list) if batched else [given]
         if len(prompts) * self._count > MAX_CHOICES:
             body.refuse("prompt", f"its number times `n` is over {MAX_CHOICES}")
-        echo, logprobs = bool(body.get("echo", bool)), body.count("logprobs", 0, 20)
+        echo, logprobs = bool(body.get("echo", bool)), body.count("logprobs", 0, MOST_TOP)
         limit, stop = body.count("max_tokens", 0), stop_strings(body, "stop")
         limit = min(16 if limit is None else limit, service.context)
         samplings, self.jobs = service.samplings(body, self._count), []

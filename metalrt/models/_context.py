@@ -16,6 +16,10 @@ from metalrt.ops._attention.block_keys import block_keys
 PAGE = 64  # tokens
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Paged:
     """A cache with an entry for each token, such as a layer's keys. It starts uninitialised.
@@ -203,7 +207,7 @@ class BareCaches:
     def __init__(
         self, device: Device, caches: Sequence[Cache], length: int, sequences: int = 1
     ) -> None:
-        self._device, each = device, -(-length // PAGE)
+        self._device, each = device, pages_for(length)
         self.arrays = {
             cache: device.zeros(
                 ((sequences * each, PAGE) if isinstance(cache, Paged) else (sequences,))

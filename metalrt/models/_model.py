@@ -14,7 +14,7 @@ from metalrt.models._constraint import AnyConstraint, after_thinking
 from metalrt.models._decoding.budget import Budget
 from metalrt.models._decoding.decoder import Decoder, TextFacts
 from metalrt.models._decoding.runner import DeviceRunner, shapes_of
-from metalrt.models._decoding.sampling import Sampling
+from metalrt.models._decoding.sampling import GREEDY, Sampling
 from metalrt.models._decoding.sequence import count_of
 from metalrt.models._decoding.snapshots import Markers
 from metalrt.models._drafters import open_drafter
@@ -27,7 +27,6 @@ from metalrt.models._text.answer import Answer
 from metalrt.models._text.prompts import prepare
 
 _CONTEXT = 4096
-_GREEDY = Sampling()
 
 
 @constructor_shows()
@@ -46,7 +45,7 @@ class Model:
         _network: Network,
         _tokenizer: Tokenizer | Callable[[], Tokenizer | None] | None = None,
         _stops: frozenset[int] = frozenset(),
-        _sampling: Sampling = _GREEDY,
+        _sampling: Sampling = GREEDY,
     ) -> None:
         self._network, self._text = _network, _tokenizer
         self._stops, self.sampling = _stops, _sampling

@@ -6,6 +6,7 @@ import threading
 import weakref
 
 from metalrt.models._text import Tokenizer
+from metalrt.models._text.controls import any_of
 
 _TAG = re.compile(rb"<\S+>")
 _MARKER = b"\xff"  # starts the bytes of a token that llguidance never matches as text
@@ -28,8 +29,7 @@ def _split(tokenizer: Tokenizer, text: str) -> list[str | int]:
     """The text's markup as tokens, between its plain parts."""
     added = tokenizer._added.items()
     present = {word: token for word, token in added if word in text and _is_markup(tokenizer, word)}
-    words = "|".join(map(re.escape, sorted(present, key=len, reverse=True))) or "(?!)"
-    return [present.get(part, part) for part in re.split(f"({words})", text) if part]
+    return [present.get(part, part) for part in re.split(f"({any_of(present)})", text) if part]
 
 
 def literal(tokenizer: Tokenizer, text: str) -> str:

@@ -7,13 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from metalrt import AllocationError, Device, _dtypes
-from metalrt.models._context import PAGE, Cache, Paged, State
+from metalrt.models._context import PAGE, Cache, Paged, State, pages_for
 
 _MOST_PAGES = 1 << 20  # the host lists them, and no context comes near
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
 
 
 class Shapes(NamedTuple):

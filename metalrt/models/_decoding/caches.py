@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from metalrt import Buffer, Device
-from metalrt.models._context import PAGE, Cache, Paged
-from metalrt.models._decoding.budget import Shapes, nbytes, pages_for
+from metalrt.models._context import PAGE, Cache, Paged, pages_for
+from metalrt.models._decoding.budget import Shapes, nbytes
 from metalrt.models._decoding.request import Request
 from metalrt.models._decoding.work import Copy, Move
 

@@ -7,13 +7,12 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from metalrt.models._decoding.pool import Rank
-from metalrt.models._decoding.sampling import Sampling
+from metalrt.models._decoding.sampling import GREEDY, Sampling
 
 if TYPE_CHECKING:
     from metalrt import Buffer
     from metalrt.models._constraint import Matcher
 
-GREEDY = Sampling()
 FinishReason = Literal["stop", "length", "error"]
 
 

@@ -97,3 +97,6 @@ class Sampling:
             object.__setattr__(self, "temperature", 1.0)
         if self.logit_bias is not None:
             object.__setattr__(self, "logit_bias", _Bias(self.logit_bias))
+
+
+GREEDY = Sampling()

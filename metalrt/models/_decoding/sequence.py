@@ -13,15 +13,8 @@ from metalrt._types import constructor_shows
 from metalrt.models._constraint import AnyConstraint, open_matcher
 from metalrt.models._decoding import readers
 from metalrt.models._decoding.lanes import MOST_TOP, read_logprobs
-from metalrt.models._decoding.request import (
-    GREEDY,
-    FinishReason,
-    Request,
-    Run,
-    Status,
-    TokenLogprob,
-)
-from metalrt.models._decoding.sampling import Sampling
+from metalrt.models._decoding.request import FinishReason, Request, Run, Status, TokenLogprob
+from metalrt.models._decoding.sampling import GREEDY, Sampling
 
 if TYPE_CHECKING:
     from metalrt.models._decoding.decoder import Decoder

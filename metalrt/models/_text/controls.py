@@ -38,7 +38,8 @@ def is_markup(token: str, templates: Iterable[str]) -> bool:
     return bool(_BARRED.fullmatch(token)) and any(token in source for source in templates)
 
 
-def _any_of(words: Iterable[str]) -> str:
+def any_of(words: Iterable[str]) -> str:
+    """A regular expression for the longest of these words that fits."""
     return "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
 
 
@@ -46,8 +47,8 @@ class Controls:
     """Finds control tokens in text. A split gives text and control tokens in turn, text first."""
 
     def __init__(self, spellings: list[str]) -> None:
-        self._any = re.compile(f"({_any_of(spellings)})")
-        roles = _any_of(filter(_ROLE.fullmatch, spellings))
+        self._any = re.compile(f"({any_of(spellings)})")
+        roles = any_of(filter(_ROLE.fullmatch, spellings))
         self._marked = re.compile(f"{_MARK}(?:{self._any.pattern}{_MARK})?|{_ROLE_MARK}({roles})?")
         self.split_all: Callable[[str], list[str]] = self._any.split
 
