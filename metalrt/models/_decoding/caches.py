@@ -28,7 +28,8 @@ class _Stack(NamedTuple):
 
 
 class Caches:
-    """
+    """Allocates the caches that the layers declare, and copies their pages, slots and snapshots.
+
     Attributes:
         arrays: What the ops get for each cache: [pages, PAGE, ...] or [slots, ...].
         tables: int32 [slots, pages], the page table for each window.

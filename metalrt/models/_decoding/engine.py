@@ -7,7 +7,6 @@ is up to two rounds old. Whatever needs the exact state of one collects those ro
 import collections
 import copy
 import dataclasses
-import functools
 import sys
 import threading
 import traceback
@@ -246,12 +245,13 @@ class Engine:
 
     def _prefill(self, pieces: list[Piece]) -> None:
         requests = [piece.request for piece in pieces]
-        self._attempt(functools.partial(self._run_pieces, pieces, requests), requests)
 
-    def _run_pieces(self, pieces: list[Piece], requests: list[Request]) -> None:
-        with changing(*requests):
-            reports = iter(self.runner.prefill(pieces))
-            for piece in pieces:
-                self.scheduler.update(piece)
-                if piece.draws:
-                    self.scheduler.take(piece.request, next(reports))
+        def compute() -> None:
+            with changing(*requests):
+                reports = iter(self.runner.prefill(pieces))
+                for piece in pieces:
+                    self.scheduler.update(piece)
+                    if piece.draws:
+                        self.scheduler.take(piece.request, next(reports))
+
+        self._attempt(compute, requests)
