@@ -69,10 +69,10 @@ def _read_message(chat: Chat, message: Fields) -> None:
 def _read_chat(service: Service, body: Fields) -> Chat:
     body.unsupported({"container": None, "mcp_servers": []})
     chat, system = Chat(service.form), body.texts("system")
-    # This block changes with each request, so no turn would find its prefix in the cache.
-    for text in system[bool(system) and system[0].startswith(_BILLING) :]:
-        if text:
-            chat.say("system", text)
+    if system and system[0].startswith(_BILLING):
+        del system[0]  # it changes with each request, so no turn would find its prefix in the cache
+    for text in filter(None, system):
+        chat.say("system", text)
     for message in body.parts("messages"):
         _read_message(chat, message)
     if chat.messages and chat.messages[-1]["role"] == "assistant":

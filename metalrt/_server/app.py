@@ -147,11 +147,10 @@ class App:
             read = _REPLIES.get(path, anthropic.count_tokens)
             # Templates and tokenizers take long enough to hold up the other streams.
             reply = await run_in_threadpool(lambda: read(self._service, fields.parse(body)))
-            await (
-                self._answer(exchange, reply)
-                if isinstance(reply, Reply)
-                else exchange.respond(reply)
-            )
+            if isinstance(reply, Reply):
+                await self._answer(exchange, reply)
+            else:
+                await exchange.respond(reply)
         finally:
             self._requests -= 1
 
@@ -180,9 +179,10 @@ class App:
                     # The status waits for the first of these, so an early failure still sets it.
                     events = [] if exchange.streaming else list(reply.opening())
                     await exchange.stream(events + [e for u in updates for e in reply.events(u)])
-                for update in updates * (not reply.streams):
-                    joined[update.job].parts += update.parts
-                    joined[update.job].logprobs += update.logprobs
+                else:
+                    for update in updates:
+                        joined[update.job].parts += update.parts
+                        joined[update.job].logprobs += update.logprobs
             if reply.streams:
                 await exchange.stream(reply.closing(), last=True)
             else:

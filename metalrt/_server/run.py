@@ -16,9 +16,7 @@ _GRACE = 1.0  # seconds in which clients may read the end of their streams
 
 def listen(host: str, port: int, key: str | None) -> socket.socket:
     try:
-        family, *_, address = socket.getaddrinfo(host, port, socket.AF_UNSPEC, socket.SOCK_STREAM)[
-            0
-        ]
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not key and not is_loopback(str(address[0])):
             raise ValueError(f"--host {host} is open to other machines, so it needs --api-key")
         listener = socket.create_server(address, family=family)

@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 # Between the parts of a JSON value: a space or one indented line. With no bound, a model that
 # wants to write something else writes white space until it runs out of tokens.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,32}"}}
-# Lark's strings, comments and regexes, which may quote the directive, and then the directive.
+# Where an error of llguidance's says that it lies in the grammar.
 _PLACE = r"(?s)^at \d+\(\d+\): |\n +\d+ \| start: .*"
+# Lark's strings, comments and regexes, which may quote `%json`, and then that directive itself.
 _LARK_PART = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/|(%json\s*)(?=\{)')
 
 

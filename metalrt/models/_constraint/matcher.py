@@ -219,8 +219,10 @@ def compute_together(runs: Sequence[tuple[Matcher, list[int]]]) -> None:
     Most masks take microseconds, but one inside a pattern can take a millisecond. Each parser keeps
     its last, so `fill` then only copies it, and also reports any failure.
     """
+    if len(runs) < 2:
+        return
     parsers = []
-    for matcher, generated in runs if len(runs) > 1 else ():
+    for matcher, generated in runs:
         masks, answer = matcher._masks, matcher._answer(generated)
         with contextlib.suppress(ValueError):
             if isinstance(masks, _GrammarMasks) and answer is not None:
