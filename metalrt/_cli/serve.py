@@ -7,29 +7,35 @@ from typing import Literal
 import metalrt
 from metalrt import models
 from metalrt._cli.terminal import note
+from metalrt.models._drafters import Drafter, open_drafter
 from metalrt.models._extra import models_extra
 
 _USUAL = 4096  # tokens that each sequence has room for by default, beside one full context
 
 
-def _sequences(model: models.Model, context: int | None, room: int, draft: str | None) -> int:
+def _sequences(model: models.Model, context: int | None, room: int, drafter: Drafter | None) -> int:
     """Eight, or fewer if their states and windows would take the room for pages and snapshots."""
     tokens = context or min(model.context, _USUAL)
-    least = {count: model._decoder_bytes(count, tokens, draft)[0] for count in (8, 4, 2, 1)}
+    least = {count: model._decoder_bytes(count, tokens, drafter)[0] for count in (8, 4, 2, 1)}
     return next(n for n in least if least[n] - least[1] <= max(room - least[1], 0) // 2)
 
 
-def _sizes(
-    model: models.Model, sequences: int, context: int | None, room: int, draft: str | None
-) -> tuple[int, int]:
-    """The longest context that fits in `room` bytes, unless it is given, and the bytes to take."""
+def _plan(
+    model: models.Model, sequences: int | None, context: int | None, room: int, draft: str | None
+) -> tuple[int, int, int]:
+    """The sequences and the longest context that fit in `room` bytes, and the bytes to take.
+
+    A number that is given stays as it is.
+    """
+    drafter = open_drafter(draft, model._network)  # once, as that loads its weights
+    sequences = sequences or _sequences(model, context, room, drafter)
 
     def least(tokens: int) -> int:
-        return model._decoder_bytes(sequences, tokens, draft)[0]
+        return model._decoder_bytes(sequences, tokens, drafter)[0]
 
     context = context or max(bisect.bisect(range(1, model.context + 1), room, key=least), 1)
-    ample = least(context) + model._decoder_bytes(sequences, min(context, _USUAL), draft)[1]
-    return context, max(min(ample, room), least(context))
+    ample = least(context) + model._decoder_bytes(sequences, min(context, _USUAL), drafter)[1]
+    return sequences, context, max(min(ample, room), least(context))
 
 
 def serve(
@@ -58,8 +64,7 @@ def serve(
             raise ValueError(f"{model}: there is no tokenizer, so this model cannot read text")
         # The other half is for the graphs' scratch, a drafter's weights, and other programs.
         room = memory or dev._free_bytes() // 2
-        sequences = sequences or _sequences(loaded, context, room, draft)
-        context, usual = _sizes(loaded, sequences, context, room, draft)
+        sequences, context, usual = _plan(loaded, sequences, context, room, draft)
         decoder = loaded.decoder(sequences, context, draft, memory=memory or usual)
         decoder._warm_up()
         note(

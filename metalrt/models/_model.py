@@ -17,7 +17,7 @@ from metalrt.models._decoding.runner import DeviceRunner, shapes_of
 from metalrt.models._decoding.sampling import GREEDY, Sampling
 from metalrt.models._decoding.sequence import count_of
 from metalrt.models._decoding.snapshots import Markers
-from metalrt.models._drafters import open_drafter
+from metalrt.models._drafters import Drafter, open_drafter
 from metalrt.models._kept import KeptDecoder
 from metalrt.models._load import load_network
 from metalrt.models._network import Network
@@ -105,10 +105,9 @@ class Model:
         return Decoder(runner, context, text)
 
     def _decoder_bytes(
-        self, sequences: int, context: int, draft: Source | None = None
+        self, sequences: int, context: int, drafter: Drafter | None = None
     ) -> tuple[int, int]:
         """The least `memory` of a decoder, and its default."""
-        drafter = open_drafter(draft, self._network)
         budget = Budget(shapes_of(self._network, drafter, sequences, context))
         return budget.least, budget.default
 

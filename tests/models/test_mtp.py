@@ -13,6 +13,7 @@ from metalrt import models
 from metalrt._cli import main
 from metalrt.models._decoding.depth import Depth
 from metalrt.models._decoding.rounds import Rounds
+from metalrt.models._drafters import open_drafter
 from metalrt.models._source import HEAD_FILES
 from tests.models import checkpoints, heads
 from tests.models.checkpoints.editing import edit_folder
@@ -286,7 +287,7 @@ def test_the_head_is_loaded_when_it_is_asked_for_and_once(tmp_path):
     model = load(dev=dev)
     assert model.nbytes == models.load(checkpoints.tiny("qwen3_5"), device=CPU).nbytes
     before = dev.counters.live_bytes
-    model._decoder_bytes(1, 8, "mtp")
+    open_drafter("mtp", model._network)
     assert dev.counters.live_bytes - before >= sum(
         x.nbytes for x in heads.head_of("qwen3_5").values()
     )

@@ -7,7 +7,7 @@ import pytest
 
 import metalrt
 from metalrt import models, ops
-from metalrt.models._drafters import lookup
+from metalrt.models._drafters import lookup, open_drafter
 from tests.metal import standin
 from tests.models import checkpoints
 from tests.models.decoding import (
@@ -148,7 +148,7 @@ def scarce_decoder(model, monkeypatch, count, draft):
     small_chunks(monkeypatch, model._network.device, 64)
     # Random weights seldom repeat themselves, so lookup guesses what the test's bias favours.
     monkeypatch.setattr(lookup.Lookup, "draft", lambda self: [7] * (len(self._tokens) % 4))
-    least, default = model._decoder_bytes(count, CONTEXT, draft)
+    least, default = model._decoder_bytes(count, CONTEXT, open_drafter(draft, model._network))
     return model.decoder(count, CONTEXT, draft, memory=max(least, default // 3))
 
 
