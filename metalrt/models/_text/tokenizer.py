@@ -117,11 +117,6 @@ class Tokenizer:
         return self._encode(self._templates.render(messages, variables), self._chat_bos)
 
     @functools.cached_property
-    def _size(self) -> int:
-        """One more than the largest id."""
-        return 1 + max([*self._backend.get_vocab(False).values(), *self._added.values()])
-
-    @functools.cached_property
     def _turn_ends(self) -> frozenset[int]:
         """The stop tokens, and the control token that the template writes after each message."""
         ends, text = set(self.stop_tokens), "What follows this?"

@@ -7,7 +7,7 @@ import numpy as np
 
 from metalrt import models
 from metalrt.models._constraint import open_matcher
-from tests.models.text.support import smol_folder, template
+from tests.models.text.support import size_of, smol_folder, template
 
 PADDING = 39  # ids that a model has beyond its tokenizer's
 # A template, the control tokens that it needs, and the tokens that are only added.
@@ -44,7 +44,7 @@ class Probe:
     """A matcher, asked in text and answering in sets of tokens."""
 
     def __init__(self, constraint, tokenizer, stops=None):
-        self.tokenizer, self.size = tokenizer, tokenizer._size + PADDING
+        self.tokenizer, self.size = tokenizer, size_of(tokenizer) + PADDING
         self.stops = frozenset(tokenizer.stop_tokens if stops is None else stops)
         self.matcher = open_matcher(constraint, lambda: tokenizer, self.size, self.stops)
 

@@ -17,7 +17,7 @@ from metalrt.models._constraint import (
     vocabulary,
 )
 from tests.models.constraints.support import SCHEMAS, Probe, record, short, tokenizer_of, validate
-from tests.models.text.support import gguf_tokenizer
+from tests.models.text.support import gguf_tokenizer, size_of
 
 PERSON = Constraint.json(SCHEMAS[0])
 
@@ -34,7 +34,7 @@ def test_random_walks_are_valid_in_either_container(rng, name):
         probe = Probe(Constraint.json(schema), tokenizer)
         for _ in range(3):
             tokens = probe.walk(rng)
-            assert max(tokens) < tokenizer._size and not tokenizer._controls.intersection(tokens)
+            assert max(tokens) < size_of(tokenizer) and not tokenizer._controls.intersection(tokens)
             validate(b"".join(map(tokenizer._token_bytes, tokens)), schema)
 
 
@@ -66,7 +66,7 @@ def test_control_tokens_match_only_by_name():
     tokenizer = tokenizer_of("qwen3")
     anything = Probe(Constraint.regex("(.|\n)*"), tokenizer, ())
     markup = {*tokenizer._controls, *anything.ids("<think>", "<tool_call>")}
-    assert not anything.allowed() & {*markup, *range(tokenizer._size, anything.size)}
+    assert not anything.allowed() & {*markup, *range(size_of(tokenizer), anything.size)}
 
     opener = literal(tokenizer, "<tool_call>\n")
     lark = f"start: {opener} call </tool_call> <|im_end|>\ncall: {json_rule(record(a=short()))}"

@@ -1,6 +1,7 @@
 import functools
 import json
 import shutil
+import weakref
 
 import gguf
 
@@ -24,6 +25,18 @@ def vocabulary_file(name):
 @functools.cache
 def gguf_tokenizer(name):
     return load_tokenizer(vocabulary_file(name))
+
+
+_sizes = weakref.WeakKeyDictionary()
+
+
+def size_of(tokenizer):
+    """One more than the largest id."""
+    if tokenizer not in _sizes:
+        _sizes[tokenizer] = 1 + max(
+            [*tokenizer._backend.get_vocab(False).values(), *tokenizer._added.values()]
+        )
+    return _sizes[tokenizer]
 
 
 def template(name):

@@ -11,6 +11,7 @@ from metalrt import models
 from metalrt.models._constraint import open_matcher
 from metalrt.models._text.call_grammar import answer_constraint
 from metalrt.models._text.parser import parser_for
+from tests.models.text.support import size_of
 from tests.server.support import FAMILIES, reciter
 
 NODE = {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}, "é 1": {"type": "boolean"}}
@@ -38,7 +39,7 @@ TOOLS = {"f": SCHEMA, "g": {"type": "object", "properties": {}}}
 
 def _random_answer(tokenizer, constraint, rng):
     """Takes any allowed token, but often the next that would end a string, or the answer."""
-    stops, size, tokens = frozenset(tokenizer.stop_tokens), tokenizer._size, []
+    stops, size, tokens = frozenset(tokenizer.stop_tokens), size_of(tokenizer), []
     matcher = open_matcher(constraint, lambda: tokenizer, size, stops)
     masks, waiting = np.zeros((1, -(-size // 32)), np.int32), []
     ends = ["\n</parameter>\n", '<|"|>', '"', "]", "}", ":", ","]

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from metalrt.models._text import load_tokenizer
 from metalrt.models._text.prompts import TooLong, prepare
 from tests.models.checkpoints import SMOLLM2
-from tests.models.text.support import TEXTS, smol_folder, streamed, template
+from tests.models.text.support import TEXTS, size_of, smol_folder, streamed, template
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOL = {
@@ -260,7 +260,7 @@ def test_a_vocabulary_with_a_gap_in_its_ids(tmp_path):
     path.write_text(json.dumps(saved))
     tokenizer = load_tokenizer(tmp_path)
     assert tokenizer.encode("<|im_end|> boat", special=True) == [2, 49152]
-    assert tokenizer.decode([49152]) == " boat" and tokenizer._size == 49153
+    assert tokenizer.decode([49152]) == " boat" and size_of(tokenizer) == 49153
 
 
 def test_an_added_token_keeps_its_text(tmp_path):
