@@ -80,8 +80,9 @@ inline Fragments::Left left_factor(thread const Block<Codes, 2, Most> *blocks,
                                    threadgroup const CodeTable &table) {
 #ifdef __CUDACC_RTC__
     // Pairs of bfloat16 take a third fewer instructions. Measuring codes from their centre keeps
-    // the rounding of the scale and the minimum as small as that of a weight.
-    if (has_minimum(Codes) && Codes != CODES_8) {
+    // the rounding of the scale and the minimum as small as that of a weight. Codes of more bits
+    // are chosen for their accuracy, and keep float32.
+    if (has_minimum(Codes) && code_bits(Codes) <= 4) {
         constexpr uint range = 1u << code_bits(Codes) % 8;
         Fragments::Left x;
         UNROLL for (int i = 0; i < 4; ++i) {
