@@ -93,3 +93,19 @@ def test_chats_that_take_turns(tokenizer, rng):
     chats = [turns(tokenizer, rng, (0, 3, 0), keeps_thinking=False) for _ in range(3)]
     decoder = decoder_of(tokenizer, "hybrid", sequences=3)
     assert max(computed_again(decoder, itertools.chain(*zip(*chats, strict=True)))) <= 96
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "windowed"])
+def test_a_turn_resumes_near_its_last_message_with_the_bits_of_a_miss(tokenizer, rng, kind):
+    network = random_network(CONFIGS[kind], device=metalrt.device("cpu"), format="Q8_0")
+    model, last = models.Model(network, tokenizer), 0
+    decoder, messages = model.decoder(context=2048), []
+    for _ in range(6):
+        text = " ".join(map(str, rng.integers(10, size=rng.integers(45, 70))))
+        ids = tokenizer.chat(messages := [*messages, {"role": "user", "content": text}])
+        with decoder.sequence() as sequence:
+            missed = model.decoder(context=2048).sequence().feed(ids)
+            np.testing.assert_array_equal(sequence.feed(ids), missed)
+            assert last - sequence.cached_tokens < 32
+        messages.append({"role": "assistant", "content": "Yes."})
+        last = len(ids)

@@ -208,7 +208,8 @@ class Scheduler(Pager):
         self._advance(request, piece.stop)
         request.hidden_at, run.wanted = piece.stop, max(run.wanted, piece.stop)
         for snapshot in piece.saves:
-            node = self.pool.publish(request.tokens, request.pages, snapshot.position)
+            page_end = self._pages_for(snapshot.position) * self.pool.page_size
+            node = self.pool.publish(request.tokens, request.pages, min(page_end, piece.stop))
             self.pool.add_snapshot(node, snapshot)
         self._publish(request, piece.stop)
         if piece.stop == len(request.tokens):

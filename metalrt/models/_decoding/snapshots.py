@@ -33,20 +33,25 @@ def _ends_in_question(tokens: Sequence[int], markers: Markers) -> bool:
 def plan(pool: PagePool, request: Request, hit: Match, markers: Markers) -> dict[int, Rank]:
     """The positions in the rest of a prompt that deserve a snapshot, each with its rank.
 
-    They are multiples of the page size, where cutting a prompt changes no bit on the CPU.
+    They are multiples of a quarter of a page, where cutting a prompt changes no bit on the CPU.
     """
     tokens, start, size = request.tokens, request.computed, pool.page_size
     # The next question may drop the thinking of all answers since the last one.
     last = Rank.QUESTION if _ends_in_question(tokens, markers) else Rank.USUAL
-    wanted = []
+    wanted = []  # each is an end, the multiple that it is rounded down to, and a rank
     # A shorter prompt costs less to compute again than a snapshot costs to take.
     if len(tokens) - start > size + size // 4:
         ends = [i + 1 for i in range(start, len(tokens)) if tokens[i] in markers.turn_ends]
-        wanted += [(end, Rank.SPARE) for end in ends[-2:-1]]
-        wanted += [(hit.shared, Rank.USUAL), (len(tokens) - _REWRITTEN, last)]
+        wanted += [(end, size, Rank.SPARE) for end in ends[-2:-1]]
+        wanted.append((hit.shared, size, Rank.USUAL))
+        # The next prompt is known to share a chat's whole messages, so those are cut closer.
+        if ends and len(tokens) - ends[-1] <= _REWRITTEN:
+            wanted.append((ends[-1], size // 4, last))
+        else:
+            wanted.append((len(tokens) - _REWRITTEN, size, last))
         if ends and not any(token in markers.turn_ends for token in tokens[:start]):
-            wanted.append((ends[0], Rank.SYSTEM))
-    floored = ((min(end, len(tokens) - 1) // size * size, rank) for end, rank in wanted)
+            wanted.append((ends[0], size // 4, Rank.SYSTEM))
+    floored = ((min(end, len(tokens) - 1) // step * step, rank) for end, step, rank in wanted)
     chosen = {position: rank for position, rank in floored if position > start}
     if hit.snapshots:
         _review(pool, request, hit, last, replaced=bool(chosen))

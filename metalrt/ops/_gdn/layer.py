@@ -157,7 +157,7 @@ def gdn_layer(
         state: float32 [slots, Hv, K, V], as in `gated_delta_rule`. It is updated in place.
         head_map: "grouped" or "tiled", as in `gated_delta_rule`.
         method: As in `gated_delta_rule`. With "chunked" or "recurrent", a sequence gives the same
-            bits however it is split into calls at multiples of 64 tokens.
+            bits however it is split into calls at multiples of 64 tokens, or on the CPU of 16.
         matrix_dtype: What a GPU's chunked form rounds its matrix operands to, by default the dtype
             of `qkv`. It gives float32 inputs the speed and the accuracy of 16-bit ones.
         batch: How sequences share the call. By default there are B, and sequence i is in slot i.
