@@ -246,7 +246,9 @@ def test_a_closed_pipe_ends_it_quietly():
 def test_a_chat_on_a_terminal():
     ours, theirs = pty.openpty()
     # As the leader of a session, with this terminal, it gets the signal for Ctrl-C.
-    start = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+    # A suite that runs in the background would hand that signal down as ignored.
+    start = "import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); "
+    start += "os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
     child = subprocess.Popen(
         [sys.executable, "-c", start, *COMMAND, "--max-tokens=200"],
         stdin=theirs,

@@ -55,7 +55,7 @@ def test_the_sweep_varies_every_template_argument():
             "attention_tiles.Held",
             "delta_scan.Ahead",
         ),
-        *("indexer_scores.KeyTiles", "indexer_scores.Threads", "gemm.Span"),
+        *("indexer_scores.KeyTiles", "indexer_scores.Threads", "gemm.Span", "gemv.Early"),
     }
 
 

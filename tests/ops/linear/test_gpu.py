@@ -134,7 +134,8 @@ def test_any_number_of_rows_has_a_grid_that_covers_it(target, shape):
     for rows in (*range(1, 67), 100, 513, 1030):
         x = packed(rows, shape[1], dtype="float32")
         last = plan_of(target, ops.swiglu, x, weight, weight).dispatches[-1]
-        step = int(last.kernel.template[-1]) * (8 if last.kernel.name == "gemm" else 1)
+        template = last.kernel.template
+        step = 8 * int(template[-1]) if last.kernel.name == "gemm" else int(template[-2])
         assert (last.groups[0] - 1) * step < rows <= last.groups[0] * step
         assert last.kernel.threads <= 256
 
