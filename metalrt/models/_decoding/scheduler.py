@@ -105,9 +105,10 @@ class Scheduler(Pager):
                 (hit.pages, hit.length) if hit.length else (request.pages, request.computed)
             )
             cost = self._pages_for(length) - sum(map(pool.is_held, pages[: kept // pool.page_size]))
-            if not self._make_room(cost + spare, request):
-                return False
-            hit = self._look_up(request)
+            if pool.available < cost + spare:
+                if not self._make_room(cost + spare, request):
+                    return False
+                hit = self._look_up(request)  # setting others aside has changed the cache
         with changing(request):
             if hit.length:
                 self._resume(request, hit)
