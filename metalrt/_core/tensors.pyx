@@ -4,16 +4,17 @@ cimport cython
 from cpython.exc cimport PyErr_Clear
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.ref cimport PyObject
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from metalrt._core.dltensor cimport DLTensor
 from metalrt._core.view cimport MAX_AXES, from_dlpack, itemsize, measure
+
+import ctypes
 
 ctypedef int (*_Export)(PyObject *, DLTensor *) noexcept
 
 cdef const char *_CAPSULE = "dlpack_exchange_api"
 cdef double _ORDINARY = 2.0**48  # elements; anything larger is left to the checks for overflow
-cdef uint64_t _LARGEST_OFFSET = 1ULL << 40
 
 
 # The start of DLPackExchangeAPI, in major version 1.
@@ -25,16 +26,31 @@ cdef struct Exchange:
     void *export
 
 
+cdef inline size_t *_handle(tensor) noexcept:
+    """Its at::Tensor, which holds the pointer `_cdata`. Asking for that would slow a small call."""
+    return <size_t *>(<PyObject *>tensor + 1)
+
+
+cdef Getter _getter(torch, str name) except NULL:
+    """A function of PyTorch's stable C ABI."""
+    function = ctypes.CDLL(torch._C.__file__)[name]
+    return <Getter><size_t>ctypes.cast(function, ctypes.c_void_p).value
+
+
 @cython.final
 cdef class TensorReader:
     """Takes ordinary tensors of one device. Their host's `describe` takes or refuses the rest."""
 
-    def __cinit__(self, capsule, tuple types not None, grad_enabled, device_type, device_id):
+    def __cinit__(self, torch, tuple types not None, device_type, device_id):
         cdef const Exchange *exchange
-        if PyCapsule_IsValid(capsule, _CAPSULE):
+        capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        probe = torch.empty(0)
+        if PyCapsule_IsValid(capsule, _CAPSULE) and _handle(probe)[0] == probe._cdata:
             exchange = <Exchange *>PyCapsule_GetPointer(capsule, _CAPSULE)
             self.export = exchange.export if exchange.major == 1 else NULL
-        self.types, self.grad_enabled = types, grad_enabled
+        self.storage_size = _getter(torch, "aoti_torch_get_storage_size")
+        self.storage_offset = _getter(torch, "aoti_torch_get_storage_offset")
+        self.types, self.grad_enabled = types, torch.is_grad_enabled
         self.device_type, self.device_id = device_type, device_id
 
     cdef int read(self, View *view, tensor) except -1:
@@ -67,6 +83,8 @@ cdef class TensorReader:
         view.offset = view.address = <uint64_t>found.data + found.byte_offset
         view.writable = True
         measure(view, "")
-        # A view of a freed storage has its offset for an address. Asking every tensor for its
-        # storage would add a quarter to a small call, so only those with low addresses are asked.
-        return view.address > _LARGEST_OFFSET or tensor.untyped_storage().nbytes() >= view.high
+        cdef int64_t size, offset  # a storage can be shrunk under its tensors
+        cdef size_t *handle = _handle(tensor)
+        if self.storage_size(handle, &size) or self.storage_offset(handle, &offset):
+            return False
+        return offset * itemsize(view.dtype) + view.high <= size

@@ -102,9 +102,7 @@ def test_a_tensor_that_reaches_past_its_storage_is_refused(torch, cpu, kept, ind
 
     uses = [captured, lambda: cpu.wrap(view), lambda: cpu.array(view)]
     uses += [lambda: target.copy_from(view), lambda: ops.Weight.from_array(base)]
-    if not kept:  # an eager op, like PyTorch's own, trusts the size of a storage that has memory
-        uses.append(lambda: ops.topk(view, 1))
-        uses.append(lambda: ops.topk(whole, whole.shape[-1], out=(view, None)))
+    uses += [lambda: ops.topk(view, 1), lambda: ops.topk(whole, whole.shape[-1], out=(view, None))]
     for use in uses:
         with pytest.raises(ValueError, match="must have memory, got a tensor whose storage"):
             use()

@@ -27,9 +27,7 @@ class _NativeHost(TorchHost):
         self._index: int = place.index or 0
         self.device = open_device(place.type, self._index)
         self.target = self.device._registry.target
-        exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-        device = _DLPACK_DEVICE_TYPES[place.type], self._index
-        self.reader = TensorReader(exchange, PLAIN, torch.is_grad_enabled, *device)
+        self.reader = TensorReader(torch, PLAIN, _DLPACK_DEVICE_TYPES[place.type], self._index)
 
 
 class _CudaHost(_NativeHost):
