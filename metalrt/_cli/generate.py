@@ -14,6 +14,7 @@ from metalrt._cli.answers import show
 from metalrt._cli.terminal import note
 
 _ROOM = 8192  # beyond the prompt, by default; a reasoning model can think for thousands of tokens
+_HELLO: list[Mapping[str, object]] = [{"role": "user", "content": "Hello"}]
 
 
 def _read_input() -> str:
@@ -68,6 +69,10 @@ def generate(
         given = turns if isinstance(turns, str) else [*opening, *turns]
         return loaded.generate(given, limit, sampling, context=context, draft=draft, **variables)
 
+    if no_think and not continues:
+        thinking, direct = (tokenizer.chat(_HELLO, enable_thinking=x) for x in (True, False))
+        if thinking == direct:
+            note("--no-think has no effect: this model's chat template has no switch for thinking")
     if prompt is not None:
         turns: list[Mapping[str, object]] = [{"role": "user", "content": prompt}]
         only = answer(prompt if continues else turns, max_tokens or context or _ROOM)
@@ -81,7 +86,7 @@ def generate(
 
     context = context or min(max(_ROOM, max_tokens or 0), loaded.context)
     # This allocates the decoder and loads any drafter, so that a mistake does not wait for a turn.
-    answer([{"role": "user", "content": "Hello"}], 0).close()
+    answer(_HELLO, 0).close()
     note(ready)
     converse(
         Chat(

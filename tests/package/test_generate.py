@@ -61,6 +61,10 @@ def test_it_answers_and_stops_by_itself(run):
     assert re.search(r"prompt: 37 tokens, \d+ tokens/s; answer: \d+ tokens, [\d.]+ tokens/s]$", err)
 
 
+def test_no_think_says_when_it_can_do_nothing(run):
+    assert "--no-think has no effect" in run(FRANCE, "--no-think", "--max-tokens=1").err
+
+
 def test_the_prompt_can_come_on_standard_input(run, pipe):
     pipe(f"{FRANCE}\r\nSay.".encode("utf-8-sig"))
     piped, typed = run("--max-tokens=9"), run(f"{FRANCE}\nSay.", "--max-tokens=9")

@@ -75,6 +75,16 @@ class AnswerFormat:
     channels: bool = False
     text_before_calls: bool = True
 
+    def skip_thinking(self, prompt: str) -> str:
+        """The text that gives an answer empty reasoning, after a prompt that makes it reason.
+
+        Other prompts get none, since their templates also serve models that never reason.
+        """
+        opener, closer = self.thinking or ("", "")
+        if self.channels and prompt.endswith("<|start|>assistant"):
+            return f"{opener}<|end|><|start|>assistant"  # a tool call may still follow
+        return f"\n{closer}\n\n" if opener and prompt.rstrip().endswith(opener) else ""
+
     def message(self, text: str, reasoning: str, calls: Sequence[ToolCall]) -> dict[str, object]:
         """An answer as a message of a chat's history, in the form that the template takes."""
         if calls and not self.text_before_calls:

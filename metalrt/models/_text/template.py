@@ -69,6 +69,9 @@ class ChatTemplates:
             if not cut:
                 raise ValueError("chat: the template leaves out the message to be continued")
             text = text if rest.startswith(" ") else text.rstrip()
+        elif False in (given.get("enable_thinking"), given.get("thinking")):
+            prompt = "".join(self._controls.split_marked(text))
+            text += self._controls.mark(answer_format(source).skip_thinking(prompt))
         return self._controls.split_marked(text)
 
     def _markup_to_split(self, source: str) -> AnswerFormat:

@@ -9,6 +9,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from metalrt.models._text import load_tokenizer
+from metalrt.models._text.parser import parser_for
 from metalrt.models._text.prompts import TooLong, prepare
 from tests.models.checkpoints import SMOLLM2
 from tests.models.text.support import TEXTS, size_of, smol_folder, streamed, template
@@ -154,6 +155,27 @@ def test_a_keyword_that_the_template_never_reads(smol):
         with pytest.raises(TypeError, match=f"unexpected keyword {next(iter(keyword))!r}"):
             smol.chat(HELLO, **keyword)
     assert smol.chat(HELLO, enable_thinking=False, tools=[], documents=None) == smol.chat(HELLO)
+
+
+@pytest.mark.parametrize("switch", ["enable_thinking", "thinking"])
+@pytest.mark.parametrize(
+    ("name", "added"),
+    [
+        ("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "\n</think>\n\n"),
+        ("openai-gpt-oss-120b", "<|channel|>analysis<|message|><|end|><|start|>assistant"),
+        ("LFM2.5-Instruct", ""),  # which knows the markup, but never reasons
+    ],
+)
+def test_thinking_is_turned_off_where_the_template_has_no_switch(tmp_path, switch, name, added):
+    controls = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
+    folder = smol_folder(tmp_path, chat_template=template(name), additional_special_tokens=controls)
+    tokenizer = load_tokenizer(folder)
+    on, off = (tokenizer.chat(HELLO, **{switch: x}) for x in (True, False))
+    assert off == tokenizer.encode(tokenizer.decode(on) + added, special=True)
+    assert not parser_for(tokenizer, off).thinking
+    earlier = [*HELLO, {"role": "assistant", "content": "Hi"}]
+    whole = tokenizer.chat(earlier, add_generation_prompt=False)
+    assert tokenizer.chat(earlier, add_generation_prompt=False, **{switch: False}) == whole
 
 
 def test_a_template_that_builds_its_control_tokens(tmp_path):
