@@ -16,7 +16,7 @@ from metalrt.models._decoding.rounds import Rounds
 from metalrt.models._drafters import open_drafter
 from metalrt.models._source import HEAD_FILES
 from tests.models import checkpoints, heads
-from tests.models.checkpoints.editing import edit_folder
+from tests.models.checkpoints.editing import edit_folder, edit_gguf
 from tests.models.decoding import (
     VOCABULARY,
     assert_goes_on_as_new,
@@ -82,6 +82,28 @@ def test_each_depth_matches_the_twin_over_rounds(dev, rng, monkeypatch, name):
 def test_the_head_of_ggufs_extra_block_and_of_qwen3_next(rng, monkeypatch, name, form):
     source = checkpoints.converted(name, form) if form else checkpoints.released(name)
     check_rounds(monkeypatch, models.load(source, device=CPU), name, [prompt(rng, 5)], 40)
+
+
+@pytest.mark.parametrize("name", NAMES[:2])
+def test_the_head_under_ollamas_first_names(rng, tmp_path, monkeypatch, name):
+    """Its gains lack their 1, its experts lie apart, and only its layer's modules are renamed."""
+
+    def as_ollama(metadata, tensors):
+        architecture = metadata["general.architecture"]
+        metadata[f"{architecture}.block_count"] -= metadata.pop(
+            f"{architecture}.nextn_predict_layers"
+        )
+        block = f"blk.{metadata[f'{architecture}.block_count']}."
+        for old in [key for key in tensors if key.startswith(block)]:
+            data, kind = tensors.pop(old)
+            if "nextn" not in old and "_exps" not in old:
+                tensors[old.replace(block, "mtp.layers.0.")] = data - ("_norm" in old), kind
+        for key, data in heads.head_of(name).items():
+            if "layers" not in key or ".experts." in key:
+                tensors[key] = data, 0
+
+    path = edit_gguf(checkpoints.converted(name, "f32.gguf"), tmp_path / "blob", as_ollama)
+    check_rounds(monkeypatch, models.load(path, device=CPU), name, [prompt(rng, 5)], 40)
 
 
 def test_forks_truncation_hits_and_preemption_leave_the_twins_drafts(rng, monkeypatch):

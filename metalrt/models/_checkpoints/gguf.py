@@ -10,7 +10,15 @@ import numpy as np
 
 from metalrt.models._checkpoints import gguf_settings
 from metalrt.models._checkpoints.architecture import Architecture, Checkpoint, GGUFNames
-from metalrt.models._checkpoints.tensors import SPLIT_MXFP4, File, Inventory, Shape, Stored, Tensor
+from metalrt.models._checkpoints.tensors import (
+    SPLIT_MXFP4,
+    File,
+    Inventory,
+    Shape,
+    Stored,
+    Tensor,
+    stacked_experts,
+)
 from metalrt.models._gguf import Header, read_header
 from metalrt.models._hub import split_parts
 from metalrt.ops._linear.sources import GGUF_TYPES
@@ -26,7 +34,7 @@ _BLOCKS = GGUF_TYPES | {_FIRST_MXFP4: GGUF_TYPES["MXFP4"]}
 # Other modalities, and multi-token prediction.
 _SPARE = re.compile(r"(v|a|mm|mtp|model\.vision_tower)\.")
 _BLOCK = re.compile(r"blk\.(\d{1,4})\.")
-_NAME = re.compile(r"(?:layers\.(\d+)\.)?(.*?)(\.weight|\.bias|)")
+_NAME = re.compile(r"((?:mtp\.)?layers\.\d+\.|)(.*?)(\.weight|\.bias|)")
 _MODULES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -74,7 +82,7 @@ def gguf_names(name: str, names: GGUFNames) -> list[str]:
     assert parts
     layer, module, suffix = parts.groups()
     theirs = names.tensors.get(module) or _MODULES.get(module, module)
-    block = f"blk.{layer}." if layer else ""
+    block = re.sub("^layers", "blk", layer)  # Ollama's first files keep `mtp.layers`
     return [block + x + suffix for x in ([theirs] if isinstance(theirs, str) else theirs)]
 
 
@@ -100,6 +108,8 @@ class _GGUF:
         return self._inventory.error(self._name(name), cause)
 
     def take(self, name: str, shape: Shape, types: Sequence[str] = ()) -> Tensor:
+        if len(shape) == 3 and name.replace(".experts.", ".experts.0.") in self._inventory:
+            return stacked_experts(self, name, shape)
         name = self._name(name)
         if types or self._inventory.peek(name).type != _FIRST_MXFP4:
             return self._inventory.take(name, shape, types or list(GGUF_TYPES))

@@ -19,6 +19,7 @@ from metalrt.models._checkpoints.tensors import (
     Shape,
     Stored,
     Tensor,
+    stacked_experts,
 )
 from metalrt.models._extra import models_extra
 from metalrt.models._source import read_json, refuse_pointer
@@ -132,7 +133,7 @@ class Safetensors:
         if f"{module}_blocks" in inventory:
             return self._mxfp4(f"{module}_blocks", f"{module}_scales", shape)
         if name not in inventory and ".experts." in name and len(shape) == 3:
-            return self._stack(name, shape)
+            return stacked_experts(self, name, shape)
         if f"{module}.scales" not in inventory:
             return inventory.take(name, shape, types or list(FLOATS))
         data, scales = inventory.peek(name), inventory.peek(f"{module}.scales")
@@ -168,15 +169,6 @@ class Safetensors:
             return [rows.reshape(len(rows), *outer[1:], width // 2), *exponents.read(part)]
 
         return Tensor(shape, SPLIT_MXFP4, read)
-
-    def _stack(self, name: str, shape: Shape) -> Tensor:
-        """Experts that were written one by one."""
-        names = (name.replace(".experts.", f".experts.{i}.") for i in range(shape[0]))
-        experts = [self.take(expert, shape[1:]) for expert in names]
-        kinds = {(x.format, *((y.dtype, y.shape) for y in x.read(slice(0)))) for x in experts}
-        if len(kinds) > 1:
-            raise self.error(name, "must have one type for all its experts")
-        return Tensor.stack(experts)
 
 
 def _shards(folder: Path) -> list[Path]:

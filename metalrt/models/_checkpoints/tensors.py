@@ -179,6 +179,16 @@ class Container(Protocol):
         """Refuses a tensor that has not been taken, unless text needs none of its kind."""
 
 
+def stacked_experts(tensors: Container, name: str, shape: Shape) -> Tensor:
+    """A stack of experts that were written one by one."""
+    names = (name.replace(".experts.", f".experts.{i}.") for i in range(shape[0]))
+    experts = [tensors.take(expert, shape[1:]) for expert in names]
+    kinds = {(x.format, *((y.dtype, y.shape) for y in x.read(slice(0)))) for x in experts}
+    if len(kinds) > 1:
+        raise tensors.error(name, "must have one type for all its experts")
+    return Tensor.stack(experts)
+
+
 class Inventory:
     """The tensors in some files, by the files' names. Each must be taken, or be `spare`."""
 

@@ -35,6 +35,11 @@ _ABSENT = (
 MakeBlock = Callable[[layers.Weights], layers.Block]
 
 
+def _in_last_block(sizes: layers.Sizes, weights: layers.Weights) -> bool:
+    """Whether the head is one more block, as in GGUF. Ollama's first files keep its own names."""
+    return f"layers.{sizes.layers}.{_GGUF_MODULES[0]}.weight" in weights
+
+
 class Head:
     """The head's own weights. The embedding and the output matrix are the model's."""
 
@@ -42,12 +47,12 @@ class Head:
 
     def __init__(self, s: layers.Sizes, block: MakeBlock, offset: float, w: layers.Weights) -> None:
         w, self.eps = w.with_gain_offset(offset), s.eps
-        if w.container == "gguf":
+        if is_block := _in_last_block(s, w):
             w = layer = w / "layers" / s.layers
         else:
             w = w if "fc.weight" in w else w / "mtp"  # a file of its own may have no prefix
             layer = w / "layers" / 0
-        merge, *norms = _GGUF_MODULES if w.container == "gguf" else _MODULES
+        merge, *norms = _GGUF_MODULES if is_block else _MODULES
         self.merge = w.matrix(2 * s.hidden, **{merge: s.hidden})
         self.token_norm, self.hidden_norm, self.norm = (w.norm(x, s.hidden) for x in norms)
         self.block = block(layer)
@@ -74,13 +79,15 @@ class Predicting(layers.Transformer):
         block: MakeBlock,
     ) -> None:
         super().__init__(config, sizes, weights, blocks, norm)
-        names = f"mtp.{_MODULES[0]}.weight", f"layers.{sizes.layers}.{_GGUF_MODULES[0]}.weight"
-        inside = weights.container == "random" or names[weights.container == "gguf"] in weights
+        is_block = _in_last_block(sizes, weights)
+        inside = is_block or "mtp.fc.weight" in weights or weights.container == "random"
+        # Ollama adds the 1 to the gains under those names only as it loads them.
+        offset = not is_block if weights.container == "gguf" else weights.gain_offset
         # Beside MLX's weights, the head's gains may have had their 1 added or not.
         is_mlx = weights.container == "safetensors" and not weights.gain_offset
         self._readings = [
             weights.later(functools.partial(Head, sizes, block, x), None if inside else _beside)
-            for x in ((0, 1) if is_mlx else (weights.gain_offset,))
+            for x in ((0, 1) if is_mlx else (offset,))
         ]
 
     @functools.cached_property
