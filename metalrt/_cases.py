@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 
 import metalrt
 from metalrt import ops, reference
-from metalrt._op import OPS
 
 _T = TypeVar("_T")
 _Put = Callable[[np.ndarray], object]
@@ -63,11 +62,6 @@ def all_cases(*families: str) -> Iterator[Case]:
     found = sorted(path.parent.name[1:] for path in Path(ops.__file__).parent.glob("_*/cases.py"))
     for family in families or found:
         yield from importlib.import_module(f"metalrt.ops._{family}.cases").cases()
-
-
-def framework_cases() -> Iterator[Case]:
-    """Those of the ops that take PyTorch's and MLX's arrays."""
-    return (case for case in all_cases() if case.op in OPS and OPS[case.op].frameworks)
 
 
 def _mapped(function: Callable[[object], object], value: _T) -> _T:

@@ -102,15 +102,6 @@ class Device:
         )
 
     @property
-    def _memory_bytes(self) -> int:
-        """All the memory that the device may use. On Metal that is the GPU's working set."""
-        return self._context.facts()["memory_bytes"]
-
-    @property
-    def _max_buffer_bytes(self) -> int:
-        return self._context.facts()["max_buffer_bytes"]
-
-    @property
     def _memory_advice(self) -> str:
         """A clause for the end of a refusal, on a device whose memory the user can extend."""
         return _RAISE_WORKING_SET if self.kind == "metal" else ""

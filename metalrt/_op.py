@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Generic, TypeVar, overload
 import numpy as np
 
 from metalrt._core.launcher import Launcher
-from metalrt._core.values import Values
 from metalrt._plan.declaration import Declaration
 from metalrt._plan.layout import Layout
 from metalrt._plan.plan import Plan, Target
@@ -60,25 +59,12 @@ class Op(Launcher, Generic[_Results]):
         ) -> tuple[A, ...]: ...
 
     def plan(
-        self, target: Target, arrays: Sequence[object], options: _Options, out: object = None
+        self, target: Target, layouts: Sequence[Layout | None], options: Sequence[object]
     ) -> Plan:
         """Checks a call and plans it for any target, running nothing.
 
-        An array is a Layout, a NumPy array or a Buffer, or a number or list where the op takes one.
+        `layouts` are the arguments, then what came as `out`, each in its slot.
         """
-        layouts = []
-        for slot, array in enumerate((*arrays, *self.outs(out))):
-            name, list_dtype = self.names[slot], self.list_dtypes[slot]
-            if list_dtype and isinstance(array, int | float | list | tuple | range | np.generic):
-                array = array if isinstance(array, Layout) else Values(name, array, list_dtype)
-            array = array.array if isinstance(array, Values) else array
-            layouts.append(None if array is None else Layout.of(name, slot, array))
-        return self.plan_layouts(target, layouts, options)
-
-    def plan_layouts(
-        self, target: Target, layouts: Sequence[Layout | None], options: Sequence[object]
-    ) -> Plan:
-        """`layouts` are the arguments, then what came as `out`, each in its slot."""
         planner = Planner(target, layouts, self.results, self._staging)
         try:
             self._call(planner, layouts, options)

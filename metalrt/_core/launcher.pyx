@@ -121,7 +121,7 @@ cdef class Delegate:
 @cython.boundscheck(False)
 @cython.wraparound(False)
 cdef class Launcher:
-    """The part of an Op that every call goes through. Op adds `arguments` and `plan_layouts`."""
+    """The part of an Op that every call goes through. Op adds `arguments` and `plan`."""
 
     cdef readonly str name
     cdef readonly tuple names  # of the slots
@@ -241,7 +241,7 @@ cdef class Launcher:
             _layout(self.names[slot], slot, operands.views[slot])
             for slot in range(len(self.names))
         ])
-        plan = self.plan_layouts(runner.target, layouts, options)
+        plan = self.plan(runner.target, layouts, options)
         if not key.complete:
             named = [option for option in options if isinstance(option, (str, tuple))]
             for value in (runner.target, *named):

@@ -1,11 +1,9 @@
 """What a planner knows about an array: its layout, never its contents or its address."""
 
 import math
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
-import numpy as np
-
-from metalrt._dtypes import CODES, SIZES, name_of
+from metalrt._dtypes import CODES, SIZES
 
 
 def ceil_div(count: int, step: int) -> int:
@@ -19,13 +17,6 @@ def packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
         strides.append(itemsize if length > 1 else 0)
         itemsize *= length
     return tuple(reversed(strides))
-
-
-@runtime_checkable
-class _Strided(Protocol):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: np.dtype[np.generic]
 
 
 class Layout(NamedTuple):
@@ -43,17 +34,6 @@ class Layout(NamedTuple):
     @classmethod
     def packed(cls, name: str, slot: int, shape: tuple[int, ...], dtype: str) -> "Layout":
         return cls(name, slot, shape, packed_strides(shape, SIZES[dtype]), dtype)
-
-    @classmethod
-    def of(cls, name: str, slot: int, array: object) -> "Layout":
-        """Of another Layout, a NumPy array, or a Buffer, which is taken to be aligned."""
-        if isinstance(array, Layout):
-            return array._replace(name=name, slot=slot)
-        if not isinstance(array, _Strided):
-            raise TypeError(f"{name} must be an array, got {type(array).__name__}")
-        start = array.ctypes.data % 16 if isinstance(array, np.ndarray) else 0
-        whole = cls(name, slot, (), (), name_of(array.dtype), start)
-        return whole._viewed(list(array.shape), list(array.strides))
 
     @property
     def ndim(self) -> int:

@@ -101,7 +101,8 @@ def test_each_lack_of_memory_says_how_to_raise_the_limit():
 def test_free_memory_is_what_the_working_set_has_left():
     with standin.playing(working_set=64 << 20):
         dev = metalrt.Device("metal")
-    assert (dev._memory_bytes, dev._max_buffer_bytes) == (64 << 20, 8 << 30)
+    facts = dev._context.facts()
+    assert (facts["memory_bytes"], facts["max_buffer_bytes"]) == (64 << 20, 8 << 30)
     dev.empty(4 << 20, "uint8")  # the pool keeps it, and would give it up
     weights = dev.empty(24 << 20, "uint8")
     assert dev._free_bytes() == (64 << 20) - weights.nbytes

@@ -71,7 +71,7 @@ def test_the_reference_can_read_the_signatures_of_cython_methods(kind):
 
 def test_free_memory_leaves_out_buffers_that_nothing_has_touched(dev):
     untouched = dev.empty(64 << 20, "uint8", storage="local")
-    assert 0 < dev._free_bytes() <= dev._memory_bytes - untouched.nbytes
+    assert 0 < dev._free_bytes() <= dev._context.facts()["memory_bytes"] - untouched.nbytes
 
 
 def test_work_that_is_compiled_ahead_does_not_run(gpu):

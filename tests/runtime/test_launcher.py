@@ -19,7 +19,7 @@ from tests.support.runtime import assert_gates, counted, gating_inputs
 
 def test_a_repeated_call_plans_nothing(dev, rng, monkeypatch):
     ops.topk(dev.zeros((2, 9)), 3, lengths=[1, 2])
-    monkeypatch.setattr(Op, "plan_layouts", None)
+    monkeypatch.setattr(Op, "plan", None)
     _, indices = ops.topk(dev.zeros((2, 9)), np.int64(3), lengths=[2, 9])
     assert indices.numpy().tolist() == [[0, 1, -1], [0, 1, 2]]
 
@@ -30,7 +30,7 @@ def test_a_string_option_finds_its_own_plan_whatever_its_object(make, monkeypatc
     silu = ops.causal_conv1d(x, weight, activation=make("silu"))
     with pytest.raises(ValueError, match="activation must be one of"):
         ops.causal_conv1d(x, weight, activation=make("relu"))
-    monkeypatch.setattr(Op, "plan_layouts", None)
+    monkeypatch.setattr(Op, "plan", None)
     assert np.array_equal(ops.causal_conv1d(x, weight, activation=make("silu")), silu)
     np.testing.assert_allclose(silu, -1 / (1 + np.e), rtol=1e-5)
 
@@ -158,5 +158,5 @@ def test_every_op_finds_its_plan_again(monkeypatch):
     for case in cases:
         case.run(np.asarray)
         with monkeypatch.context() as patch:
-            patch.setattr(Op, "plan_layouts", lambda op, *_: pytest.fail(f"{op.name} was planned"))
+            patch.setattr(Op, "plan", lambda op, *_: pytest.fail(f"{op.name} was planned"))
             case.run(np.asarray)

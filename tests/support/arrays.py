@@ -6,7 +6,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from metalrt import _dtypes
-from metalrt._cases import map_arrays, relative_error
+from metalrt._cases import all_cases, map_arrays, relative_error
+from metalrt._op import OPS
 
 FLOATS = _dtypes.FLOATS
 _GUARD = 256
@@ -87,3 +88,8 @@ class Guarded:
             )
             assert (image == _POISON).all(), f"bytes outside an array of shape {shape} changed"
         self._placed.clear()
+
+
+def framework_cases():
+    """The doctor's cases of the ops that take PyTorch's and MLX's arrays."""
+    return (case for case in all_cases() if case.op in OPS and OPS[case.op].frameworks)

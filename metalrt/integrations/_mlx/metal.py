@@ -32,7 +32,7 @@ class _Lowered(NamedTuple):
     written: dict[int, tuple[tuple[int, ...], mx.Dtype]]  # by slot, the shape and dtype
 
 
-def _layout(form: _Form, if_aligned: bool) -> Layout:
+def _layout(op: _Op, slot: int, form: _Form, if_aligned: bool) -> Layout:
     shape, dtype, swapped, new = form
     size = math.prod(shape) * dtype.size
     # A few odd bytes, such as a rank's share of the heads' biases, often start anywhere. Testing
@@ -42,15 +42,17 @@ def _layout(form: _Form, if_aligned: bool) -> Layout:
     if swapped:
         shape, strides = shape[:-2] + shape[:-3:-1], strides[:-2] + strides[:-3:-1]
     name = str(dtype).rpartition(".")[2]
-    return Layout("", 0, shape, strides, name, misalignment=0 if aligned else dtype.size)
+    return Layout(op.names[slot], slot, shape, strides, name, 0 if aligned else dtype.size)
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _lower(op: _Op, forms: tuple[_Form | None, ...], *options: object) -> _Lowered:
     """A lazy array has no address yet, so the call is planned for any, and for aligned ones."""
-    general = op.plan(_TARGET, [form and _layout(form, False) for form in forms], options)
-    layouts = [form and _layout(form, True) for form in forms]
-    aligned = op.plan(_TARGET, layouts, options)
+    anywhere, layouts = (
+        [form and _layout(op, slot, form, if_aligned) for slot, form in enumerate(forms)]
+        for if_aligned in (False, True)
+    )
+    general, aligned = op.plan(_TARGET, anywhere, options), op.plan(_TARGET, layouts, options)
     made = {
         x.slot: (x.shape, getattr(mx, x.dtype)) for x in (*aligned.results, *general.scratch) if x
     }
@@ -72,7 +74,7 @@ def _as_list(op: _Op, slot: int, given: object) -> Values:
 def run(op: _Op, arrays: list[object], options: tuple[object, ...]) -> dict[int, mx.array]:
     """The new states and the results, by slot."""
     values: dict[int, mx.array] = {}
-    forms: list[_Form | None] = [None] * len(arrays)
+    forms: list[_Form | None] = [None] * len(op.names)
     for slot, given in enumerate(arrays):
         if given is None:
             continue

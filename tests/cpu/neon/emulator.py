@@ -15,6 +15,7 @@ from metalrt._core.values import Values
 from metalrt._op import Op
 from metalrt._plan.plan import Target
 from tests.cpu.neon.toolchain import emulator_command
+from tests.support.plans import layouts_of
 
 POISON = b"\xff"  # NaN in every float type, and -1 as an index
 THREADS = 3
@@ -99,15 +100,14 @@ class Emulator:
             Launcher.run(op, arrays, options, out)
         slots = [*arrays, *op.outs(out)]
         views = [host_view(*pair) for pair in zip(slots, op.list_dtypes, strict=True)]
-        outs = views[len(arrays) :]
-        plan = op.plan(TARGET, views[: len(arrays)], options, outs[0] if len(outs) == 1 else outs)
+        plan = op.plan(TARGET, layouts_of(op, views), options)
         for result in plan.results:
             if result and views[result.slot] is None:
                 made = poisoned(result)
                 slots[result.slot] = made if isinstance(arrays[0], np.ndarray) else cpu.wrap(made)
                 views[result.slot] = made
         self._launch(plan, [*views, *map(poisoned, plan.scratch)])
-        return slots[-1] if len(outs) == 1 else tuple(slots[len(arrays) :])
+        return slots[-1] if len(op.results) == 1 else tuple(slots[len(arrays) :])
 
     def _launch(self, plan, arrays):
         images = [Image(np.empty(0) if array is None else array) for array in arrays]

@@ -6,9 +6,10 @@ import pytest
 
 import metalrt
 from metalrt import Batch, ops, reference
-from metalrt._cases import arrays_in, framework_cases, map_arrays, relative_error
+from metalrt._cases import arrays_in, map_arrays, relative_error
 from metalrt.ops._gdn.inputs import Heads, layer_inputs, rule_inputs
 from tests.shaders.simulator.instantiations import METAL_TARGETS, planned
+from tests.support.arrays import framework_cases
 
 STATES = {"causal_conv1d": (2,), "gated_delta_rule": (5,), "gdn_layer": (5, 6)}
 HEADS = Heads(1, 2, 128, 128)

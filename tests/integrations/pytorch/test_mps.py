@@ -7,9 +7,10 @@ import pytest
 
 import metalrt
 from metalrt import ops
-from metalrt._cases import framework_cases, measure
+from metalrt._cases import measure
 from tests.integrations.pytorch import models
 from tests.shaders.simulator import Library
+from tests.support.arrays import framework_cases
 from tests.support.plans import plan_of
 from tests.support.tensors import to_array, to_tensor
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from metalrt import Batch, Device, ops, reference
-from metalrt._cases import framework_cases, measure
+from metalrt._cases import measure
 from metalrt._core.host import host_of
 from metalrt._op import OPS
-from tests.support.arrays import assert_close
+from tests.support.arrays import assert_close, framework_cases
 from tests.support.tensors import to_array, to_tensor
 
 
