@@ -16,7 +16,6 @@ from metalrt._cli import shapes
 from metalrt._cli.checks import LAYER_TOLERANCE, decoding_error, layer_errors, model_tolerance
 from metalrt._cli.runs import random_tokens
 from metalrt._device import Device, open_device
-from metalrt._plan.copy import UNIT_TYPES
 from metalrt.models._load import random_network
 
 _TOKENS = 4
@@ -74,19 +73,6 @@ def _place(dev: Device, array: np.ndarray) -> metalrt.Buffer:
     return block._strided(array.shape, array.strides, 0, array.dtype)
 
 
-def _check_copies(dev: Device) -> str | None:
-    for unit in UNIT_TYPES:
-        data = (np.arange(6 * unit) + 1).astype(np.uint8).reshape(2, 3, unit)
-        target = dev.zeros((3, 2, unit), "uint8")
-        try:
-            target.swapaxes(0, 1).copy_from(data)
-            if not np.array_equal(target.numpy().swapaxes(0, 1), data):
-                return f"kernel strided_copy moved the wrong bytes, {unit} at a time"
-        except metalrt.MetalRTError as failure:
-            return f"kernel strided_copy: {failure}"
-    return None
-
-
 def _decoding(dev: Device) -> tuple[float, float]:
     """The error in a few decoded tokens of a tiny model, by the CPU's prefill, and its limit."""
     networks = [random_network(shapes.TINY, device=d) for d in (dev, open_device("cpu"))]
@@ -127,9 +113,6 @@ def doctor(device: str | None) -> bool:
     for fact, value in dev._context.facts().items():
         print(f"  {fact}: {value}")
 
-    fault = _check_copies(dev)
-    _report("copy_from", "", [fault] if fault else [])
-    passed &= fault is None
     by_op: dict[str, list[Case]] = defaultdict(list)
     for case in all_cases():
         by_op[case.op].append(case)

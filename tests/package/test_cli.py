@@ -158,7 +158,7 @@ def test_the_doctor_checks_every_op(dev, capsys):
         "astype",
         "block_keys",
         "dynamic_conv",
-        "copy_from",
+        "copy",
         "tiny",
     }
 

@@ -5,9 +5,7 @@ import functools
 import numpy as np
 
 from metalrt._cases import all_cases
-from metalrt._plan.copy import UNIT_TYPES
 from metalrt._plan.plan import Target
-from metalrt._shading.kernels import Kernel
 from metalrt.integrations._torch import upload
 from tests.support.plans import plan_of
 
@@ -23,8 +21,8 @@ def planned(case, target):
 
 @functools.cache
 def instantiations(target):
-    """The kernels of the doctor's cases, and those that move data."""
-    found = {upload.KERNEL, *(Kernel("strided_copy", (unit,), 256) for unit in UNIT_TYPES.values())}
+    """The kernels of the doctor's cases, and the one that uploads lists."""
+    found = {upload.KERNEL}
     for case in all_cases():
         found |= planned(case, target)
     return tuple(sorted(found))
