@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,25 +20,13 @@ def _digest(name: str, content: bytes) -> bytes:
 
 
 def _read(path: Path) -> bytes | None:
+    """The digest fails for a damaged entry, and for one that another process is still writing."""
     try:
         entry = path.read_bytes()
     except OSError:
         return None
     digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
     return content if digest == _digest(path.name, content) else None
-
-
-def _write(path: Path, content: bytes) -> None:
-    """Renames a finished file into place, so that other processes never see part of one."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(_digest(path.name, content) + content)
-        os.replace(partial, path)
-    except BaseException:
-        os.unlink(partial)
-        raise
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
@@ -49,5 +36,6 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     if content is None:
         content = build()
         with contextlib.suppress(OSError):
-            _write(path, content)
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.write_bytes(_digest(path.name, content) + content)
     return content

@@ -19,23 +19,21 @@ from metalrt._shading.cuda.tokens import Tokens
 
 SLOTS = 31
 
-# A target supplies each of these, with three components or with one.
-VECTOR_POSITIONS = (
-    "thread_position_in_grid",
-    "thread_position_in_threadgroup",
-    "threadgroup_position_in_grid",
-    "threads_per_grid",
-    "threads_per_threadgroup",
-    "threadgroups_per_grid",
-)
-SCALAR_POSITIONS = (
-    "thread_index_in_threadgroup",
-    "thread_index_in_simdgroup",
-    "simdgroup_index_in_threadgroup",
-    "simdgroups_per_threadgroup",
-    "threads_per_simdgroup",
-)
-
+_INDEX = "(threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z))"
+# The attributes that a target supplies, with their values on CUDA. In a vector, "@" is the axis.
+POSITIONS = {
+    "thread_position_in_grid": "blockIdx.@ * blockDim.@ + threadIdx.@",
+    "thread_position_in_threadgroup": "threadIdx.@",
+    "threadgroup_position_in_grid": "blockIdx.@",
+    "threads_per_grid": "gridDim.@ * blockDim.@",
+    "threads_per_threadgroup": "blockDim.@",
+    "threadgroups_per_grid": "gridDim.@",
+    "thread_index_in_threadgroup": _INDEX,
+    "thread_index_in_simdgroup": f"{_INDEX} % 32",
+    "simdgroup_index_in_threadgroup": f"{_INDEX} / 32",
+    "simdgroups_per_threadgroup": "(blockDim.x * blockDim.y * blockDim.z + 31) / 32",
+    "threads_per_simdgroup": "32",
+}
 _SYNONYMS = {
     "thread_execution_width": "threads_per_simdgroup",
     "dispatch_threads_per_threadgroup": "threads_per_threadgroup",
@@ -58,7 +56,7 @@ class BufferArgument(NamedTuple):
 
 class PositionArgument(NamedTuple):
     name: str
-    attribute: str  # one of VECTOR_POSITIONS or SCALAR_POSITIONS
+    attribute: str  # one of POSITIONS
     scalar: str  # "uint" or "ushort"
     width: int
 
@@ -271,9 +269,9 @@ def _parse_argument(tokens: Tokens, item: range) -> BufferArgument | PositionArg
     attribute, value = next(iter(attributes.items()), ("buffer", None))
     attribute = _SYNONYMS.get(attribute, attribute)
 
-    if attribute in VECTOR_POSITIONS or attribute in SCALAR_POSITIONS:
+    if attribute in POSITIONS:
         match = _POSITION_TYPE.fullmatch(spelled)
-        if not match or (match[2] and attribute in SCALAR_POSITIONS):
+        if not match or (match[2] and "@" not in POSITIONS[attribute]):
             tokens.refuse(item.start, f"type '{spelled}' is not valid for [[{attribute}]]")
         return PositionArgument(name, attribute, match[1], int(match[2] or 1))
     if attribute != "buffer" or "threadgroup" in words:

@@ -5,7 +5,13 @@ import os
 import re
 
 from metalrt._shading import files
-from metalrt._shading.cuda.frontend import BufferArgument, Entry, PositionArgument, translate
+from metalrt._shading.cuda.frontend import (
+    POSITIONS,
+    BufferArgument,
+    Entry,
+    PositionArgument,
+    translate,
+)
 from metalrt._shading.cuda.swizzles import rewrite_swizzles
 
 _PRELUDE = ("scalars.h", "vectors.h", "math.h", "threads.h")
@@ -18,22 +24,7 @@ _FLOAT_LITERAL = re.compile(
 )
 _LITERAL_FORMS = {"": "{}f", "h": "half({}f)", "bf": "bfloat({}f)"}
 
-_INDEX = "(threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z))"
-# "@" stands for the axis.
-_POSITIONS = {
-    "thread_position_in_grid": "blockIdx.@ * blockDim.@ + threadIdx.@",
-    "thread_position_in_threadgroup": "threadIdx.@",
-    "threadgroup_position_in_grid": "blockIdx.@",
-    "threads_per_grid": "gridDim.@ * blockDim.@",
-    "threads_per_threadgroup": "blockDim.@",
-    "threadgroups_per_grid": "gridDim.@",
-    "thread_index_in_threadgroup": _INDEX,
-    "thread_index_in_simdgroup": f"{_INDEX} % 32",
-    "simdgroup_index_in_threadgroup": f"{_INDEX} / 32",
-    "simdgroups_per_threadgroup": "(blockDim.x * blockDim.y * blockDim.z + 31) / 32",
-    "threads_per_simdgroup": "32",
-}
-_SHIPPED_POSITIONS = _POSITIONS | {
+_SHIPPED_POSITIONS = POSITIONS | {
     "thread_index_in_threadgroup": "threadIdx.x",
     "thread_index_in_simdgroup": "threadIdx.x % 32",
     # The shuffle shows the compiler that branches on this value keep a warp together.
@@ -95,7 +86,7 @@ def cuda_source(msl_source: str) -> str:
     code, entries = translate(msl_source)
     code, swizzles = rewrite_swizzles(_with_float_literals(files.without_comments(code)))
     shipped = _SHIPPED in msl_source
-    positions = _SHIPPED_POSITIONS if shipped else _POSITIONS
+    positions = _SHIPPED_POSITIONS if shipped else POSITIONS
     return (
         f"#define MSL_WHOLE_SIMD_GROUPS {int(shipped)}\n"
         f"#define MSL_SWIZZLES {swizzles}\n{prelude()}"
