@@ -52,4 +52,3 @@ cdef class PlanCache:
         newer = program
         for place in range(place, place + _WAYS):
             self.programs[place], newer = newer, self.programs[place]
-        return 0

@@ -28,7 +28,6 @@ cdef int _read_size(uint32_t *size, str name, value) except -1:
     if not 1 <= len(counts) <= 3 or not all([0 <= count < 2**31 for count in counts]):
         raise ValueError(f"dispatch: {name} must be one to three counts, got {value!r}")
     size[0], size[1], size[2] = (*counts, 1, 1)[:3]
-    return 0
 
 
 cdef object _read_argument(Queue queue, int index, value):

@@ -153,7 +153,6 @@ cdef class GpuQueue(Queue):
                 return 0
             (<Memory>owner).ticket = ticket
         (<list>self.held[ticket % RING]).append(owner)
-        return 0
 
     cdef int enqueue(self, Work work, tuple kernels) except -1:
         cdef const Range *ranges = work.ranges
@@ -183,20 +182,17 @@ cdef class GpuQueue(Queue):
         cdef bint heavy = max(fresh, self.open_result_bytes) >= PIECE_BYTES
         if heavy or self.open_dispatches >= _PIECE_DISPATCHES:
             self._submit()
-        return 0
 
     cdef int run_on_stream(self, Work work, void *stream) except -1:
         """Launches on a framework's stream, which takes care of order and lifetimes."""
         check(bridge.mrt_stream_dispatch(self.context.handle, stream, work.dispatches, work.count))
         self.dispatches += work.count
-        return 0
 
     cdef int note_import(self, Memory memory) except -1:
         """Its producer has put pending writes ahead of our work, so a read must wait for ours."""
         self.prepare()
         self._submit()
         memory.ticket = self.submitted
-        return 0
 
     cdef uint64_t replay(self, bridge.mrt_graph *graph, tuple owners, bint releases_gil) except? 0:
         cdef uint64_t ticket
@@ -221,7 +217,6 @@ cdef class GpuQueue(Queue):
         for spoilt, message in self.failures:
             if ticket in spoilt:
                 raise ExecutionError(message)
-        return 0
 
     cdef uint64_t _last_use(self, Memory memory) except? 0:
         cdef uint64_t ticket = self.submitted + 1
@@ -257,7 +252,6 @@ cdef class GpuQueue(Queue):
             del owners
         if 0 < self.arena_needed <= self.retired:
             self.arena, self.arena_needed = None, 0
-        return 0
 
     cdef int _wait_for_all(self) except -1:
         return self._wait(self.submitted + (self.open_dispatches > 0))

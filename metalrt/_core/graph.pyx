@@ -129,7 +129,6 @@ cdef class Graph:
             raise CaptureError(f"{action} needs a capture that has finished without an exception")
         for watch, written in self.watches:
             watch.check(written)
-        return 0
 
     cdef int _after_running(self) except -1:
         self.queue.dispatches += self.dispatch_count
@@ -138,7 +137,6 @@ cdef class Graph:
             for owner in self.owners:
                 if type(owner) is Memory:
                     (<Memory>owner).unwritten = False
-        return 0
 
     cdef object _run_alone(self, str action, function):
         self._before_running(action)

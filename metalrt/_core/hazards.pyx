@@ -43,7 +43,6 @@ cdef int _insert(RangeSet *ranges, Range new) except -1:
     memmove(ranges.items + first + 1, ranges.items + end, (ranges.count - end) * sizeof(Range))
     ranges.items[first] = new
     ranges.count = ranges.count + 1 - (end - first)
-    return 0
 
 
 @cython.final
@@ -70,7 +69,6 @@ cdef class Hazards:
         for i in range(count):
             if ranges[i].low != ranges[i].high:
                 _insert(&self.writes if ranges[i].written else &self.reads, ranges[i])
-        return 0
 
     cdef void clear(self) noexcept:
         self.reads.count = self.writes.count = 0
@@ -107,7 +105,6 @@ cdef class Timeline:
         for i in range(count):
             if ranges[i].low != ranges[i].high:
                 self._mark(self.spans, 0, UINT64_MAX, ranges[i], stage + 1)
-        return 0
 
     cdef uint32_t _first(self, Span *span, uint64_t start, uint64_t last, Range other) noexcept:
         if other.low <= start and last < other.high:

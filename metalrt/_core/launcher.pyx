@@ -60,7 +60,6 @@ cdef int _push_named(Key *key, value) except -1:
     number = _numbers.get(value)
     key.complete &= number is not None
     _push(key, number or 0)
-    return 0
 
 
 cdef bint _is_named(value) except -1:
@@ -96,7 +95,6 @@ cdef int _push_option(Key *key, value) except -1:
         _push_option(key, value.item())
     else:
         key.complete = False
-    return 0
 
 
 cdef object _layout(str name, int slot, const View *view):
@@ -221,7 +219,6 @@ cdef class Launcher:
             _push_view(key, operands.views[slot])
         for option in options:
             _push_option(key, option)
-        return 0
 
     cdef Program _program(self, Operands operands, tuple options):
         cdef PlanCache cache = _hosted_plans if operands.route == HOST else operands.queue.plans

@@ -69,7 +69,6 @@ cdef int _describe_hosted(View *view, host, array) except -1:
     describe(view, "", shape, strides, itemsize(code), code)
     view.handle = NULL
     view.offset = view.address = address
-    return 0
 
 
 cdef inline void _put(list items, int index, PyObject *item) noexcept:
@@ -106,7 +105,6 @@ cdef class Operands:
             _put(arrays, slot, PyTuple_GET_ITEM(arguments, slot))
         for slot in range(first, self.count):
             _put(arrays, slot, PyTuple_GET_ITEM(outs, slot - first))
-        return 0
 
     cdef int clear(self) except -1:
         cdef list arrays = self.arrays
@@ -115,7 +113,6 @@ cdef class Operands:
             _put(arrays, slot, <PyObject *>None)
         self.queue = self.host = None
         self.has_values = self.has_guarded = False
-        return 0
 
     cdef int start(self) except -1:
         """Finds the route, from the first argument."""
@@ -137,7 +134,6 @@ cdef class Operands:
             self.route = CPU
         else:
             self.route = GPU if self.host is None else STREAM
-        return 0
 
     cdef int read(self, int slot, str list_dtype) except -1:
         """Sets a slot's view. `list_dtype` is what a number or list becomes, if it may be one."""
@@ -192,7 +188,6 @@ cdef class Operands:
             self.host.launch(program.plan, self.arrays[:self.count])
         elif program.dispatch_count:
             self._dispatch(program, sink)
-        return 0
 
     cdef int _read_hosted(self, int slot, host) except -1:
         self.views[slot] = &self.space[slot]
@@ -203,7 +198,6 @@ cdef class Operands:
         for slot, array in enumerate(self.arrays):
             if type(array) is Buffer:
                 sink.admit((<Buffer>array).memory, program.written >> slot & 1)
-        return 0
 
     cdef int _allocate_results(self, Program program, Sink sink) except -1:
         """They are of the first argument's kind."""
@@ -224,7 +218,6 @@ cdef class Operands:
                 self._read_hosted(slot, self.host)
                 continue
             self.read(slot, None)
-        return 0
 
     cdef int _upload_values(self, Sink sink) except -1:
         """Puts numbers and lists where a GPU can read them."""
@@ -246,7 +239,6 @@ cdef class Operands:
                 buffer = self.queue.device._duplicate(buffer, "private")
             self.arrays[slot] = buffer
             self.views[slot] = &buffer.view
-        return 0
 
     cdef int _dispatch(self, Program program, Sink sink) except -1:
         cdef View scratch

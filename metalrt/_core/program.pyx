@@ -81,7 +81,6 @@ cdef class Program:
                     recipe.low += start
                     recipe.high += start
                 recipe += 1
-        return 0
 
     cdef int build(self, registry) except -1:
         """Compiles the kernels. A capture does without, and compiles all of its own at its end."""
@@ -90,7 +89,6 @@ cdef class Program:
         for i in range(self.dispatch_count):
             self.dispatches[i].pipeline = (<Pipeline?>pipelines[i]).handle
         self.kernels, self.built = pipelines, True
-        return 0
 
     cdef int check_overlap(self, str name, const View **views) except -1:
         """Refuses a call in which a written array shares a byte with any other."""
@@ -106,7 +104,6 @@ cdef class Program:
                 for j in range(count):
                     if meet(ranges[i], ranges[j]) and i != j:
                         self._check_exactly(name, views, slots[i], slots[j])
-        return 0
 
     cdef int _check_exactly(self, str name, const View **views, int first, int second) except -1:
         cdef int64_t distance = views[second].address - views[first].address
@@ -119,7 +116,6 @@ cdef class Program:
                     f"{name}: {written.name} is written, so it must not overlap {other.name}"
                 )
             self.disjoint[first, second, distance] = None
-        return 0
 
     cdef size_t work_bytes(self) noexcept:
         cdef size_t each = sizeof(mrt_argument) + sizeof(Range)

@@ -63,7 +63,6 @@ cdef class Queue(Sink):
                 f"{action} is not possible during capture, which runs nothing; "
                 "move it after the `with` block"
             )
-        return 0
 
     cdef int admit(self, Memory memory, bint written) except -1:
         if memory.unwritten and not written:
@@ -74,7 +73,6 @@ cdef class Queue(Sink):
         memory.unwritten, memory.when_idle = False, None
         if memory.watch is not None:
             memory.watch.check(written)
-        return 0
 
     cdef Memory result(self, size_t size, bint private):
         return self.allocate(size, private)
@@ -101,7 +99,6 @@ cdef class Queue(Sink):
 
     cdef int wait_for(self, Memory memory) except -1:
         """Waits for the queued work that touches a block's bytes, through any handle."""
-        return 0
 
     cdef int wait_for_ticket(self, uint64_t ticket) except -1:
         return 0
@@ -126,7 +123,6 @@ cdef class CpuQueue(Queue):
                 check(status)
                 dispatch += 1
         self.dispatches += work.count
-        return 0
 
     cdef uint64_t replay(self, mrt_graph *graph, tuple owners, bint releases_gil) except? 0:
         cdef mrt_status status

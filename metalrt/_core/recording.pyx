@@ -69,7 +69,6 @@ cdef class Recording(Sink):
     cdef int follow(self, watch, bint written) except -1:
         if watch is not None:
             self.watches[watch] = written or self.watches.get(watch, False)
-        return 0
 
     cdef Memory result(self, size_t size, bint private):
         cdef Memory memory = self._reused(size, private)
@@ -102,7 +101,6 @@ cdef class Recording(Sink):
 
     cdef int hold(self, owner) except -1:
         self.owners[id(owner)] = owner
-        return 0
 
     cdef int enqueue(self, Work work, tuple kernels) except -1:
         cdef const Range *ranges = work.ranges
@@ -120,10 +118,8 @@ cdef class Recording(Sink):
             self.timeline.add(ranges, count, stage)
             ranges += count
         self.releases_gil |= work.releases_gil
-        return 0
 
     cdef int close(self) except -1:
         for owner in self.owners.values():
             if type(owner) is Memory and (<Memory>owner).when_idle is self.dying:
                 (<Memory>owner).when_idle = None
-        return 0

@@ -18,7 +18,6 @@ cdef int set_capture(Sink sink) except -1:
     cdef Sink previous = capture()
     _thread.recording = sink
     _captures += (sink is not None) - (previous is not None)
-    return 0
 
 
 def capturing():
@@ -71,7 +70,6 @@ cdef class Sink:
 
     cdef int prepare(self) except -1:
         """Makes room for more work. It may wait."""
-        return 0
 
     cdef Memory scratch(self, size_t size, size_t *offset):
         """Memory for this call alone. `offset` comes as 0, and may be moved on."""
@@ -79,7 +77,6 @@ cdef class Sink:
 
     cdef int hold(self, owner) except -1:
         """Keeps an object alive for as long as the next work may run."""
-        return 0
 
     cdef int enqueue(self, Work work, tuple kernels) except -1:
         """`kernels` has the Pipeline of each dispatch; a recording also takes unbuilt Kernels."""

@@ -56,4 +56,3 @@ cpdef int check_bounds(str op, tuple bounds, list arrays) except -1:
             if not (values.low >= low and values.high <= high):
                 got = values.high if values.low >= low else values.low
                 raise ValueError(f"{op}: {bound.rule}, got {got:.10g}")
-    return 0

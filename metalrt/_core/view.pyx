@@ -40,7 +40,6 @@ cdef int _set_axes(View *view, str subject, Py_ssize_t ndim) except -1:
     if ndim > MAX_AXES:
         raise ValueError(f"{subject} must have at most {MAX_AXES} axes, got {ndim}")
     view.ndim = ndim
-    return 0
 
 
 cdef int measure(View *view, str subject) except -1:
@@ -59,7 +58,6 @@ cdef int measure(View *view, str subject) except -1:
             view.low += reach
         else:
             view.high += reach
-    return 0
 
 
 cdef int describe(View *view, str subject, shape, strides, int64_t unit, int dtype) except -1:
