@@ -108,7 +108,7 @@ class _GGUF:
         return self._inventory.error(self._name(name), cause)
 
     def take(self, name: str, shape: Shape, types: Sequence[str] = ()) -> Tensor:
-        if len(shape) == 3 and name.replace(".experts.", ".experts.0.") in self._inventory:
+        if ".experts." in name and name.replace(".experts.", ".experts.0.") in self._inventory:
             return stacked_experts(self, name, shape)
         name = self._name(name)
         if types or self._inventory.peek(name).type != _FIRST_MXFP4:
