@@ -1,7 +1,6 @@
 """A loaded checkpoint: its network, its tokenizer and its own settings."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -51,7 +50,7 @@ class Model:
         self._stops, self.sampling = _stops, _sampling
         self.context, self.vocabulary = _network.context, _network.vocabulary
         self.nbytes = _network.nbytes
-        self._kept = KeptDecoder()
+        self._kept = KeptDecoder(_network)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -100,9 +99,10 @@ class Model:
         if memory is not None:
             memory = count_of("decoder", "memory", memory, 0, 2**63 - 1)
         drafter = open_drafter(draft, self._network)
-        runner = DeviceRunner(self._network, drafter, count, context, memory)
+        shapes = shapes_of(self._network, drafter, count, context)
+        sizes = Budget(shapes).divide(self._network.device, memory)
         text = TextFacts(lambda: self.tokenizer, lambda: self._stop_tokens, lambda: self._markers)
-        return Decoder(runner, context, text)
+        return Decoder(DeviceRunner(self._network, drafter, shapes, *sizes), text)
 
     def _decoder_bytes(
         self, sequences: int, context: int, drafter: Drafter | None = None
@@ -152,12 +152,10 @@ class Model:
         if constraint is not None and tokenizer.chat_template is not None:
             constraint = after_thinking(constraint, tokenizer, ids)
 
-        # A decoder refers to its model. A copy keeps this one out of a cycle, so that dropping it
-        # frees the weights at once.
-        twin = copy.copy(self)
-        del twin._kept
-        needed = len(ids) + new if context is None else most
-        sequence = self._kept.sequence(twin.decoder, len(ids), needed, most, draft)
+        # These do not refer to the model, so it is in no cycle, and dropping it frees the weights.
+        stops, markers = self._stop_tokens, self._markers
+        text = TextFacts(lambda: tokenizer, lambda: stops, lambda: markers)
+        sequence = self._kept.sequence(text, ids, len(ids) + new, most, draft)
         with contextlib.ExitStack() as on_error:
             on_error.enter_context(sequence)
             sampling = self.sampling if sampling is None else sampling
@@ -165,7 +163,7 @@ class Model:
             on_error.pop_all()
         tools = variables.get("tools")
         tools = list(tools) if isinstance(tools, list | tuple) else []
-        return Answer(prepared, tools, sequence, tokens, self._stop_tokens, stream)
+        return Answer(prepared, tools, sequence, tokens, stops, stream)
 
 
 def load(

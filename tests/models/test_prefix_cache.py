@@ -134,6 +134,23 @@ def test_more_memory_caches_more_chats(rng):
     assert [feed(decoder, ids)[1] for ids in prompts * 2] == [0, 0, 0, 192, 192, 192]
 
 
+def test_branches_from_one_prefix_do_not_supersede_each_other(rng):
+    decoder, prefix = tiny(CPU).decoder(context=2000), prompt(rng, 144)
+    branches = [prefix + prompt(rng, 186) for _ in range(4)]
+    for ids in [*(prompt(rng, 100) for _ in range(3)), prefix, *branches]:
+        feed(decoder, ids)
+    assert [feed(decoder, ids)[1] for ids in branches] == [256] * 4
+
+
+def test_a_snapshot_that_saves_much_outlasts_newer_ones_but_not_for_ever(rng):
+    decoder, long = tiny(CPU).decoder(context=8000), prompt(rng, 1500)
+    feed(decoder, long)
+    for others, cached in (8, 1472), (20, 0):
+        for _ in range(others):
+            feed(decoder, prompt(rng, 100))
+        assert feed(decoder, long)[1] == cached
+
+
 def test_memory_is_a_budget(dev):
     model = tiny(dev)
     least, default = model._decoder_bytes(4, 1000)

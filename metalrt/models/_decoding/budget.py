@@ -18,19 +18,21 @@ class Shapes(NamedTuple):
     Attributes:
         length: The positions of one sequence.
         slack: The positions that a sliding window's ring holds beyond the window.
+        horizon: A window has a ring only if that is shorter than this many positions.
     """
 
     caches: Sequence[Cache]
     slots: int
     length: int
     slack: int
+    horizon: int
 
     def ring(self, cache: Cache) -> int:
         """The pages that each slot has for a windowed cache, or 0 if it takes the pool's."""
         if isinstance(cache, State) or cache.window is None:
             return 0
         pages = pages_for(cache.window + self.slack) + 1
-        return pages if pages < pages_for(self.length) else 0
+        return pages if pages < pages_for(self.horizon) else 0
 
     def in_slot(self, cache: Cache) -> tuple[int, ...] | None:
         """The shape of a slot's part of a cache, or None if that is in the pool's pages."""
@@ -69,15 +71,18 @@ class Budget:
         self._slots = shapes.slots * shapes.nbytes(map(shapes.in_slot, shapes.caches))
         self._page = shapes.nbytes(map(shapes.in_page, shapes.caches))
         self._snapshot = shapes.nbytes(map(shapes.in_snapshot, shapes.caches))
-        # A chat's turn takes up to four, beside the system prompt's and the one that it resumed at.
-        self._wanted = 4 + 2 * shapes.slots if self._snapshot and shapes.length > PAGE else 0
+        self._wanted = self.snapshots_for(shapes.slots)
         self.least = self.total(self._each, 0)
         self.default = self.total(shapes.slots * self._each, self._wanted)
+
+    def snapshots_for(self, chats: int) -> int:
+        """A tool loop keeps three. The others are a system prompt's and those of a new turn."""
+        return 3 + 3 * chats if self._snapshot and self._shapes.length > PAGE else 0
 
     def total(self, pages: int, snapshots: int) -> int:
         return self._slots + pages * self._page + snapshots * self._snapshot
 
-    def divide(self, memory: int | None, device: Device) -> tuple[int, int]:
+    def divide(self, device: Device, memory: int | None = None) -> tuple[int, int]:
         """The numbers of pages and of snapshots."""
         slots, free = self._shapes.slots, device._free_bytes()
         pages, snapshots = slots * self._each, self._wanted
@@ -100,18 +105,19 @@ class Budget:
                 )
                 snapshots = max(in_proportion, min(snapshots, spare // 2 // self._snapshot))
             left = memory - self.total(0, snapshots)
-            pages = (
-                min(left // self._page, _MOST_PAGES)
-                if self._page
-                else pages + snapshots * self._each
-            )
-        if (needed := self.total(pages, snapshots)) > free:
+            pages = min(left // self._page, _MOST_PAGES) if self._page else pages
+        if not self._page:  # they only list the tokens that lead to each snapshot
+            pages += snapshots * self._each
+        self.require(pages, snapshots, device, memory)
+        return pages, snapshots
+
+    def require(self, pages: int, snapshots: int, device: Device, memory: int | None = 0) -> None:
+        if (needed := self.total(pages, snapshots)) > (free := device._free_bytes()):
             setting = "`memory`" if memory else "`context` or `sequences`, or set `memory`"
             raise AllocationError(
                 f"decoder: the caches take {_gb(needed)}, and {device.name} has {_gb(free)} free; "
                 f"lower {setting}{device._memory_advice}"
             )
-        return pages, snapshots
 
 
 def _gb(count: int) -> str:

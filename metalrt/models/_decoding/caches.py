@@ -70,6 +70,13 @@ class Caches:
                     table = dev.array(slot * ring + page % ring, storage="local")
                 self.tables[cache.window] = table
 
+    def fill_from(self, old: "Caches") -> None:
+        """Copies smaller caches, so that each page, slot and snapshot keeps its number."""
+        self.hidden[: len(old.hidden)].copy_from(old.hidden)
+        for ours, theirs in (self.arrays, old.arrays), (self.saved, old.saved):
+            for cache, array in theirs.items():
+                ours[cache][: len(array)].copy_from(array)
+
     def upload(self, requests: Iterable[Request]) -> None:
         """Brings the page table up to date for these requests."""
         changed = {r.slot: list(r.pages) for r in requests if self._uploaded.get(r.slot) != r.pages}

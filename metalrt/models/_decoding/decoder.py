@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 from metalrt._types import constructor_shows
 from metalrt.models._decoding.engine import Engine, Stats
-from metalrt.models._decoding.request import (
-    Run,
-    Status,
-)
+from metalrt.models._decoding.request import Run, Status
 from metalrt.models._decoding.runner import DeviceRunner
 from metalrt.models._decoding.scheduler import Scheduler
 from metalrt.models._decoding.sequence import Sequence
@@ -35,8 +32,8 @@ class Decoder:
         memory: The bytes of its pages, recurrent states and snapshots.
     """
 
-    def __init__(self, _runner: DeviceRunner, _context: int, _text: TextFacts) -> None:
-        self.context, self.memory = _context, _runner.memory
+    def __init__(self, _runner: DeviceRunner, _text: TextFacts) -> None:
+        self.context, self.memory = _runner.context, _runner.memory
         self._runner, self._text = _runner, _text
         self._engine = Engine(Scheduler(_runner.pool, _runner.limits, _text.markers), _runner)
         # Only these, so that a decoder at rest is in no cycle, and its caches go when it does.
@@ -85,6 +82,19 @@ class Decoder:
                 run.released = True
                 self._started.pop(sequence, None)
         return new
+
+    def _move(self, new: DeviceRunner) -> None:
+        """Takes the prefix cache and the open sequences to a larger runner, within a call."""
+        engine, scheduler = self._engine, self._engine.scheduler
+        engine.recover()  # which collects the rounds in flight
+        new.caches.fill_from(self._runner.caches)
+        new.wait()
+        new.pool.take_over(scheduler.pool)
+        # In one statement, so that Ctrl-C comes before or after.
+        parts = new, new, new.context, new.limits, new.pool
+        self._runner, engine.runner, self.context, scheduler.limits, scheduler.pool = parts
+        self.memory = new.memory
+        scheduler.repair()
 
     def _warm_up(self) -> None:
         """Compiles the usual kernels and captures the usual graphs."""

@@ -92,7 +92,7 @@ class Engine:
             pass
         with self._lock:
             if self._busy:
-                self._recover()
+                self.recover()
             self._busy = True
             for request in list(self.scheduler.requests.values()):
                 if request.closed or request.owner() is None:
@@ -110,7 +110,7 @@ class Engine:
         if sum(frame.f_locals["self"] is self for frame in calls) > 1:
             raise RuntimeError("a constraint or a signal handler must not use the running decoder")
 
-    def _recover(self) -> None:
+    def recover(self) -> None:
         self.scheduler.repair()
         while self._flights:
             self._collect()
@@ -127,7 +127,7 @@ class Engine:
         except ExecutionError as error:
             self._lose(error, suspects)
         except Exception as error:
-            self._recover()
+            self.recover()
             for request in suspects:
                 self.scheduler.fail(request, copy.copy(error) if len(suspects) > 1 else error)
 

@@ -83,7 +83,8 @@ class Pager:
         answered = run.status is not Status.ENDED and length > run.first
         if self.limits.reach is not None and answered and length >= pool.page_size:
             node = pool.publish(request.tokens, request.pages, length)
-            if length not in node.snapshots and (row := pool.take_row(Rank.USUAL)) is not None:
+            row = None if length in node.snapshots else pool.take_row(Rank.USUAL, request.arrival)
+            if row is not None:
                 self.copies.append(Copy(Move.SAVE, request.slot, row, length))
                 pool.add_snapshot(node, Snapshot(row, length, Rank.USUAL, request.arrival))
 

@@ -9,6 +9,8 @@ from the tree and the sequences' lists of pages, which `rebuild` does after an i
 
 import dataclasses
 import enum
+import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -43,7 +45,8 @@ class Snapshot:
 
     Attributes:
         arrival: That of the run which took it, or last went on from it.
-        prompt: The length of the prompt that it was taken in, or 0 if in an answer.
+        prompt: The length of the prompt that a chat's next turn would share, or 0 in an answer.
+        used: When it was last taken or renewed, in such events.
     """
 
     row: int
@@ -51,6 +54,7 @@ class Snapshot:
     rank: Rank
     arrival: int
     prompt: int = 0
+    used: int = 0
 
 
 class Match(NamedTuple):
@@ -77,18 +81,22 @@ def _subtree(node: Node) -> Iterator[Node]:
 
 
 class PagePool:
-    """Hands out pages and snapshots, and evicts the least recently used when they run out."""
+    """Hands out pages and snapshots, and evicts cached ones when they run out."""
 
     def __init__(self, pages: int, page_size: int, snapshots: int) -> None:
         self.size, self.page_size, self.snapshot_rows = pages, page_size, snapshots
+        self._clock = itertools.count()
         self.clear()
 
     def clear(self) -> None:
         """Forgets all that is cached, and that any page is held."""
         self._root = Node(None, (), -1)
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached pages that nobody holds
-        self._snapshots: OrderedDict[int, tuple[Node, int]] = OrderedDict()  # by row
         self.rebuild(())
+
+    def take_over(self, old: "PagePool") -> None:
+        """Takes a smaller pool's tree and order of eviction, for `rebuild`."""
+        self._root, self._idle, self._clock = old._root, old._idle, old._clock
 
     def rebuild(self, held: Iterable[int]) -> None:
         """Derives the books from the tree, and from each sequence's pages."""
@@ -101,15 +109,18 @@ class PagePool:
         self._idle = OrderedDict.fromkeys(page for page in idle if not self._holders[page])
         unheld = (page for page in reversed(range(self.size)) if not self._holders[page])
         self._free = [page for page in unheld if page not in self._nodes]
-        places = {s.row: (node, s.position) for node in nodes for s in node.snapshots.values()}
-        rows = (row for row in (*self._snapshots, *places) if row in places)
-        self._snapshots = OrderedDict((row, places[row]) for row in rows)
-        self._free_rows = [row for row in range(self.snapshot_rows) if row not in places]
+        self._snapshots = {s.row: (node, at) for node in nodes for at, s in node.snapshots.items()}
+        self._free_rows = [row for row in range(self.snapshot_rows) if row not in self._snapshots]
 
     @property
     def available(self) -> int:
         """How many pages `take` can give."""
         return len(self._free) + len(self._idle)
+
+    @property
+    def used(self) -> int:
+        """How many pages are held or cached."""
+        return self.size - len(self._free)
 
     def is_held(self, page: int) -> bool:
         return self._holders[page] > 0
@@ -213,20 +224,29 @@ class PagePool:
         return Match(length, pages, shared, [snapshot for snapshot, _ in found])
 
     def snapshots(self) -> list[Snapshot]:
-        """The least recently used comes first."""
         return [node.snapshots[position] for node, position in self._snapshots.values()]
 
-    def take_row(self, rank: Rank) -> int | None:
-        """A row for a new snapshot, or None if each is waiting for one, or has a better use.
+    def _worth(self, snapshot: Snapshot) -> float:
+        """The log of the tokens that it saves over the snapshot before, less a term for its age.
 
-        The obsolete are evicted first, then the spare, and then the least recently used. Among the
-        older half, one in an answer goes first, as it saves no more than that answer.
+        By age alone, chats in turn would each evict the one that is needed next.
+        """
+        node, position = self._snapshots[snapshot.row]
+        while node.parent and not (node.snapshots and min(node.snapshots) < position):
+            node = node.parent
+        before = max((at for at in node.snapshots if at < position), default=0)
+        return math.log2(position - before) + 2 * snapshot.used / self.snapshot_rows
+
+    def take_row(self, rank: Rank, arrival: int) -> int | None:
+        """A row for a run's snapshot, or None if each is waiting for one, or has a better use.
+
+        The obsolete are evicted first, then the spare, then other runs' by their worth.
         """
         if self._free_rows:
             return self._free_rows.pop()
-        taken = self.snapshots()
-        answers = [each for each in taken[: (len(taken) + 1) // 2] if not each.prompt]
-        old = min(answers + taken, key=lambda each: min(each.rank, Rank.USUAL), default=None)
+        tiers = {s: (min(s.rank, Rank.USUAL), s.arrival == arrival) for s in self.snapshots()}
+        lowest = min(tiers.values(), default=None)
+        old = min((s for s in tiers if tiers[s] == lowest), key=self._worth, default=None)
         if old is None or rank < Rank.USUAL <= old.rank:
             return None
         del self._snapshots[old.row][0].snapshots[old.position], self._snapshots[old.row]
@@ -236,10 +256,9 @@ class PagePool:
         if snapshot.position in node.snapshots:
             self._free_rows.append(snapshot.row)
         else:
-            node.snapshots[snapshot.position] = snapshot
+            node.snapshots[snapshot.position], snapshot.used = snapshot, next(self._clock)
             self._snapshots[snapshot.row] = node, snapshot.position
 
     def renew(self, snapshot: Snapshot, rank: Rank, arrival: int) -> None:
         """Gives a snapshot a rank, and makes it the most recently used."""
-        snapshot.rank, snapshot.arrival = rank, arrival
-        self._snapshots.move_to_end(snapshot.row)
+        snapshot.rank, snapshot.arrival, snapshot.used = rank, arrival, next(self._clock)

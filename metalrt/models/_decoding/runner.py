@@ -27,12 +27,15 @@ _PAIRS = {"metal": 1 << 23}
 _ADVICE_WEIGHT = 0.25  # of the newest round, in the running mean
 
 
-def shapes_of(network: Network, drafter: Drafter | None, slots: int, context: int) -> Shapes:
+def shapes_of(
+    network: Network, drafter: Drafter | None, slots: int, context: int, horizon: int = 0
+) -> Shapes:
     rows, caches = drafter.rows if drafter else 1, list(network.caches)
     if drafter and not isinstance(drafter, HostDrafter):
         caches += drafter.caches
     # A round may run rows beyond the last token that it keeps.
-    return Shapes(caches, slots, context + rows - 1, _CHUNKS[network.device.kind] + 2 * rows)
+    length = context + rows - 1
+    return Shapes(caches, slots, length, _CHUNKS[network.device.kind] + 2 * rows, horizon or length)
 
 
 class DeviceRunner:
@@ -44,23 +47,17 @@ class DeviceRunner:
     """
 
     def __init__(
-        self,
-        network: Network,
-        drafter: Drafter | None,
-        slots: int,
-        context: int,
-        memory: int | None,
+        self, network: Network, drafter: Drafter | None, shapes: Shapes, pages: int, snapshots: int
     ) -> None:
         self._device = dev = network.device
-        shapes = shapes_of(network, drafter, slots, context)
-        budget = Budget(shapes)
-        pages, snapshots = budget.divide(memory, dev)
-        self.memory, self.pool = budget.total(pages, snapshots), PagePool(pages, PAGE, snapshots)
+        self.shapes, self.pool, slots = shapes, PagePool(pages, PAGE, snapshots), shapes.slots
+        self.memory = Budget(shapes).total(pages, snapshots)
         rows, chunk, exact = drafter.rows if drafter else 1, _CHUNKS[dev.kind], dev.kind == "cpu"
+        self.context = shapes.length - rows + 1
         reach = chunk if any(map(shapes.ring, shapes.caches)) else None
         if any(isinstance(cache, State) for cache in shapes.caches):
             reach = 0
-        pairs = _PAIRS.get(dev.kind, chunk * context)
+        pairs = _PAIRS.get(dev.kind, chunk * shapes.length)
         self.limits = Limits(slots, rows, chunk, min(chunk, _SHARED_CHUNK), pairs, reach, exact)
 
         self._guesser = drafter if isinstance(drafter, HostDrafter) else None

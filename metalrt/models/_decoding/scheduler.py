@@ -12,14 +12,7 @@ from metalrt._errors import MetalRTError
 from metalrt.models._decoding import snapshots
 from metalrt.models._decoding.pager import ACTIVE, Pager
 from metalrt.models._decoding.pool import PagePool, Rank, Snapshot
-from metalrt.models._decoding.request import (
-    FinishReason,
-    Report,
-    Request,
-    Run,
-    Status,
-    changing,
-)
+from metalrt.models._decoding.request import FinishReason, Report, Request, Run, Status, changing
 from metalrt.models._decoding.work import STEPPED, Limits, Piece
 from metalrt.models._prefix import common_length
 
@@ -198,7 +191,9 @@ class Scheduler(Pager):
     def _piece(self, request: Request, stop: int, room: int) -> Piece:
         run, start, saves = request.run, request.computed, []
         for position in sorted(at for at in run.snapshots if start < at <= stop)[:room]:
-            if (row := self.pool.take_row(rank := run.snapshots[position])) is not None:
+            if (
+                row := self.pool.take_row(rank := run.snapshots[position], request.arrival)
+            ) is not None:
                 saves.append(Snapshot(row, position, rank, request.arrival, len(request.tokens)))
         draws = run.generates and stop == len(request.tokens)
         return Piece(request, start, stop, saves, self._is_stepped(request), draws)

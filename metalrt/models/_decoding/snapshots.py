@@ -4,6 +4,7 @@ One snapshot can be as large as thousands of tokens' keys, so a decoder has only
 where the next prompt is likely to part from this one.
 """
 
+import sys
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -64,7 +65,7 @@ def _review(pool: PagePool, request: Request, hit: Match, last: Rank, replaced: 
     questions = [snapshot for snapshot in hit.snapshots if snapshot.rank is Rank.QUESTION]
     kept = {resumed: max(resumed.rank, Rank.USUAL if replaced else last)}
     # The next turn of a chat leaves the last one behind. After a branch, more may part there.
-    if hit.shared >= resumed.prompt - _REWRITTEN and resumed.rank < Rank.SYSTEM:
+    if hit.shared >= resumed.prompt - _REWRITTEN:
         kept[resumed] = Rank.SPARE if replaced else last
         for snapshot in pool.snapshots():
             if snapshot.arrival == resumed.arrival and snapshot.rank < Rank.SYSTEM:
@@ -74,3 +75,5 @@ def _review(pool: PagePool, request: Request, hit: Match, last: Rank, replaced: 
     kept |= {snapshot: Rank.SYSTEM for snapshot in hit.snapshots if snapshot.rank is Rank.SYSTEM}
     for snapshot, rank in kept.items():
         pool.renew(snapshot, rank, request.arrival)
+        if rank in (Rank.SPARE, Rank.SYSTEM):  # whoever resumes here next is another branch
+            snapshot.prompt = sys.maxsize

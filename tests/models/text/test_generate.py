@@ -11,9 +11,9 @@ from dataclasses import replace
 
 import pytest
 
-import metalrt
 from metalrt import models
 from metalrt._cli import shapes
+from metalrt.models import _kept
 from metalrt.models._load import random_network
 from tests.models import checkpoints
 from tests.models.checkpoints.reciter import write_reciter
@@ -43,11 +43,9 @@ def hybrid(parts):
 
 @pytest.fixture
 def allocations(monkeypatch):
-    """The arguments of each call of `Model.decoder`."""
-    calls, decoder = [], models.Model.decoder
-    monkeypatch.setattr(
-        models.Model, "decoder", lambda self, *args: calls.append(args) or decoder(self, *args)
-    )
+    """The shapes of each runner that a kept decoder makes."""
+    calls, runner = [], _kept.DeviceRunner
+    monkeypatch.setattr(_kept, "DeviceRunner", lambda *args: calls.append(args[2]) or runner(*args))
     return calls
 
 
@@ -139,23 +137,11 @@ def test_a_recurrent_model_goes_on_from_an_answer_that_a_stop_string_cut(hybrid,
 def test_the_kept_decoder_grows_seldom_and_starts_small(hybrid, allocations):
     for words in range(1, 50_000, 3000):
         hybrid.generate(" a" * words, draft="lookup")  # dropped unread, which frees its slot
-    assert {(slots, draft) for slots, _, draft in allocations} == {(1, "lookup")}
-    assert len(allocations) <= 5 and allocations[0][1] < 8300
-    held = hybrid.generate("Hi", 4, draft="lookup")
+    assert {shapes.slots for shapes in allocations} == {1}
+    assert len(allocations) <= 5 and allocations[0].length < 8300
+    held, before = hybrid.generate("Hi", 4, draft="lookup"), hybrid._kept._decoder.memory
     assert list(hybrid.generate("Hi", 4, draft="lookup")) == list(held)
-    assert allocations[-1][1] < 100
-
-
-def test_room_to_spare_is_given_up_where_memory_is_short(hybrid, monkeypatch):
-    def decoder(self, sequences, context, draft, usual=models.Model.decoder):
-        if sequences * context > 100:
-            raise metalrt.AllocationError("too large")
-        return usual(self, sequences, context, draft)
-
-    monkeypatch.setattr(models.Model, "decoder", decoder)
-    assert list(hybrid.generate("Hi", 4))
-    with pytest.raises(metalrt.AllocationError):
-        hybrid.generate("Hi", 400)
+    assert allocations[-1].slots == 2 and hybrid._kept._decoder.memory < 1.1 * before
 
 
 def test_open_answers_and_threads(hybrid):
