@@ -12,7 +12,12 @@ constexpr int STRIPS = PAIR / (STRIP * LANES);
 // The best on Zen 4 for AVX-512, and on Zen 3 for narrower vectors.
 constexpr int PREFETCH_BYTES = LANES == 16 ? 8 << 10 : 1536;
 constexpr int SHORT_TILE_BYTES = LANES == 16 ? 32 << 10 : 0;
-constexpr int STREAM_BYTES = 8 << 10; // how far ahead one row prefetches
+constexpr int STREAM_BYTES = 8 << 10; // how far ahead a few rows prefetch
+
+// The most rows whose arithmetic takes less time than their weights take to arrive.
+constexpr int few_rows(int codes) {
+    return LANES == 16 ? code_bits(codes) - 1 : 1;
+}
 
 // Two streams of lines. Memory serves them best by turns, and a few at a time.
 struct Prefetcher {
@@ -96,16 +101,17 @@ struct Unpacked {
     }
 };
 
-// One row waits for memory alone, which serves a single stream in order a third faster than two on
-// Zen 5. So it takes a whole tile at a time, with its sums in registers.
+// A few rows wait for memory alone, which serves a single stream in order a third faster than two
+// on Zen 5. So they take a whole tile at a time, with the first row's sums in registers.
 template <int CODES, bool AFFINE, int SUBS, int LINES>
-MRT_INLINE void multiply_one_row(const WeightLayout &layout, const uint8_t *tile, const Inputs &in,
-                                 float *sums) {
+MRT_INLINE void multiply_few_rows(const WeightLayout &layout, const uint8_t *tile, const Inputs &in,
+                                  float *sums) {
     constexpr int VECTORS = TILE_ROWS / LANES;
     const int mean_block_bytes = layout.group_bytes >> layout.group_shift;
+    const int rows = few_rows(CODES) > 1 ? in.rows : 1;
     F32 total[VECTORS] = {};
     for (int block = 0; block < in.blocks; ++block) {
-        const Rounded &x = in.rounded[block];
+        const Rounded *const x = in.rounded + block * rows;
         MRT_UNROLL
         for (int line = 0; line < LINES; ++line)
             prefetch(uintptr_t(tile) + block * mean_block_bytes + STREAM_BYTES + line * LINE_BYTES);
@@ -113,7 +119,12 @@ MRT_INLINE void multiply_one_row(const WeightLayout &layout, const uint8_t *tile
         for (int v = 0; v < VECTORS; ++v) {
             Unpacked<CODES, AFFINE, SUBS> w;
             w.read(layout, tile, block, v * LANES);
-            total[v] = mul_add(w.times(x), x.scale, total[v]);
+            total[v] = mul_add(w.times(*x), x->scale, total[v]);
+            MRT_NO_UNROLL
+            for (int row = 1; row < rows; ++row) {
+                float *const at = sums + row * PAIR + v * LANES;
+                store(at, mul_add(w.times(x[row]), x[row].scale, load(at)));
+            }
         }
     }
     MRT_UNROLL
@@ -134,10 +145,10 @@ MRT_NOINLINE void multiply_rounded(const WeightLayout &given, const TilePair &ti
         layout.scale_dtype = CODES == CODES_FP4 ? BFLOAT16 : FLOAT16,
         layout.group_shift = SUBS ? 3 : 0;
     constexpr int LINES = code_bits(CODES) + 1; // which cover a block and its share of a head
-    if (in.rows == 1) {
+    if (in.rows <= few_rows(CODES)) {
         for (int first = 0; first < PAIR; first += TILE_ROWS)
-            multiply_one_row<CODES, AFFINE, SUBS, LINES>(layout, pair.tile(first), in,
-                                                         sums + first);
+            multiply_few_rows<CODES, AFFINE, SUBS, LINES>(layout, pair.tile(first), in,
+                                                          sums + first);
         return;
     }
     const int mean_block_bytes = layout.group_bytes >> layout.group_shift;
