@@ -8,6 +8,8 @@
 #include "attention/visible.h"
 
 constexpr int BLOCK = 32; // blocks of keys start at multiples of this, whatever the call
+constexpr int ABREAST = REGISTERS / 8; // keys, or vectors of a value, that a step takes at a time
+constexpr int LISTED = BLOCK + ABREAST;
 // The top score before any key. It is finite, so that a hidden key's -inf always weighs 0.
 constexpr float NO_SCORE = -3e38f;
 
@@ -16,12 +18,21 @@ struct Rotation {
     float cos[MAX_HEAD_DIM / 2], sin[MAX_HEAD_DIM / 2];
 };
 
-// The keys of a block that have a page, in order.
-struct Block {
+// The addresses of a block's heads. The lists go on past its last with more that may be read.
+struct Heads {
+    uintptr_t keys[LISTED], values[LISTED];
+};
+
+// The keys of a block that have a page, in order, and where their first KV head is.
+struct Block : Heads {
     int count;
     int positions[BLOCK];
-    Cell cells[BLOCK];
 };
+
+// In bytes.
+inline int64_t step_of(const Operand &cache, int axis) {
+    return float_size(cache.dtype) * cache.stride[axis];
+}
 
 struct Attention {
     const AttentionParams &p;
@@ -127,27 +138,32 @@ struct Attention {
     // The keys from `first` to the end of its block, or to `end`. With lists of blocks, a chunk is
     // one token.
     MRT_NOINLINE void locate(const Chunk &chunk, int first, int end, Block &block) const {
-        const bool sparse = chunk.sparse;
-        const int page_size = p.page_size;
+        const int64_t key_step = step_of(p.key_cache, 1), value_step = step_of(p.value_cache, 1);
         end = min(end, first / BLOCK * BLOCK + BLOCK);
-        Cell cell = {-1, page_size};
         int count = 0;
-        for (int position = first; position < end; ++position, ++cell.row) {
-            if (cell.row == page_size || sparse)
-                cell = checked(p, key_cell(p, page_table, blocks, chunk, 0, position, end));
-            block.positions[count] = position;
-            block.cells[count] = cell;
-            count += cell.page >= 0;
+        for (int position = first, stop; position < end; position = stop) {
+            const Cell cell = checked(p, key_cell(p, page_table, blocks, chunk, 0, position, end));
+            stop = position + (chunk.sparse ? 1 : min(end - position, p.page_size - cell.row));
+            uintptr_t key = uintptr_t(key_cache) + cell.page * step_of(p.key_cache, 0),
+                      value = uintptr_t(value_cache) + cell.page * step_of(p.value_cache, 0);
+            for (int64_t row = cell.row; cell.page >= 0 && position < stop; ++row, ++count) {
+                block.positions[count] = position++;
+                block.keys[count] = key + row * key_step;
+                block.values[count] = value + row * value_step;
+            }
         }
         block.count = count;
+        for (int n = count; n < LISTED; ++n)
+            block.keys[n] = count ? block.keys[0] : uintptr_t(key_cache),
+            block.values[n] = count ? block.values[0] : uintptr_t(value_cache);
     }
 
-    void widen(const void *base, const Operand &cache, const Block &block, int kv_head, float *to,
+    // `count` heads of a cache.
+    void widen(const uintptr_t *heads, int count, const Operand &cache, int kv_head, float *to,
                int64_t step) const {
-        for (int n = 0; n < block.count; ++n) {
-            const Cell cell = block.cells[n];
-            widen(base, cache, head_at(cache, cell.page, cell.row, kv_head), to + n * step);
-        }
+        for (int n = 0; n < count; ++n)
+            widen(reinterpret_cast<const void *>(heads[n]), cache, kv_head * cache.stride[2],
+                  to + n * step);
     }
 
     // Writes sum / total, gated, where both are weighted by exp(score - top). A row without keys is

@@ -48,15 +48,19 @@ class Prefill {
 
     void run() {
         prepare();
-        Block block;
-        for (int first = begins[0]; first < ends[ROWS - 1]; first = first / BLOCK * BLOCK + BLOCK) {
-            call.locate(chunk, first, ends[ROWS - 1], block);
+        const int end = ends[ROWS - 1];
+        Block next;
+        call.locate(chunk, begins[0], end, next);
+        for (int first = begins[0] / BLOCK * BLOCK; first < end; first += BLOCK) {
+            const Block block = next;
+            call.locate(chunk, first + BLOCK, end, next);
             if (!block.count)
                 continue;
-            call.widen(call.key_cache, p.key_cache, block, kv_head, heads, pitch);
-            score(block.count);
-            call.widen(call.value_cache, p.value_cache, block, kv_head, heads, pitch);
-            if (first < begins[ROWS - 1] || block.positions[block.count - 1] >= ends[0])
+            call.widen(block.keys, block.count, p.key_cache, kv_head, heads, pitch);
+            score(block.count, next);
+            call.widen(block.values, block.count, p.value_cache, kv_head, heads, pitch);
+            if (block.positions[0] < begins[ROWS - 1] ||
+                block.positions[block.count - 1] >= ends[0])
                 hide(block);
             add_values(block.count);
         }
@@ -101,9 +105,16 @@ class Prefill {
         __builtin_memset(sums, 0, sizeof(float) * p.pitch * ROWS);
     }
 
-    // The last strip may take in stale heads, whose scores are never read.
-    MRT_NOINLINE void score(int count) {
+    void fetch(uintptr_t first_head, const Operand &cache) const {
+        for (int at = 0; at < p.dim * float_size(cache.dtype); at += 64)
+            prefetch_far(first_head + kv_head * step_of(cache, 2) + at);
+    }
+
+    // The last strip may take in stale heads, whose scores are never read. Fetches the `next`.
+    MRT_NOINLINE void score(int count, const Heads &next) {
         for (int key = 0; key < count; key += STRIP) {
+            for (int n = key; n < key + STRIP; ++n)
+                fetch(next.keys[n], p.key_cache), fetch(next.values[n], p.value_cache);
             F32 scores[STRIP][VECTORS] = {};
             multiply(heads + key * pitch, pitch, 1, queries, p.dim, scores);
             MRT_UNROLL
@@ -148,14 +159,13 @@ class Prefill {
             store(tops + v * LANES, top);
             store(totals + v * LANES, mul_add(load(totals + v * LANES), kept[v], total));
         }
+        float *at = sums;
         for (int d = 0; d < p.dim; d += STRIP) {
             F32 added[STRIP][VECTORS] = {};
             multiply(heads + d, 1, pitch, weights, count, added);
             MRT_UNROLL
-            for (int i = 0; i < STRIP * VECTORS; ++i) {
-                float *const at = sums + d * ROWS + i * LANES;
+            for (int i = 0; i < STRIP * VECTORS; ++i, at += LANES)
                 store(at, mul_add(load(at), kept[i % VECTORS], added[i / VECTORS][i % VECTORS]));
-            }
         }
     }
 

@@ -5,9 +5,8 @@
 #include "heads.h"
 
 constexpr int QUAD = 4;
-constexpr int ABREAST = REGISTERS / 8; // keys, or vectors of a value, that a quad takes at a time
-constexpr int QUADS = LANES / QUAD;    // in a vector, whose lane i belongs to head i % QUAD
-constexpr int STATS = 2 * LANES;       // a quad's partial result: tops, totals, and then its sums
+constexpr int QUADS = LANES / QUAD; // in a vector, whose lane i belongs to head i % QUAD
+constexpr int STATS = 2 * LANES;    // a quad's partial result: tops, totals, and then its sums
 
 template <typename Combine>
 MRT_INLINE F32 across_quads(F32 x, Combine combine) {
@@ -40,29 +39,19 @@ MRT_INLINE F32 summed(F32 (*products)[QUAD]) {
 #endif
 }
 
-// Where a block's heads are. The lists go on past its last with more that may be read.
-struct Heads {
-    const void *keys[BLOCK + ABREAST], *values[BLOCK + ABREAST];
-};
-
-// Into the second cache: heads that are a power of 2 apart would evict one another from the first.
-template <typename T>
-MRT_INLINE void fetch(const void *head, int64_t element) {
-    __builtin_prefetch(reinterpret_cast<const void *>(uintptr_t(head) + element * sizeof(T)), 0, 2);
-}
-
 // Writes the scores as [count, QUAD], then -inf to a whole vector, and fetches the heads `ahead`.
+// In the first cache, heads that are a power of 2 apart would evict one another.
 template <typename T, int Members>
-MRT_NOINLINE void score_keys(const float *queries, int64_t pitch, const void *const *keys,
-                             int count, const void *const *ahead, float *scores) {
+MRT_NOINLINE void score_keys(const float *queries, int64_t pitch, const uintptr_t *keys, int count,
+                             const uintptr_t *ahead, float *scores) {
     for (int n = 0; n < count; n += ABREAST) {
         F32 products[ABREAST][QUAD] = {};
         const T *rows[ABREAST];
         MRT_UNROLL
         for (int key = 0; key < ABREAST; ++key) {
-            rows[key] = static_cast<const T *>(keys[n + key]);
+            rows[key] = reinterpret_cast<const T *>(keys[n + key]);
             for (int64_t d = 0; ahead && d < pitch; d += 64 / sizeof(T))
-                fetch<T>(ahead[n + key], d);
+                prefetch_far(ahead[n + key] + d * sizeof(T));
         }
         int64_t d = 0;
         do {
@@ -88,7 +77,7 @@ MRT_NOINLINE void score_keys(const float *queries, int64_t pitch, const void *co
 // sums = kept * sums + weights . values, and fetches the heads `ahead`.
 template <typename T, int Members>
 MRT_NOINLINE void add_values(const float *weights, const float *kept, int64_t pitch,
-                             const void *const *values, int count, const void *const *ahead,
+                             const uintptr_t *values, int count, const uintptr_t *ahead,
                              float *sums) {
     constexpr int WIDTH = ABREAST * LANES, LINE = 64 / sizeof(T);
     for (int64_t d = 0; d < pitch; d += WIDTH) {
@@ -99,9 +88,9 @@ MRT_NOINLINE void add_values(const float *weights, const float *kept, int64_t pi
             F32 x[ABREAST];
             MRT_UNROLL
             for (int v = 0; v < ABREAST; ++v) {
-                x[v] = in_register(load(static_cast<const T *>(values[n]) + d + v * LANES));
+                x[v] = in_register(load(reinterpret_cast<const T *>(values[n]) + d + v * LANES));
                 if (v * LANES % LINE == 0 && fetching)
-                    fetch<T>(ahead[n], d + v * LANES);
+                    prefetch_far(ahead[n] + (d + v * LANES) * sizeof(T));
             }
             MRT_UNROLL
             for (int i = 0; i < Members * ABREAST; ++i)

@@ -100,23 +100,13 @@ class Steps {
                ((kv_head * segments + segment) * tokens + i) * quads * partial_size;
     }
 
-    void point(Heads &heads, int n, Cell cell, int kv_head) const {
-        const auto address = [&](const void *base, const Operand &cache) {
-            return static_cast<const char *>(base) +
-                   float_size(cache.dtype) * head_at(cache, cell.page, cell.row, kv_head);
-        };
-        heads.keys[n] = address(call.key_cache, p.key_cache);
-        heads.values[n] = address(call.value_cache, p.value_cache);
-    }
-
     // What to fetch during a task's head `turn`: that share of the next block, in memory's order.
     void list_ahead(const Block &next, int first_head, int turn, Heads &ahead) const {
+        const int64_t key_step = step_of(p.key_cache, 2), value_step = step_of(p.value_cache, 2);
         int key = turn * BLOCK / task_heads, head = turn * BLOCK % task_heads;
         for (int n = 0; n < BLOCK; ++n) {
-            if (key < next.count)
-                point(ahead, n, next.cells[key], first_head + head);
-            else
-                ahead.keys[n] = ahead.values[n] = memory;
+            ahead.keys[n] = next.keys[key] + (first_head + head) * key_step;
+            ahead.values[n] = next.values[key] + (first_head + head) * value_step;
             if (++head == task_heads)
                 head = 0, ++key;
         }
@@ -127,18 +117,19 @@ class Steps {
         const bool in_place = p.dim == p.pitch && p.key_cache.dtype == p.value_cache.dtype &&
                               p.key_cache.stride[3] == 1 && p.value_cache.stride[3] == 1;
         Heads heads;
-        for (int n = 0; n < block.count + ABREAST; ++n) {
-            const int key = min(n, block.count - 1);
-            if (in_place)
-                point(heads, n, block.cells[key], kv_head);
-            else
-                heads.keys[n] = spare + key * p.pitch,
-                heads.values[n] = spare + (BLOCK + key) * p.pitch;
+        for (int n = 0; n < LISTED; ++n) {
+            heads.keys[n] = block.keys[n] + kv_head * step_of(p.key_cache, 2);
+            heads.values[n] = block.values[n] + kv_head * step_of(p.value_cache, 2);
         }
         if (!in_place) {
-            call.widen(call.key_cache, p.key_cache, block, kv_head, spare, p.pitch);
-            call.widen(call.value_cache, p.value_cache, block, kv_head, spare + BLOCK * p.pitch,
-                       p.pitch);
+            float *const values = spare + BLOCK * p.pitch;
+            call.widen(block.keys, block.count, p.key_cache, kv_head, spare, p.pitch);
+            call.widen(block.values, block.count, p.value_cache, kv_head, values, p.pitch);
+            for (int n = 0; n < LISTED; ++n) {
+                const int key = min(n, block.count - 1);
+                heads.keys[n] = uintptr_t(spare + key * p.pitch);
+                heads.values[n] = uintptr_t(values + key * p.pitch);
+            }
         }
         const int dtype = in_place ? p.key_cache.dtype : FLOAT32;
         for (int i = 0; i < tokens; ++i) {
