@@ -7,6 +7,8 @@ from metalrt import Buffer, ops
 from metalrt.models._checkpoints.settings import Settings
 from metalrt.models._checkpoints.weights import Weights
 from metalrt.models._context import Cache, Context
+from metalrt.models._layers.attention import Attention
+from metalrt.models._layers.feed_forward import MLP, Experts
 from metalrt.models._layers.linear import Linear
 from metalrt.models._layers.rope import context_length
 from metalrt.models._layers.sizes import Sizes
@@ -36,6 +38,18 @@ class Block:
         for sublayer in self.sublayers:
             x = sublayer(x, ctx, x)
         return x
+
+
+def _as_last(block: Block, x: Buffer, ctx: Context) -> Buffer:
+    """A last block, for a pass in which most tokens need only reach the caches."""
+    if type(block) is not Block or [type(s) for s in block.sublayers[1:]] not in ([MLP], [Experts]):
+        return block(x, ctx)
+    first, last = block.sublayers
+    if type(first) is Attention:
+        ctx.attend(*first.heads(x)[:3], *first.caches, **first.options | {"outputs": False})
+    else:
+        x, block = first(x, ctx, x), Block(last)
+    return ctx._finish(lambda ctx, x: block(x, ctx), x)
 
 
 class Transformer:
@@ -80,8 +94,10 @@ class Transformer:
     def forward(self, tokens: Buffer, ctx: Context) -> Buffer:
         """The residual stream before the final norm, for tokens [B, T]."""
         x = self.embed(tokens)
+        # A GPU would lose about as much to the extra dispatches as it saved.
+        skips = ctx._ends is not None and self.device.kind == "cpu"
         for i, block in enumerate(self.blocks):
-            x = block(x, ctx)
+            x = _as_last(block, x, ctx) if skips and i == len(self.blocks) - 1 else block(x, ctx)
             if ctx.tap:
                 ctx.tap(i, x)
         return x
