@@ -87,6 +87,11 @@ class Caches:
             self._table[rows].copy_from(self._pages[rows])
             self._uploaded |= changed
 
+    def fault_in(self) -> None:
+        """Zeroes the snapshots of a new decoder, since a first write to memory is far slower."""
+        for saved in self.saved.values():
+            saved.copy_from(0)
+
     def reset(self) -> None:
         self._uploaded = {}
 

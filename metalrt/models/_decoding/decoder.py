@@ -97,7 +97,8 @@ class Decoder:
         scheduler.repair()
 
     def _warm_up(self) -> None:
-        """Compiles the usual kernels and captures the usual graphs."""
+        """Compiles the usual kernels and captures the usual graphs, on a new decoder."""
+        self._engine.call(self._runner.caches.fault_in)
         with self.sequence() as sequence:
             list(sequence.generate([0] * min(self.context - 1, 100) or [0], 2, stop=()))
         self._engine.call(self._runner.warm_up)
