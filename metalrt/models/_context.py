@@ -79,8 +79,8 @@ class Context:
     """What one forward pass over tokens [B, T] needs besides them.
 
     Attributes:
-        method: For the ops that have this keyword. "chunked" gives a prompt the same bits on the
-            CPU however it is cut into passes.
+        method: For attention. With "chunked", a prompt is to get the same bits on the CPU wherever
+            it is cut into passes, for which the delta rule must be "recurrent".
         tap: If set, the network calls it with each layer's number and the residual after it.
         from_host: [B, T, width], for a network that has a `host_input`.
     """

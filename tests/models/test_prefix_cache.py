@@ -5,6 +5,7 @@ import pytest
 
 import metalrt
 from metalrt import models
+from metalrt.models._decoding.snapshots import Markers
 from metalrt.models._drafters import lookup
 from tests.models import checkpoints
 from tests.models.decoding import KINDS, finish, fresh, prompt, small_chunks, tiny
@@ -61,6 +62,19 @@ def test_a_hit_has_the_bits_of_a_miss_on_the_cpu(rng, monkeypatch, name):
         np.testing.assert_array_equal(logits, fresh(model, 400).feed(ids[:length]))
         cached.append(count)
     assert max(cached) >= 128
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "lfm2", "mistral", "qwen4"])
+def test_a_chat_resumes_where_a_message_ends_with_the_same_bits(rng, monkeypatch, name):
+    small_chunks(monkeypatch, CPU, 128)
+    model, ids = tiny(CPU, name, "Q8_0"), prompt(rng, 300)
+    monkeypatch.setitem(vars(model), "_markers", Markers({0}))
+    ids[36] = ids[128] = ids[214] = 0
+    decoder, expected = model.decoder(sequences=2, context=400), fresh(model, 400).feed(ids, True)
+    for length, cached in (133, 0), (216, 129), (300, 215), (60, 37):
+        logits, count = feed(decoder, ids[:length])
+        np.testing.assert_array_equal(logits, expected[length - 1])
+        assert count == cached
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -82,7 +82,7 @@ class GatedDeltaNet:
                 conv,
                 state,
                 head_map=self.head_map,
-                method=ctx.method,
+                method="auto" if ctx.method == "auto" else "recurrent",
                 matrix_dtype=self.matrix_dtype,
                 batch=batch,
                 outputs=outputs,

@@ -32,10 +32,7 @@ def _ends_in_question(tokens: Sequence[int], markers: Markers) -> bool:
 
 
 def plan(pool: PagePool, request: Request, hit: Match, markers: Markers) -> dict[int, Rank]:
-    """The positions in the rest of a prompt that deserve a snapshot, each with its rank.
-
-    They are multiples of a quarter of a page, where cutting a prompt changes no bit on the CPU.
-    """
+    """The positions in the rest of a prompt that deserve a snapshot, each with its rank."""
     tokens, start, size = request.tokens, request.computed, pool.page_size
     # The next question may drop the thinking of all answers since the last one.
     last = Rank.QUESTION if _ends_in_question(tokens, markers) else Rank.USUAL
@@ -45,13 +42,13 @@ def plan(pool: PagePool, request: Request, hit: Match, markers: Markers) -> dict
         ends = [i + 1 for i in range(start, len(tokens)) if tokens[i] in markers.turn_ends]
         wanted += [(end, size, Rank.SPARE) for end in ends[-2:-1]]
         wanted.append((hit.shared, size, Rank.USUAL))
-        # The next prompt is known to share a chat's whole messages, so those are cut closer.
+        # The next prompt is known to share a chat's whole messages, so it is cut at their end.
         if ends and len(tokens) - ends[-1] <= _REWRITTEN:
-            wanted.append((ends[-1], size // 4, last))
+            wanted.append((ends[-1], 1, last))
         else:
             wanted.append((len(tokens) - _REWRITTEN, size, last))
         if ends and not any(token in markers.turn_ends for token in tokens[:start]):
-            wanted.append((ends[0], size // 4, Rank.SYSTEM))
+            wanted.append((ends[0], 1, Rank.SYSTEM))
     floored = ((min(end, len(tokens) - 1) // step * step, rank) for end, step, rank in wanted)
     chosen = {position: rank for position, rank in floored if position > start}
     if hit.snapshots:
