@@ -61,6 +61,8 @@ def _allow(mask: np.ndarray, tokens: Iterable[int]) -> None:
 class _FunctionMasks:
     """Masks from a user's function, which decides about stop tokens too."""
 
+    costly = False
+
     def __init__(self, function: _Function, vocabulary: int) -> None:
         self._function, self._shape = function, (vocabulary,)
 
@@ -85,6 +87,8 @@ class _GrammarMasks:
         self._stops, self._others = stops, others
         self._named_stops = stops & self._vocabulary.markup
         self.words = np.zeros(ceil_div(size + 1, 32), np.uint32)
+        self._target = self.words.ctypes.data, self.words.nbytes
+        self.costly = False  # whether the next mask is likely to take a long walk of the trie
         grammar = LLMatcher.grammar_from_lark(lark)
         self._fresh = LLMatcher(self._vocabulary.trie, grammar, log_level=0, limits=limits())
         _check(self._fresh)
@@ -96,7 +100,7 @@ class _GrammarMasks:
         """None if the grammar forbids the tokens."""
         state, self._state = self._state, None
         parser, taken = state or (self._fresh.deep_copy(), [])
-        kept = common_length(taken, tokens)
+        kept = len(taken) if tokens[: len(taken)] == taken else common_length(taken, tokens)
         # Lexemes with `stop` or `max_tokens` cannot roll back.
         if parser.is_error() or (kept < len(taken) and not parser.rollback(len(taken) - kept)):
             parser, kept = self._fresh.deep_copy(), 0
@@ -109,8 +113,12 @@ class _GrammarMasks:
     def after(self, tokens: list[int]) -> np.ndarray:
         if (parser := self.parser_after(tokens)) is None:
             return np.zeros_like(self._others)
-        parser.unsafe_compute_mask_ptr(self.words.ctypes.data, self.words.nbytes)
+        last = self.words.tobytes()
+        parser.unsafe_compute_mask_ptr(*self._target)
         _check(parser)
+        # Free text has one wide mask, which the parser keeps. Near a limit, each is another.
+        wide = 8 * np.count_nonzero(self.words) > len(self.words)
+        self.costly = bool(wide) and self.words.tobytes() != last
         mask: np.ndarray = self.words[: len(self._others)] & self._others
         if parser.is_accepting():
             _allow(mask, self._stops)
@@ -216,10 +224,10 @@ def _executor(process: int) -> "LLExecutor":
 def compute_together(runs: Sequence[tuple[Matcher, list[int]]]) -> None:
     """Computes the masks after these runs' tokens on several threads, ahead of their `fill`.
 
-    Most masks take microseconds, but one inside a pattern can take a millisecond. Each parser keeps
-    its last, so `fill` then only copies it, and also reports any failure.
+    Most masks take less time than waking a thread, so it waits for two that may take a millisecond.
+    Each parser keeps its last mask, so `fill` then only copies it, and also reports any failure.
     """
-    if len(runs) < 2:
+    if sum(matcher._masks.costly for matcher, _ in runs) < 2:
         return
     parsers = []
     for matcher, generated in runs:
@@ -228,7 +236,8 @@ def compute_together(runs: Sequence[tuple[Matcher, list[int]]]) -> None:
             if isinstance(masks, _GrammarMasks) and answer is not None:
                 parsers.append(masks.parser_after(answer))
                 words = len(masks.words)
-    if tasks := [(parser, row) for row, parser in enumerate(parsers) if parser]:
+    # Forced text calls back into Python, for which the threads would queue.
+    if tasks := [(p, row) for row, p in enumerate(parsers) if p and not p.compute_ff_bytes()]:
         rows = np.empty((len(parsers), words), np.uint32)
         executor = _executor(os.getpid())
         executor.unsafe_compute_mask_ptr(tasks, rows.ctypes.data, rows[0].nbytes, len(rows))

@@ -13,6 +13,7 @@ from metalrt.models._constraint import (
     compute_together,
     json_rule,
     literal,
+    matcher,
     open_matcher,
     vocabulary,
 )
@@ -138,12 +139,28 @@ def test_computing_masks_together_changes_none_and_leaves_failures_to_fill(smol)
     probes = [Probe(PERSON, smol) for _ in texts]
     empty = Probe(Constraint.json({"$ref": "#"}), smol)
     runs = [(probe.matcher, probe.ids(text)) for probe, text in zip(probes, texts, strict=True)]
+    for probe in probes[:2]:  # the first mask in a string shows that more costly ones may follow
+        probe.allowed('{"name": "')
     compute_together([*runs, (empty.matcher, [])])
     for probe, text in zip(probes, texts[:3], strict=False):
         assert probe.allowed(text) == Probe(PERSON, smol).allowed(text)
     for probe, text in ((probes[3], "wrong"), (empty, "")):
         with pytest.raises(ValueError, match=r"allows nothing|no token fits"):
             probe.allowed(text)
+
+
+@pytest.mark.parametrize("limit", [{}, {"maxLength": 14}])
+def test_threads_are_woken_only_near_a_limit(smol, monkeypatch, limit):
+    woken, executor = [], matcher._executor
+    monkeypatch.setattr(matcher, "_executor", lambda pid: woken.append(pid) or executor(pid))
+    constraint = Constraint.json({"type": "string"} | limit)
+    probes = [Probe(constraint, smol) for _ in range(3)]
+    tokens = probes[0].ids('"', *" a" * 6)
+    for length in range(len(tokens) + 1):
+        compute_together([(probe.matcher, tokens[:length]) for probe in probes])
+        expected = Probe(constraint, smol).rows(tokens[:length])
+        assert all((probe.rows(tokens[:length]) == expected).all() for probe in probes)
+    assert len(woken) == 12 if limit else len(woken) <= 2
 
 
 def test_an_interruption_at_any_line_is_raised_and_does_no_harm(smol, capfd):
