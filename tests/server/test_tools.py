@@ -142,7 +142,10 @@ def test_a_schema_binds_after_the_thinking(caller):
     assert json.loads(message.content) == {"fine": True}
     assert caller.family == "llama" or message.reasoning_content == THOUGHT
     output = {"format": {"type": "json_schema", "schema": schema}}
-    assert json.loads(caller.message(output_config=output).content[0].text) == {"fine": True}
+    # Without thinking, gpt-oss's prompt would not end in the reciter's cue.
+    options = {"thinking": THINKING} if caller.family == "harmony" else {}
+    block = caller.message(output_config=output, **options).content[len(options)]
+    assert json.loads(block.text) == {"fine": True}
 
 
 TYPED = {"zip": "00420", "days": 3, "hours": "soon", "code": "    return x\n"}
