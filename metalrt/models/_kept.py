@@ -1,6 +1,7 @@
 """The decoder that `Model.generate` keeps between calls, for its prefix cache and its graphs."""
 
 import contextlib
+import functools
 import threading
 
 from metalrt import AllocationError
@@ -39,46 +40,54 @@ class KeptDecoder:
             if draft != self._draft[0]:
                 self._decoder, self._draft = None, (None, None)  # which frees their memory first
                 self._draft = draft, open_drafter(draft, self._network)
-            for keeps, spares in (True, True), (True, False), (False, True):
-                self._decoder = self._decoder if keeps else None
-                with contextlib.suppress(AllocationError):
-                    return self._open(text, ids, end, most if spares else end, spares)
-            return self._open(text, ids, end, end, spares=False)
-
-    def _open(self, text: TextFacts, ids: list[int], end: int, most: int, spares: bool) -> Sequence:
-        network, drafter, decoder = self._network, self._draft[1], self._decoder
-        # A prompt that has outgrown one context is a chat's, and will go on growing.
-        context = min(end + max(len(ids) if decoder else len(ids) // 4, _ROOM), most)
-        # A move cannot turn a window's pages into a ring, so that choice ignores the context.
-        shapes = shapes_of(network, drafter, 1, context, horizon=min(network.context, _ROOM))
-        if decoder is None:
-            runner = DeviceRunner(network, drafter, shapes, *Budget(shapes).divide(network.device))
-            self._decoder = decoder = Decoder(runner, text)
-        else:
+            # A prompt that has outgrown one context is a chat's, and will go on growing.
+            roomy = min(end + max(len(ids) if self._decoder else len(ids) // 4, _ROOM), most)
             added = min(end, len(ids) + _ROOM // 4) - common_length(ids, self._last)
-            decoder._engine.call(lambda: self._enlarge(decoder, shapes, end, added, spares))
-        self._last = ids
-        return decoder.sequence()
+            kept, self._last = self._decoder, ids
+            if kept:
+                for room in (roomy, added), (end, None):
+                    with contextlib.suppress(AllocationError):
+                        kept._engine.call(functools.partial(self._enlarge, kept, end, *room))
+                        return kept.sequence()
+                if end <= kept.context:  # it only lacks a slot, so this answer goes elsewhere
+                    return self._new(text, end).sequence()
+            self._decoder = kept = None
+            with contextlib.suppress(AllocationError):
+                self._decoder = self._new(text, roomy)
+            self._decoder = self._decoder or self._new(text, end)
+            return self._decoder.sequence()
 
-    def _enlarge(
-        self, decoder: Decoder, longer: Shapes, end: int, added: int, spares: bool
-    ) -> None:
-        """Makes room for the open answers and one more, which adds about `added` tokens."""
+    def _shapes(self, slots: int, context: int) -> Shapes:
+        """A move cannot turn a window's pages into a ring, so that choice ignores the context."""
+        shapes = shapes_of(self._network, self._draft[1], slots, context)
+        return shapes._replace(horizon=min(self._network.context, _ROOM))
+
+    def _new(self, text: TextFacts, context: int) -> Decoder:
+        sizes = Budget(shapes := self._shapes(1, context)).divide(self._network.device)
+        return Decoder(DeviceRunner(self._network, self._draft[1], shapes, *sizes), text)
+
+    def _enlarge(self, decoder: Decoder, end: int, context: int, added: int | None) -> None:
+        """Makes room for one more answer and, given the tokens that it adds, for the cache too."""
         old, pool, device = decoder._runner, decoder._runner.pool, self._network.device
         ends = [end, *(each.run.end for each in decoder._engine.scheduler.requests.values())]
         slots = old.shapes.slots * (2 if len(ends) > old.shapes.slots else 1)
-        shapes = (old.shapes if end <= old.context else longer)._replace(slots=slots)
+        budget = Budget(
+            shapes := self._shapes(slots, old.context if end <= old.context else context)
+        )
         pages, snapshots = max(pool.size, pages_for(shapes.length)), pool.snapshot_rows
-        if (busy := sum(pages_for(each + old.limits.rows - 1) for each in ends)) > pages:
-            pages = busy * 3 // 2 if spares else busy
-        # The rest only keeps this call from evicting another chat.
-        budget, share = Budget(shapes), spares * (device._free_bytes() + old.memory) // 4
-        if (wanted := pool.used + pages_for(added) + 2) > pages:
+        if added is not None:
+            busy = sum(pages_for(each + old.limits.rows - 1) for each in ends)
+            pages = busy * 3 // 2 if busy > pages else pages
+            share = (device._free_bytes() + old.memory) // 4
+            # A page at each end of the new tokens may be copied.
+            wanted = pool.size - len(pool._free) + pages_for(added) + 2
             more = min(wanted * 3 // 2, pages_for(shapes.length + _CHATS * _ROOM))
-            pages = max(pages, more) if budget.total(more, snapshots) <= share else pages
-        if sum(each.rank > Rank.SPARE for each in pool.snapshots()) + 3 * len(ends) > snapshots:
+            if min(wanted, more) > pages and budget.total(more, snapshots) <= share:
+                pages = more
+            wanted = sum(each.rank > Rank.SPARE for each in pool.snapshots()) + 3 * len(ends)
             more = min(max(2 * snapshots, budget.snapshots_for(1)), budget.snapshots_for(_CHATS))
-            snapshots = more if budget.total(pages, more) <= share else snapshots
+            if wanted > snapshots and budget.total(pages, more) <= share:
+                snapshots = more
         if (shapes, pages, snapshots) != (old.shapes, pool.size, pool.snapshot_rows):
             budget.require(pages, snapshots, device)
             decoder._move(DeviceRunner(self._network, self._draft[1], shapes, pages, snapshots))

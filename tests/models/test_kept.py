@@ -16,9 +16,11 @@ from tests.models import checkpoints
 from tests.models.decoding import KINDS, VOCABULARY, assert_nothing_leaked, small_chunks
 from tests.models.drafts import write_draft
 from tests.models.scheduling.support import interrupt_at
+from tests.models.test_schedules import by_turns
 
 CPU = metalrt.device("cpu")
 ENDLESS = models.Sampling(logit_bias={0: -1e9, 2: -1e9})  # the stop tokens
+PENALISED = models.Sampling(frequency_penalty=2, logit_bias=ENDLESS.logit_bias)
 
 
 @pytest.fixture
@@ -58,7 +60,7 @@ def chat(model, rng, turns, length, **options):
 @pytest.mark.parametrize("name", KINDS)
 def test_an_open_answer_and_the_cache_move_to_more_slots_and_context(dev, rng, load, name):
     model, judge, first = load(name, dev), load(name), [message(rng, 75)]
-    held = model.generate(first, 8)
+    held = model.generate(first, 8, PENALISED, constraint=by_turns)
     begun = next(held)
     old = weakref.ref(model._kept._decoder._runner)
     gc.disable()
@@ -69,7 +71,8 @@ def test_an_open_answer_and_the_cache_move_to_more_slots_and_context(dev, rng, l
         gc.enable()
     again = model.generate(first, 2)
     assert "".join(again) == alone(judge, first, 2) and again.cached_tokens >= 64
-    assert begun + "".join(held) == alone(judge, first, 8)
+    whole = judge.generate(first, 8, PENALISED, constraint=by_turns)
+    assert begun + "".join(held) == "".join(whole)
 
 
 @pytest.mark.parametrize("name", [*KINDS, "gemma4_e2b"])
@@ -124,6 +127,14 @@ def test_where_memory_is_short_spare_room_goes_first_and_then_the_cache(rng, loa
         answer.close()
     with pytest.raises(metalrt.AllocationError):
         model.generate(messages, 800)
+
+
+def test_a_cache_too_large_to_copy_outlives_a_second_answer(rng, load, monkeypatch):
+    model, messages = load("llama"), [message(rng, 900)]
+    next(held := model.generate(messages, 9))
+    monkeypatch.setattr(metalrt.Device, "_free_bytes", lambda _: model._kept._decoder.memory // 2)
+    assert list(model.generate("Hi", 4)) and list(held)
+    assert next(again := model.generate(messages, 9)) and again.cached_tokens > 900
 
 
 def test_ctrl_c_during_a_move(rng, load):

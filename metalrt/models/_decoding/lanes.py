@@ -88,6 +88,8 @@ class Lanes:
         size = words.REPORT_WORDS + rows * (2 + 2 * MOST_TOP)
         self._reports = dev.zeros((slots, 2, size), "int32")
         self._readable = self._reports.numpy()
+        masks = dev.zeros((count, rows, self._words), "int32")
+        self.masks = masks, masks.numpy()  # the tokens that constraints allow, and the host's view
         self.clear()
 
     def clear(self) -> None:
@@ -107,12 +109,6 @@ class Lanes:
             dtype = "float32" if name == "bias" else "int32"
             self._wide[name] = self._device.zeros(shape, dtype, storage="local")
         return self._wide[name]
-
-    @functools.cached_property
-    def masks(self) -> tuple[Buffer, np.ndarray]:
-        """[lanes, rows, words] of the tokens that constraints allow, and the host's view of it."""
-        buffer = self._device.zeros((len(self._table), self._rows, self._words), "int32")
-        return buffer, buffer.numpy()
 
     def hold(self, requests: Sequence[Request]) -> None:
         """Drops the runs that have stopped decoding, and gives these requests lanes at the end.

@@ -117,11 +117,6 @@ class PagePool:
         """How many pages `take` can give."""
         return len(self._free) + len(self._idle)
 
-    @property
-    def used(self) -> int:
-        """How many pages are held or cached."""
-        return self.size - len(self._free)
-
     def is_held(self, page: int) -> bool:
         return self._holders[page] > 0
 

@@ -27,15 +27,13 @@ _PAIRS = {"metal": 1 << 23}
 _ADVICE_WEIGHT = 0.25  # of the newest round, in the running mean
 
 
-def shapes_of(
-    network: Network, drafter: Drafter | None, slots: int, context: int, horizon: int = 0
-) -> Shapes:
+def shapes_of(network: Network, drafter: Drafter | None, slots: int, context: int) -> Shapes:
     rows, caches = drafter.rows if drafter else 1, list(network.caches)
     if drafter and not isinstance(drafter, HostDrafter):
         caches += drafter.caches
     # A round may run rows beyond the last token that it keeps.
     length = context + rows - 1
-    return Shapes(caches, slots, length, _CHUNKS[network.device.kind] + 2 * rows, horizon or length)
+    return Shapes(caches, slots, length, _CHUNKS[network.device.kind] + 2 * rows, length)
 
 
 class DeviceRunner:

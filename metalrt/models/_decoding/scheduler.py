@@ -191,9 +191,8 @@ class Scheduler(Pager):
     def _piece(self, request: Request, stop: int, room: int) -> Piece:
         run, start, saves = request.run, request.computed, []
         for position in sorted(at for at in run.snapshots if start < at <= stop)[:room]:
-            if (
-                row := self.pool.take_row(rank := run.snapshots[position], request.arrival)
-            ) is not None:
+            rank = run.snapshots[position]
+            if (row := self.pool.take_row(rank, request.arrival)) is not None:
                 saves.append(Snapshot(row, position, rank, request.arrival, len(request.tokens)))
         draws = run.generates and stop == len(request.tokens)
         return Piece(request, start, stop, saves, self._is_stepped(request), draws)
