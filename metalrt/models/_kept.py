@@ -5,7 +5,7 @@ import functools
 import threading
 
 from metalrt import AllocationError
-from metalrt.models._context import pages_for
+from metalrt.models._context import PAGE, pages_for
 from metalrt.models._decoding.budget import Budget, Shapes
 from metalrt.models._decoding.decoder import Decoder, TextFacts
 from metalrt.models._decoding.pool import Rank
@@ -42,15 +42,12 @@ class KeptDecoder:
                 self._draft = draft, open_drafter(draft, self._network)
             # A prompt that has outgrown one context is a chat's, and will go on growing.
             roomy = min(end + max(len(ids) if self._decoder else len(ids) // 4, _ROOM), most)
-            added = min(end, len(ids) + _ROOM // 4) - common_length(ids, self._last)
-            kept, self._last = self._decoder, ids
-            if kept:
-                for room in (roomy, added), (end, None):
+            shared, self._last = common_length(ids, self._last), ids
+            if kept := self._decoder:
+                for room in (roomy, shared), (end, None):
                     with contextlib.suppress(AllocationError):
                         kept._engine.call(functools.partial(self._enlarge, kept, end, *room))
                         return kept.sequence()
-                if end <= kept.context:  # it only lacks a slot, so this answer goes elsewhere
-                    return self._new(text, end).sequence()
             self._decoder = kept = None
             with contextlib.suppress(AllocationError):
                 self._decoder = self._new(text, roomy)
@@ -63,31 +60,31 @@ class KeptDecoder:
         return shapes._replace(horizon=min(self._network.context, _ROOM))
 
     def _new(self, text: TextFacts, context: int) -> Decoder:
-        sizes = Budget(shapes := self._shapes(1, context)).divide(self._network.device)
-        return Decoder(DeviceRunner(self._network, self._draft[1], shapes, *sizes), text)
+        shapes = Budget(self._shapes(1, context)).divide(self._network.device)
+        return Decoder(DeviceRunner(self._network, self._draft[1], shapes), text)
 
-    def _enlarge(self, decoder: Decoder, end: int, context: int, added: int | None) -> None:
-        """Makes room for one more answer and, given the tokens that it adds, for the cache too."""
-        old, pool, device = decoder._runner, decoder._runner.pool, self._network.device
+    def _enlarge(self, decoder: Decoder, end: int, context: int, shared: int | None) -> None:
+        """Makes room for a call, and with the tokens `shared` with the last, for the cache too."""
+        old, pool, device = decoder._runner.shapes, decoder._runner.pool, self._network.device
         ends = [end, *(each.run.end for each in decoder._engine.scheduler.requests.values())]
-        slots = old.shapes.slots * (2 if len(ends) > old.shapes.slots else 1)
-        budget = Budget(
-            shapes := self._shapes(slots, old.context if end <= old.context else context)
-        )
-        pages, snapshots = max(pool.size, pages_for(shapes.length)), pool.snapshot_rows
-        if added is not None:
-            busy = sum(pages_for(each + old.limits.rows - 1) for each in ends)
+        slots = old.slots * (2 if len(ends) > old.slots else 1)
+        shapes = self._shapes(slots, decoder.context if end <= decoder.context else context)
+        pages, snapshots = max(old.pages, pages_for(shapes.length)), old.snapshots
+        budget, share = Budget(shapes), (device._free_bytes() + decoder.memory) // 4
+        if shared is not None:
+            busy = sum(map(pages_for, ends))
             pages = busy * 3 // 2 if busy > pages else pages
-            share = (device._free_bytes() + old.memory) // 4
-            # A page at each end of the new tokens may be copied.
-            wanted = pool.size - len(pool._free) + pages_for(added) + 2
+            added = min(end, len(self._last) + _ROOM // 4) - shared
+            wanted = old.pages - len(pool._free) + pages_for(added) + 2
             more = min(wanted * 3 // 2, pages_for(shapes.length + _CHATS * _ROOM))
             if min(wanted, more) > pages and budget.total(more, snapshots) <= share:
                 pages = more
             wanted = sum(each.rank > Rank.SPARE for each in pool.snapshots()) + 3 * len(ends)
-            more = min(max(2 * snapshots, budget.snapshots_for(1)), budget.snapshots_for(_CHATS))
-            if wanted > snapshots and budget.total(pages, more) <= share:
+            more = min(2 * snapshots + 1, budget.snapshots_for(_CHATS))
+            # A call that differs little from the last is no other chat's.
+            if added > PAGE and wanted > snapshots and budget.total(pages, more) <= share:
                 snapshots = more
-        if (shapes, pages, snapshots) != (old.shapes, pool.size, pool.snapshot_rows):
-            budget.require(pages, snapshots, device)
-            decoder._move(DeviceRunner(self._network, self._draft[1], shapes, pages, snapshots))
+        if (shapes := shapes._replace(pages=pages, snapshots=snapshots)) != old:
+            copied = (slots, snapshots) != (old.slots, old.snapshots)
+            budget.require(pages * (pages > old.pages), snapshots * copied, device)
+            decoder._move(shapes, self._draft[1])

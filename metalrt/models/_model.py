@@ -100,9 +100,9 @@ class Model:
             memory = count_of("decoder", "memory", memory, 0, 2**63 - 1)
         drafter = open_drafter(draft, self._network)
         shapes = shapes_of(self._network, drafter, count, context)
-        sizes = Budget(shapes).divide(self._network.device, memory)
+        shapes = Budget(shapes).divide(self._network.device, memory)
         text = TextFacts(lambda: self.tokenizer, lambda: self._stop_tokens, lambda: self._markers)
-        return Decoder(DeviceRunner(self._network, drafter, shapes, *sizes), text)
+        return Decoder(DeviceRunner(self._network, drafter, shapes), text)
 
     def _decoder_bytes(
         self, sequences: int, context: int, drafter: Drafter | None = None

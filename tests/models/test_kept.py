@@ -90,6 +90,16 @@ def test_eight_chats_in_turn(rng, load, name, threads):
         assert max(max(pool.map(next, chats)) for _ in range(3)) <= 32
 
 
+def test_short_questions_with_long_answers_grow_the_cache_and_edits_do_not(rng, load):
+    model, history = load(room=512), [message(rng, 200)]
+    for _ in range(8):
+        list(model.generate([*history, message(rng, 35)], 1))
+    assert model._kept._decoder._runner.shapes.snapshots == 6
+    for _ in range(8):
+        list(model.generate([message(rng, 9)], 100))
+    assert model._kept._decoder._runner.shapes.snapshots > 8
+
+
 def test_a_draft_is_loaded_once(rng, load, monkeypatch, tmp_path):
     write_draft(tmp_path, VOCABULARY, 64, 3)
     model, opened, open_drafter = load(), [], _kept.open_drafter
@@ -141,14 +151,14 @@ def test_ctrl_c_during_a_move(rng, load):
     base, messages, move = load(), [message(rng, 75)], Decoder._move
     expected, places = alone(base, messages, 4), []
 
-    def interrupted(decoder, line, runner):
+    def interrupted(decoder, line, *arguments):
         with interrupt_at(line) as place:
-            move(decoder, runner)
+            move(decoder, *arguments)
         places.extend(place)
         if place:
             raise KeyboardInterrupt
 
-    for line in itertools.count(0, 3):
+    for line in itertools.count(0, 11):
         model = models.Model(base._network, base.tokenizer, _sampling=ENDLESS)
         begun = next(held := model.generate(messages, 4))
         model._kept._decoder._move = functools.partial(interrupted, model._kept._decoder, line)

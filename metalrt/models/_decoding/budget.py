@@ -26,6 +26,8 @@ class Shapes(NamedTuple):
     length: int
     slack: int
     horizon: int
+    pages: int = 0
+    snapshots: int = 0
 
     def ring(self, cache: Cache) -> int:
         """The pages that each slot has for a windowed cache, or 0 if it takes the pool's."""
@@ -82,8 +84,8 @@ class Budget:
     def total(self, pages: int, snapshots: int) -> int:
         return self._slots + pages * self._page + snapshots * self._snapshot
 
-    def divide(self, device: Device, memory: int | None = None) -> tuple[int, int]:
-        """The numbers of pages and of snapshots."""
+    def divide(self, device: Device, memory: int | None = None) -> Shapes:
+        """Its shapes, with the numbers of pages and of snapshots."""
         slots, free = self._shapes.slots, device._free_bytes()
         pages, snapshots = slots * self._each, self._wanted
         if memory is None:
@@ -109,7 +111,7 @@ class Budget:
         if not self._page:  # they only list the tokens that lead to each snapshot
             pages += snapshots * self._each
         self.require(pages, snapshots, device, memory)
-        return pages, snapshots
+        return self._shapes._replace(pages=pages, snapshots=snapshots)
 
     def require(self, pages: int, snapshots: int, device: Device, memory: int | None = 0) -> None:
         if (needed := self.total(pages, snapshots)) > (free := device._free_bytes()):

@@ -30,34 +30,45 @@ class _Stack(NamedTuple):
 class Caches:
     """Allocates the caches that the layers declare, and copies their pages, slots and snapshots.
 
+    It takes over the arrays of `old` caches, or copies them to the start of larger ones.
+
     Attributes:
         arrays: What the ops get for each cache: [pages, PAGE, ...] or [slots, ...].
         tables: int32 [slots, pages], the page table for each window.
         hidden: [slots, D], the residual stream of the last token of each slot's last prompt.
     """
 
-    def __init__(self, dev: Device, shapes: Shapes, pages: int, snapshots: int, width: int) -> None:
+    def __init__(self, dev: Device, shapes: Shapes, width: int, old: "Caches | None") -> None:
         self.arrays: dict[Cache, Buffer] = {}
         self.saved: dict[Cache, Buffer] = {}
         self._stacks: list[_Stack] = []
+        self._made: dict[object, list[Buffer]] = {}
         alike = collections.defaultdict(list)
         for cache in shapes.caches:
             window = cache.window if isinstance(cache, Paged) and shapes.ring(cache) else None
             alike[type(cache), cache.shape, cache.dtype, window].append(cache)
         for (_, _, dtype, window), caches in alike.items():
             in_slot, in_snapshot = shapes.in_slot(caches[0]), shapes.in_snapshot(caches[0])
-            live = (shapes.slots, *in_slot) if in_slot else (pages, PAGE, *caches[0].shape)
-            saved = (snapshots, *in_snapshot) if in_snapshot else (0,)
+            live = (shapes.slots, *in_slot) if in_slot else (shapes.pages, PAGE, *caches[0].shape)
+            saved = (shapes.snapshots, *in_snapshot) if in_snapshot else (0,)
             most = max(_STACK_BYTES // max(nbytes(live, dtype), nbytes(saved, dtype), 1), 1)
             for first in range(0, len(caches), most):
                 part = caches[first : first + most]
-                arrays = [dev.empty((len(part), *s), dtype, storage="local") for s in (live, saved)]
+                key, sizes = (*part, live, saved), [(len(part), *s) for s in (live, saved)]
+                same = old and old._made.get(key)
+                arrays = same or [dev.empty(size, dtype, storage="local") for size in sizes]
+                self._made[key] = arrays
                 self._stacks.append(_Stack(arrays[0], arrays[1] if in_slot else None, window))
                 for index, cache in enumerate(part):
                     array, self.saved[cache] = (array[index] for array in arrays)
                     self.arrays[cache] = array.reshape(-1, *live[2:]) if window else array
+                    if old and not same:
+                        self.arrays[cache][: len(old.arrays[cache])].copy_from(old.arrays[cache])
+                        self.saved[cache][: len(old.saved[cache])].copy_from(old.saved[cache])
 
         self.hidden = dev.zeros((shapes.slots, width), storage="local")
+        if old:
+            self.hidden[: len(old.hidden)].copy_from(old.hidden)
         self._pages = np.full((shapes.slots, pages_for(shapes.length)), -1, np.int32)
         self._table = dev.array(self._pages, storage="local")
         self._uploaded: dict[int, list[int]] = {}
@@ -69,13 +80,6 @@ class Caches:
                     slot, page = np.indices(self._pages.shape, np.int32)
                     table = dev.array(slot * ring + page % ring, storage="local")
                 self.tables[cache.window] = table
-
-    def fill_from(self, old: "Caches") -> None:
-        """Copies smaller caches, so that each page, slot and snapshot keeps its number."""
-        self.hidden[: len(old.hidden)].copy_from(old.hidden)
-        for ours, theirs in (self.arrays, old.arrays), (self.saved, old.saved):
-            for cache, array in theirs.items():
-                ours[cache][: len(array)].copy_from(array)
 
     def upload(self, requests: Iterable[Request]) -> None:
         """Brings the page table up to date for these requests."""

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from metalrt._types import constructor_shows
+from metalrt.models._decoding.budget import Shapes
 from metalrt.models._decoding.engine import Engine, Stats
 from metalrt.models._decoding.request import Run, Status
 from metalrt.models._decoding.runner import DeviceRunner
 from metalrt.models._decoding.scheduler import Scheduler
 from metalrt.models._decoding.sequence import Sequence
 from metalrt.models._decoding.snapshots import Markers
+from metalrt.models._drafters import Drafter
 from metalrt.models._text import Tokenizer
 
 
@@ -83,11 +85,11 @@ class Decoder:
                 self._started.pop(sequence, None)
         return new
 
-    def _move(self, new: DeviceRunner) -> None:
-        """Takes the prefix cache and the open sequences to a larger runner, within a call."""
+    def _move(self, shapes: Shapes, drafter: Drafter | None) -> None:
+        """Takes the prefix cache and the open sequences to larger caches, within a call."""
         engine, scheduler = self._engine, self._engine.scheduler
         engine.recover()  # which collects the rounds in flight
-        new.caches.fill_from(self._runner.caches)
+        new = DeviceRunner(self._runner.passes.network, drafter, shapes, self._runner.caches)
         new.wait()
         new.pool.take_over(scheduler.pool)
         # In one statement, so that Ctrl-C comes before or after.

@@ -45,11 +45,12 @@ class DeviceRunner:
     """
 
     def __init__(
-        self, network: Network, drafter: Drafter | None, shapes: Shapes, pages: int, snapshots: int
+        self, network: Network, drafter: Drafter | None, shapes: Shapes, old: Caches | None = None
     ) -> None:
         self._device = dev = network.device
-        self.shapes, self.pool, slots = shapes, PagePool(pages, PAGE, snapshots), shapes.slots
-        self.memory = Budget(shapes).total(pages, snapshots)
+        self.shapes, slots = shapes, shapes.slots
+        self.pool = PagePool(shapes.pages, PAGE, shapes.snapshots)
+        self.memory = Budget(shapes).total(shapes.pages, shapes.snapshots)
         rows, chunk, exact = drafter.rows if drafter else 1, _CHUNKS[dev.kind], dev.kind == "cpu"
         self.context = shapes.length - rows + 1
         reach = chunk if any(map(shapes.ring, shapes.caches)) else None
@@ -60,7 +61,7 @@ class DeviceRunner:
 
         self._guesser = drafter if isinstance(drafter, HostDrafter) else None
         beside = None if isinstance(drafter, HostDrafter) else drafter
-        self.caches = Caches(dev, shapes, pages, snapshots, network.width)
+        self.caches = Caches(dev, shapes, network.width, old)
         self.passes = Passes(network, beside, self.caches, bucket(slots) * rows)
         self.lanes = Lanes(dev, network.vocabulary, bucket(slots), slots, rows)
         self.rounds = Rounds(self.passes, self.lanes, bucket(slots), rows)

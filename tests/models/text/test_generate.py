@@ -13,7 +13,7 @@ import pytest
 
 from metalrt import models
 from metalrt._cli import shapes
-from metalrt.models import _kept
+from metalrt.models._decoding import runner
 from metalrt.models._load import random_network
 from tests.models import checkpoints
 from tests.models.checkpoints.reciter import write_reciter
@@ -43,9 +43,9 @@ def hybrid(parts):
 
 @pytest.fixture
 def allocations(monkeypatch):
-    """The shapes of each runner that a kept decoder makes."""
-    calls, runner = [], _kept.DeviceRunner
-    monkeypatch.setattr(_kept, "DeviceRunner", lambda *args: calls.append(args[2]) or runner(*args))
+    """The shapes of each decoder that is made or enlarged."""
+    calls, caches = [], runner.Caches
+    monkeypatch.setattr(runner, "Caches", lambda *args: calls.append(args[1]) or caches(*args))
     return calls
 
 
