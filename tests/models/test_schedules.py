@@ -163,6 +163,14 @@ def test_random_schedules_on_the_cpu(monkeypatch, name, mode):
         check_schedule(model, decoder, count, seed, 300, 150, 1e-4, greedy=bool(draft))
 
 
+@pytest.mark.parametrize("name", ["qwen4_exp", "qwen3_5_moe"])
+@pytest.mark.parametrize("draft", [None, "lookup"])
+def test_random_schedules_with_experts_and_an_indexer(monkeypatch, name, draft):
+    """Rounding can swap two experts whose scores tie, which no margin bounds, but very seldom."""
+    decoder = scarce_decoder(model := tiny(CPU, name), monkeypatch, 4, draft)
+    check_schedule(model, decoder, 4, 0, 300, 150, 1e-4, greedy=bool(draft))
+
+
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("draft", [None, "lookup"])
 def test_random_schedules_on_a_gpu(gpu, monkeypatch, name, draft):
