@@ -87,7 +87,6 @@ class _GrammarMasks:
         self._stops, self._others = stops, others
         self._named_stops = stops & self._vocabulary.markup
         self.words = np.zeros(ceil_div(size + 1, 32), np.uint32)
-        self._target = self.words.ctypes.data, self.words.nbytes
         self.costly = False  # whether the next mask is likely to take a long walk of the trie
         grammar = LLMatcher.grammar_from_lark(lark)
         self._fresh = LLMatcher(self._vocabulary.trie, grammar, log_level=0, limits=limits())
@@ -114,7 +113,7 @@ class _GrammarMasks:
         if (parser := self.parser_after(tokens)) is None:
             return np.zeros_like(self._others)
         last = self.words.tobytes()
-        parser.unsafe_compute_mask_ptr(*self._target)
+        parser.unsafe_compute_mask_ptr(self.words.ctypes.data, self.words.nbytes)
         _check(parser)
         # Free text has one wide mask, which the parser keeps. Near a limit, each is another.
         wide = 8 * np.count_nonzero(self.words) > len(self.words)

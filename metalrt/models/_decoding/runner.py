@@ -17,7 +17,7 @@ from metalrt.models._decoding.pool import PagePool
 from metalrt.models._decoding.request import Report, Request, Status
 from metalrt.models._decoding.rounds import RoundGraphs, Rounds, bucket
 from metalrt.models._decoding.work import STEPPED, Copy, Limits, Piece
-from metalrt.models._drafters.protocol import Drafter, HostDrafter
+from metalrt.models._drafters import Drafter, LookupDrafter
 from metalrt.models._network import Network
 
 _CHUNKS = {"cpu": 256, "metal": 512, "cuda": 2048}  # prompt tokens in a step
@@ -29,7 +29,7 @@ _ADVICE_WEIGHT = 0.25  # of the newest round, in the running mean
 
 def shapes_of(network: Network, drafter: Drafter | None, slots: int, context: int) -> Shapes:
     rows, caches = drafter.rows if drafter else 1, list(network.caches)
-    if drafter and not isinstance(drafter, HostDrafter):
+    if drafter and not isinstance(drafter, LookupDrafter):
         caches += drafter.caches
     # A round may run rows beyond the last token that it keeps.
     length = context + rows - 1
@@ -59,8 +59,8 @@ class DeviceRunner:
         pairs = _PAIRS.get(dev.kind, chunk * shapes.length)
         self.limits = Limits(slots, rows, chunk, min(chunk, _SHARED_CHUNK), pairs, reach, exact)
 
-        self._guesser = drafter if isinstance(drafter, HostDrafter) else None
-        beside = None if isinstance(drafter, HostDrafter) else drafter
+        self._guesser = drafter if isinstance(drafter, LookupDrafter) else None
+        beside = None if isinstance(drafter, LookupDrafter) else drafter
         self.caches = Caches(dev, shapes, network.width, old)
         self.passes = Passes(network, beside, self.caches, bucket(slots) * rows)
         self.lanes = Lanes(dev, network.vocabulary, bucket(slots), slots, rows)
@@ -127,7 +127,7 @@ class DeviceRunner:
         graphs = self.rounds.graphs(count, rows, controls)
         return _Round(self, rows, controls, drafted, graphs)
 
-    def _guess(self, guesser: HostDrafter) -> dict[Request, int]:
+    def _guess(self, guesser: LookupDrafter) -> dict[Request, int]:
         """Writes each lane's drafts, and gives how many each has."""
         drafted = {}
         for lane, (request, run) in enumerate(self.lanes.held):

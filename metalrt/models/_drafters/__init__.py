@@ -7,7 +7,7 @@ from metalrt.models._drafters.protocol import Drafter
 from metalrt.models._network import Network
 from metalrt.models._source import Source
 
-__all__ = ["Drafter", "load_drafter", "open_drafter"]
+__all__ = ["Drafter", "LookupDrafter", "load_drafter", "open_drafter"]
 
 
 def open_drafter(draft: Source | None, target: Network) -> Drafter | None:

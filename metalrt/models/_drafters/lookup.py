@@ -30,7 +30,7 @@ class Lookup:
 
 
 class LookupDrafter:
-    """A `HostDrafter` with an index for each slot."""
+    """Guesses in Python, from an index for each slot. So no round can be queued ahead."""
 
     rows = ROWS
 
@@ -38,6 +38,7 @@ class LookupDrafter:
         self._indexes: dict[int, Lookup] = {}
 
     def prepare(self, slot: int, tokens: list[int]) -> list[int]:
+        """The guesses after a slot's tokens. While it is the same list, it has only grown."""
         if slot not in self._indexes or self._indexes[slot]._tokens is not tokens:
             self._indexes[slot] = Lookup(tokens)
         return self._indexes[slot].draft()

@@ -1,22 +1,11 @@
 """What the decoder needs of a drafter, which guesses the tokens that a round then verifies."""
 
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from metalrt import Buffer, ops
 from metalrt.models._context import Cache, Context
-
-
-@runtime_checkable
-class HostDrafter(Protocol):
-    """Guesses in Python, before each round. So no round can be queued ahead."""
-
-    @property
-    def rows(self) -> int:
-        """The most that a round verifies: the last token, and the guesses after it."""
-
-    def prepare(self, slot: int, tokens: list[int]) -> list[int]:
-        """The guesses after a slot's tokens. While it is the same list, it has only grown."""
+from metalrt.models._drafters.lookup import LookupDrafter
 
 
 class DeviceDrafter(Protocol):
@@ -24,7 +13,7 @@ class DeviceDrafter(Protocol):
 
     @property
     def rows(self) -> int:
-        """As a `HostDrafter`'s."""
+        """The most that a round verifies: the last token, and the guesses after it."""
 
     @property
     def stepwise(self) -> bool:
@@ -53,4 +42,4 @@ class DeviceDrafter(Protocol):
         """
 
 
-Drafter = HostDrafter | DeviceDrafter
+Drafter = LookupDrafter | DeviceDrafter
