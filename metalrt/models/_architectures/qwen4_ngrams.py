@@ -4,10 +4,7 @@ The table takes tens of GB and a token needs a few KB of it, so it stays in its 
 the rows for each pass, and the device does the rest.
 """
 
-import functools
 import itertools
-import os
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -30,14 +27,6 @@ GGUF_TENSORS = {
     **{f"ple.{x}": f"ple_{x}" for x in ("norm_key", "norm_query", "norm_conv", "conv1d")},
 }
 _RANDOM_ROWS = 1009  # for each head of a table of random weights
-_READERS = 8  # an SSD serves several reads in the time of one
-_LEAST_ROWS = 4  # that are worth waking one for
-
-
-@functools.cache
-def _readers(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, since a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(_READERS, "metalrt-reader")
 
 
 def from_gguf(own: layers.Settings) -> dict[str, object]:
@@ -91,17 +80,17 @@ class Table:
         hashes = np.bitwise_xor.accumulate(tokens * self.multipliers, axis=1)[:, 1:]
         picked = hashes.repeat(self.each, axis=1) % self.sizes + self.offsets
         rows, places = np.unique(picked.ravel(), return_inverse=True)
-        shards = np.searchsorted(self.starts, rows, side="right") - 1
-        wanted = list(zip(shards.tolist(), (rows - self.starts[shards]).tolist(), strict=True))
-        step = max(-(-len(rows) // _READERS), _LEAST_ROWS)
-        parts = (wanted[first : first + step] for first in range(0, len(rows), step))
-        read = _readers(os.getpid()).map(self._read, parts)
-        stored, first = [np.concatenate([*itertools.chain(*read)])], self.shards[0]
+        edges, first = np.searchsorted(rows, self.starts), self.shards[0]
+        parts = zip(self.shards, self.starts, itertools.pairwise(edges.tolist()), strict=False)
+        stored = [np.concatenate([_rows(x, rows[a:b] - at) for x, at, (a, b) in parts if a < b])]
         values = Tensor((len(rows), first.shape[1]), first.format, lambda _: stored).floats()
         return values[places].reshape(len(tokens), -1)
 
-    def _read(self, places: list[tuple[int, int]]) -> list[np.ndarray]:
-        return [self.shards[shard].read(slice(row, row + 1))[0] for shard, row in places]
+
+def _rows(table: Tensor, rows: np.ndarray) -> np.ndarray:
+    if table.gather:
+        return table.gather(rows)
+    return np.concatenate([table.read(slice(row, row + 1))[0] for row in rows.tolist()])
 
 
 class Tables:

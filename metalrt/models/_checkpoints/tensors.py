@@ -5,6 +5,7 @@ import fcntl
 import functools
 import math
 import os
+import struct
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ ALL = slice(None)
 _DTYPES = FLOATS | {"U32": "uint32", "I32": "int32", "I64": "int64"}  # other types are bytes
 _PIECE_BYTES = 2 << 20
 _BULK_BYTES = 1 << 18
+_F_RDADVISE = 44  # macOS's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +37,13 @@ class Tensor:
             in "MLX4".
         read: Gives a range of the first axis: the floats, or GGUF's bytes, or the codes, scales
             and any biases. In the last axis they may differ from `shape`. A vector comes whole.
+        gather: Gives scattered rows, far faster, of a matrix that is one array in a file.
     """
 
     shape: Shape
     format: str
     read: Callable[[slice], Sequence[np.ndarray]]
+    gather: Callable[[np.ndarray], np.ndarray] | None = None
 
     @staticmethod
     def of(values: np.ndarray) -> "Tensor":
@@ -137,6 +141,19 @@ class File:
             raise ValueError(f"{self.path}: it was overwritten while it was in use; load it again")
         return data
 
+    def gather(self, starts: list[int], count: int) -> np.ndarray:
+        """Short pieces, in rising order. The last one's `read` checks the file for them all.
+
+        They are announced first, since an SSD serves several in the time of one.
+        """
+        for start in starts:
+            if sys.platform == "darwin":
+                fcntl.fcntl(self._descriptor, _F_RDADVISE, struct.pack("qi4x", start, count))
+            else:
+                os.posix_fadvise(self._descriptor, start, count, os.POSIX_FADV_WILLNEED)
+        pieces = [os.pread(self._descriptor, count, start) for start in starts[:-1]]
+        return np.frombuffer(b"".join([*pieces, self.read(starts[-1], count).data]), np.uint8)
+
 
 class Stored(NamedTuple):
     """A tensor as its file describes it."""
@@ -158,7 +175,12 @@ class Stored(NamedTuple):
             row = each // math.prod(self.shape[1:-1]) // dtype.itemsize
             return [data.view(dtype).reshape(len(chosen), *self.shape[1:-1], row)]
 
-        return Tensor(self.shape, self.type, read)
+        def gather(rows: np.ndarray) -> np.ndarray:
+            each = self.nbytes // self.shape[0]
+            data = self.file.gather((self.start + rows * each).tolist(), each)
+            return data.view(dtype).reshape(len(rows), -1)
+
+        return Tensor(self.shape, self.type, read, gather)
 
 
 class Container(Protocol):
