@@ -142,11 +142,8 @@ class File:
         return data
 
     def gather(self, starts: list[int], count: int) -> np.ndarray:
-        """Short pieces, in rising order. The last one's `read` checks the file for them all.
-
-        They are announced first, since an SSD serves several in the time of one.
-        """
-        for start in starts:
+        """Short pieces in rising order, so that the last one's `read` checks the file for all."""
+        for start in starts:  # an SSD serves several in the time of one, if it knows of them
             if sys.platform == "darwin":
                 fcntl.fcntl(self._descriptor, _F_RDADVISE, struct.pack("qi4x", start, count))
             else:

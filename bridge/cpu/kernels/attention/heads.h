@@ -158,7 +158,6 @@ struct Attention {
             block.values[n] = count ? block.values[0] : uintptr_t(value_cache);
     }
 
-    // `count` heads of a cache.
     void widen(const uintptr_t *heads, int count, const Operand &cache, int kv_head, float *to,
                int64_t step) const {
         for (int n = 0; n < count; ++n)

@@ -70,20 +70,9 @@ class Prefill {
   private:
     static constexpr int PADDING = 16; // so that the heads of a block fall in all the cache's sets
 
+    int64_t width() const { return round_up(p.dim, LANES); }
     int token_of(int row) const { return int((first_row + min(row, rows - 1)) / p.group); }
     int head_of(int row) const { return kv_head * p.group + int((first_row + row) % p.group); }
-
-    // to[d][row] = from[row][d] for LANES rows, or the reverse.
-    void transposed(float *by_row, float *by_element, bool reverse) const {
-        for (int d = 0; d < p.dim; d += LANES) {
-            F32 square[LANES];
-            for (int i = 0; i < LANES; ++i)
-                square[i] = load(reverse ? by_element + (d + i) * ROWS : by_row + i * pitch + d);
-            transpose(square);
-            for (int i = 0; i < LANES; ++i)
-                store(reverse ? by_row + i * pitch + d : by_element + (d + i) * ROWS, square[i]);
-        }
-    }
 
     void prepare() {
         Rotation by;
@@ -97,7 +86,7 @@ class Prefill {
             else
                 __builtin_memset(query, 0, sizeof(float) * p.pitch);
             if (row % LANES == LANES - 1)
-                transposed(heads, queries + row / LANES * LANES, false);
+                transpose_lines(heads, pitch, LANES, width(), queries + row / LANES * LANES, ROWS);
             const Keys seen = visible_keys(p, chunk, i);
             begins[row] = seen.begin, ends[row] = seen.end;
             tops[row] = NO_SCORE, totals[row] = 0;
@@ -172,7 +161,7 @@ class Prefill {
     void finish() {
         for (int row = 0; row < rows; ++row) {
             if (row % LANES == 0)
-                transposed(heads, sums + row, true);
+                transpose_lines(sums + row, ROWS, width(), LANES, heads, pitch);
             call.write(chunk.tokens.row, chunk.tokens.start + token_of(row), head_of(row),
                        heads + row % LANES * pitch, tops[row], totals[row]);
         }

@@ -61,7 +61,7 @@ MRT_NOINLINE void convolve_rows(const Filter &filter, const T *x, int64_t x_pitc
         for (; c + N * LANES <= f.channels; c += N * LANES) {
             MRT_UNROLL
             for (int i = 0; i < N * LANES; i += 16) {
-                __builtin_prefetch(reinterpret_cast<void *>(ahead + (c + i) * sizeof(T)));
+                prefetch(ahead + (c + i) * sizeof(T));
                 if (t + 2 < tokens)
                     __builtin_prefetch(
                         reinterpret_cast<void *>(later + (c + i) * float_size(y.dtype)), 1);

@@ -103,26 +103,6 @@ MRT_INLINE void load_interleaved(const T *from, int64_t columns, float *to, int6
     }
 }
 
-// Element [i][j] of the source becomes [j][i] of the target. `length` >= LANES, and `lines` is a
-// multiple of it.
-template <typename From, typename To>
-MRT_INLINE void transpose_lines(const From *from, int64_t from_pitch, int64_t lines, int64_t length,
-                                To *to, int64_t to_pitch) {
-    for (int64_t i = 0; i < lines; i += LANES) {
-        for (int64_t next = 0; next < length; next += LANES) {
-            const int64_t j = min(next, length - LANES); // the last block overlaps its neighbour
-            F32 x[LANES];
-            MRT_UNROLL
-            for (int l = 0; l < LANES; ++l)
-                x[l] = load(from + (i + l) * from_pitch + j);
-            transpose(x);
-            MRT_UNROLL
-            for (int l = 0; l < LANES; ++l)
-                store(to + (j + l) * to_pitch + i, x[l]);
-        }
-    }
-}
-
 template <typename T>
 MRT_NOINLINE void load_rows_of(const T *from, int64_t row, int64_t column, int64_t rows,
                                int64_t columns, float *to, int64_t pitch) {

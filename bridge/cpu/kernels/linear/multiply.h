@@ -13,11 +13,9 @@ constexpr int STRIPS = PAIR / (STRIP * LANES);
 constexpr int PREFETCH_BYTES = LANES == 16 ? 8 << 10 : 1536;
 constexpr int SHORT_TILE_BYTES = LANES == 16 ? 32 << 10 : 0;
 constexpr int STREAM_BYTES = 8 << 10; // how far ahead a few rows prefetch
-
 // The most rows whose arithmetic takes less time than their weights take to arrive.
-constexpr int few_rows(int codes) {
-    return LANES == 16 ? code_bits(codes) - 1 : 1;
-}
+template <int CODES>
+constexpr int FEW_ROWS = LANES == 16 ? code_bits(CODES) - 1 : 1;
 
 // Two streams of lines. Memory serves them best by turns, and a few at a time.
 struct Prefetcher {
@@ -108,7 +106,7 @@ MRT_INLINE void multiply_few_rows(const WeightLayout &layout, const uint8_t *til
                                   float *sums) {
     constexpr int VECTORS = TILE_ROWS / LANES;
     const int mean_block_bytes = layout.group_bytes >> layout.group_shift;
-    const int rows = few_rows(CODES) > 1 ? in.rows : 1;
+    const int rows = FEW_ROWS<CODES> > 1 ? in.rows : 1;
     F32 total[VECTORS] = {};
     for (int block = 0; block < in.blocks; ++block) {
         const Rounded *const x = in.rounded + block * rows;
@@ -145,7 +143,7 @@ MRT_NOINLINE void multiply_rounded(const WeightLayout &given, const TilePair &ti
         layout.scale_dtype = CODES == CODES_FP4 ? BFLOAT16 : FLOAT16,
         layout.group_shift = SUBS ? 3 : 0;
     constexpr int LINES = code_bits(CODES) + 1; // which cover a block and its share of a head
-    if (in.rows <= few_rows(CODES)) {
+    if (in.rows <= FEW_ROWS<CODES>) {
         for (int first = 0; first < PAIR; first += TILE_ROWS)
             multiply_few_rows<CODES, AFFINE, SUBS, LINES>(layout, pair.tile(first), in,
                                                           sums + first);

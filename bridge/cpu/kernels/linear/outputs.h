@@ -54,12 +54,10 @@ struct Outputs {
             float *const to = static_cast<float *>(y);
             const int64_t term_step = r[0], to_step = s[0];
             for (int64_t row = first_row; row < first_row + rows; ++row, results += step)
-                for (int i = 0; i < PAIR; i += LANES) {
-                    float *const at = to + row * to_step + column + i;
-                    store(at, terms ? load(results + i) + load(terms + row * term_step + column + i)
-                                    : load(results + i));
-                    prefetch_far(uintptr_t(at) + sizeof(float) * PAIR); // for the next pair
-                }
+                for (int i = 0; i < PAIR; i += LANES)
+                    store(to + row * to_step + column + i,
+                          terms ? load(results + i) + load(terms + row * term_step + column + i)
+                                : load(results + i));
             return;
         }
         for (int64_t row = first_row; row < first_row + rows; ++row, results += step) {

@@ -59,7 +59,7 @@ float weigh(const T *logits, int64_t length, float best, float sharpness, float 
     for (; at + STEP <= length; at += STEP) {
         // The next segment arrives while this one's exponentials are computed.
         for (size_t line = 0; line < sizeof(T[STEP]); line += 64)
-            __builtin_prefetch((const void *)(uintptr_t(logits + at) + sizeof(T[SEGMENT]) + line));
+            prefetch(uintptr_t(logits + at) + sizeof(T[SEGMENT]) + line);
         load_step(logits + at, x);
         to_weights(x, best, sharpness);
         MRT_UNROLL
