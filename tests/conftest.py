@@ -12,7 +12,7 @@ from tests.metal import standin
 from tests.support.instruction_sets import CPU_LABELS
 
 LABELS = (*CPU_LABELS, *["metal"] * (standin.IN_USE or sys.platform == "darwin"), "cuda")
-_DEVICE_FIXTURES = ("dev", "gpu", "cuda", "place")
+_DEVICE_FIXTURES = ("dev", "gpu", "cuda", "place", "hardware")
 
 
 def pytest_addoption(parser):
@@ -60,6 +60,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("gpu", [x for x in labels if "cpu" not in x], indirect=True)
     if "cuda" in metafunc.fixturenames:
         metafunc.parametrize("cuda", [x for x in labels if x == "cuda"], indirect=True)
+    if "hardware" in metafunc.fixturenames:
+        real = "cpu", "cuda", *["metal"] * (not standin.IN_USE)
+        metafunc.parametrize("hardware", [x for x in labels if x in real], indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -108,6 +111,7 @@ def _device(request):
 dev = pytest.fixture(_device, name="dev")
 gpu = pytest.fixture(_device, name="gpu")
 cuda = pytest.fixture(_device, name="cuda")
+hardware = pytest.fixture(_device, name="hardware")  # one CPU, and each GPU that is not simulated
 
 
 @pytest.fixture

@@ -107,11 +107,22 @@ def test_score_gives_each_tokens_log_probability(dev, rng, monkeypatch, name):
     assert [next(iter(entry.top)) for entry in sequence.logprobs] == rows[26:29].argmax(1).tolist()
 
 
-def test_smollm2s_perplexity_is_that_of_transformers():
-    tokens, logits = checkpoints.smollm2_expected("bfloat16")
+def perplexities(model, kind):
+    """Ours by `score`, and that of transformers in float32 with the same weights."""
+    tokens, logits = checkpoints.smollm2_expected(kind)
     expected = log_softmax(logits)[np.arange(len(tokens) - 1), tokens[1:]]
-    scores = fresh(models.load(checkpoints.SMOLLM2), len(tokens)).score(tokens)[1:]
-    assert np.exp(-scores.mean()) == pytest.approx(np.exp(-expected.mean()), rel=1e-3)
+    return np.exp(-fresh(model, len(tokens)).score(tokens)[1:].mean()), np.exp(-expected.mean())
+
+
+def test_smollm2s_perplexity_is_that_of_transformers():
+    ours, theirs = perplexities(models.load(checkpoints.SMOLLM2), "bfloat16")
+    assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+def test_a_quantised_smollm2s_perplexity_is_that_of_transformers(hardware):
+    """Its products round their inputs: to bfloat16 on a GPU, and to 8 bits on the CPU."""
+    ours, theirs = perplexities(models.load(checkpoints.smollm2("Q4_0"), device=hardware), "Q4_0")
+    assert ours == pytest.approx(theirs, rel=2**-6 if hardware.kind == "cpu" else 2**-8)
 
 
 @pytest.mark.parametrize("name", KINDS)

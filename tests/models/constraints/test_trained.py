@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-import metalrt
 from metalrt import models
 from tests.models import checkpoints
 from tests.models.constraints.support import SCHEMAS, validate
@@ -13,9 +12,9 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("draft", [None, "lookup"])
-def test_100_sampled_answers_are_valid_under_their_schemas(draft):
+def test_100_sampled_answers_are_valid_under_their_schemas(hardware, draft):
     """Each batch mixes all the schemas. The prompts quote them, so that lookup drafts JSON."""
-    model = models.load(checkpoints.smollm2("Q8_0"), device=metalrt.device("cpu"))
+    model = models.load(checkpoints.smollm2("Q4_0"), device=hardware)
     tokenizer, decoder = model.tokenizer, model.decoder(len(SCHEMAS), 400, draft)
     decoder._runner._ahead = not draft  # as on a GPU
     constraints = [models.Constraint.json(schema) for schema in SCHEMAS]
