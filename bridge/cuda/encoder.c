@@ -6,8 +6,9 @@
 #include <time.h>
 
 /* The driver has no timed wait, so a wait polls: without a pause at first, and then sleeping for a
- * small share of the time that it has already taken. */
-enum { SPIN_NS = 1000000, SLEEP_SHARE = 32, MAX_SLEEP_NS = 1000000 };
+ * small share of the time that it has already taken. Even the shortest sleep takes about 0.1 ms, so
+ * the first part outlasts a large model's token. */
+enum { SPIN_NS = 20000000, SLEEP_SHARE = 32, MAX_SLEEP_NS = 1000000 };
 
 typedef struct {
     CUevent events[MRT_MAX_IN_FLIGHT]; /* by ticket, in a ring */
