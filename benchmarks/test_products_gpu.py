@@ -46,7 +46,7 @@ class Layer(Case):
         inputs, output, gate, up, down = weights
         mixed = module.linear(x, inputs, norm=norm)[:, : self.values]
         x = module.linear(mixed, output, residual=x)
-        return module.linear(module.swiglu(x, gate, up, norm=norm), down, residual=x, out=out)
+        return module.mlp(x, gate, up, down, norm=norm, residual=x, out=out)
 
     def metalrt(self):
         copies = [[ops.Weight.join([w]) for w in self.weights] for _ in range(self.copies)]

@@ -73,8 +73,8 @@ class Llama:
             qkv = heads[:, :, :k], heads[:, :, k:v], heads[:, :, v:]
             y = ops.attention(*qkv, *layer["cache"], position, rope=self.rope)
             x = ops.linear(y.reshape(1, count, -1), layer["out"], residual=x)
-            y = ops.swiglu(x, layer["gate"], layer["up"], norm=layer["mlp_norm"], eps=self.eps)
-            x = ops.linear(y, layer["down"], residual=x)
+            matrices = layer["gate"], layer["up"], layer["down"]
+            x = ops.mlp(x, *matrices, norm=layer["mlp_norm"], eps=self.eps, residual=x)
         return ops.linear(x[:, -1], self.table, norm=self.norm, eps=self.eps)
 
 

@@ -10,7 +10,7 @@ from metalrt.ops._gdn.reference import (
     gdn_layer,
 )
 from metalrt.ops._indexer.reference import indexer_scores, indexer_topk
-from metalrt.ops._linear.reference import embedding, experts, linear, moe, route, swiglu
+from metalrt.ops._linear.reference import embedding, experts, linear, mlp, moe, route, swiglu
 from metalrt.ops._norm.reference import rms_norm
 from metalrt.ops._sampling.reference import adjust_logits, logprobs, sample, uniforms
 from metalrt.ops._speculation.reference import accept, dflash2_select, verify_rows
@@ -34,6 +34,7 @@ __all__ = [
     "indexer_topk",
     "linear",
     "logprobs",
+    "mlp",
     "moe",
     "multiply",
     "rms_norm",

@@ -9,7 +9,7 @@ from metalrt.ops._gdn.gating import compute_g_beta, gdn_gating
 from metalrt.ops._gdn.layer import GDNWeights, gdn_layer
 from metalrt.ops._indexer.op import indexer_scores, indexer_topk
 from metalrt.ops._linear.mixture import experts, moe
-from metalrt.ops._linear.products import embedding, linear, swiglu
+from metalrt.ops._linear.products import embedding, linear, mlp, swiglu
 from metalrt.ops._linear.routing import route
 from metalrt.ops._linear.weight import Weight
 from metalrt.ops._norm.op import rms_norm
@@ -46,6 +46,7 @@ __all__ = [
     "indexer_topk",
     "linear",
     "logprobs",
+    "mlp",
     "moe",
     "multiply",
     "rms_norm",

@@ -30,12 +30,13 @@ inline Partial merged(constant AttentionParams &p, const device float *sums,
             float2 both = float2(NO_SCORE, 0.0f);
             loaded[n].sum = float4(0.0f);
             if (n < end - first) {
-                both = own_stats[n];
-                loaded[n].sum = load4(own_sums + n * PITCH);
+                both = as_type<float2>(fetch_bytes<8>(own_stats + n).xy);
+                loaded[n].sum = as_type<float4>(fetch_bytes<16>(own_sums + n * PITCH));
             }
             loaded[n].top = both.x;
             loaded[n].total = both.y;
         }
+        issue_fetches();
         UNROLL for (int n = 0; n < FINISH_AHEAD; ++n) top = max(top, loaded[n].top);
         own = rescaled(own, top);
         UNROLL for (int n = 0; n < FINISH_AHEAD; ++n) {

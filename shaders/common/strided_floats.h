@@ -4,7 +4,7 @@
 // the first. In a kernel that takes two microseconds, each such wait shows.
 #pragma once
 
-#include "common.h"
+#include "loads.h"
 
 // As the `Type` of a kernel: its arrays have any float types and any layouts. A Dtype instead says
 // that they have that type and the usual layout, which the planner has checked.
@@ -71,6 +71,14 @@ inline uint4 quad_bits(StridedFloats run, long index, int count) {
     return Type == FLOAT32 ? *(const device uint4 *)at : uint4(*(const device uint2 *)at, 0u, 0u);
 }
 
+// As quad_bits, for a load that must stay before the next `issue_fetches`.
+template <int Type>
+inline uint4 fetch_quad(StridedFloats run, long index, int count) {
+    if (Type == ANY_FLOAT)
+        return gather_bits(run, index, count);
+    return fetch_bytes<4 * float_size(Type)>(run.base + (run.start + index * run.step));
+}
+
 template <int Type>
 inline float4 from_quad(uint4 bits, int dtype) {
     if (Type == FLOAT16)
@@ -78,7 +86,7 @@ inline float4 from_quad(uint4 bits, int dtype) {
     if (Type == BFLOAT16)
         return as_type<float4>(
             uint4(bits.x << 16, bits.x & 0xffff0000u, bits.y << 16, bits.y & 0xffff0000u));
-    return from_bits(bits, dtype);
+    return from_bits(bits, Type == FLOAT32 ? Type : dtype);
 }
 
 // Stores four elements of dtype Type, given as their bits, to an aligned address.

@@ -63,9 +63,10 @@ KERNEL void finish_decode(constant FinishDecodeParams &p, const device float *o,
         const StridedFloats gains = {norm, column * size, 0, 0, Type};
         const float4 values =
             load4(o + (long(token) * p.value_heads + head) * p.value_dim + column);
-        const float4 gate =
-            output_gate(from_quad<Type>(quad_bits<Type>(gates, 0, 4), Type), p.sigmoid_gate != 0);
-        const float4 gain = from_quad<Type>(quad_bits<Type>(gains, 0, 4), Type);
+        const uint4 bits[2] = {fetch_quad<Type>(gates, 0, 4), fetch_quad<Type>(gains, 0, 4)};
+        issue_fetches();
+        const float4 gate = output_gate(from_quad<Type>(bits[0], Type), p.sigmoid_gate != 0);
+        const float4 gain = from_quad<Type>(bits[1], Type);
         const float squares = inside ? dot_onto(0.0f, values, values) : 0.0f;
         const float factor = rms_factor(squares, p.inverse_dim, p.eps);
         if (inside)

@@ -45,9 +45,11 @@ inline void gated_norm(constant LayerFinishParams &p, const device float *o, con
             UNROLL for (int t = 0; t < Tokens; ++t) {
                 const int token = min(run.first + t, run.last - 1);
                 values[t] = head_columns<Type>(o + token * token_step, column, left);
-                gate_bits[t] = quad_bits<Type>(gates, token, count);
+                gate_bits[t] = fetch_quad<Type>(gates, token, count);
             }
-            const float4 gain = from_bits(gather_bits(gains, column, count), gains.dtype);
+            const uint4 gain_bits = gather_bits(gains, column, count);
+            issue_fetches();
+            const float4 gain = from_bits(gain_bits, gains.dtype);
             UNROLL for (int t = 0; t < Tokens; ++t) {
                 if (first == 0) {
                     const device float *row = o + min(run.first + t, run.last - 1) * token_step;

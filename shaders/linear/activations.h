@@ -77,5 +77,25 @@ struct Weighted {
 };
 
 inline float norm_factor(float squares, int width, float eps) {
-    return rsqrt(squares / float(width) + eps);
+    return rsqrt(fast::divide(squares, float(width)) + eps);
+}
+
+// For the matrix units x lies in bands of 8 rows, as bfloat16. A threadgroup's bands lie as
+// [steps][quarters of a block][bands][cells], and a cell is eight elements.
+#define BAND_CELLS 64
+
+inline int band_cell(int block, int row) {
+    return (block & 1) * 32 + row * 4 + (block >> 1);
+}
+
+inline long bands_start(int group, int bands, int width) {
+    return long(group) * long((width + STEP - 1) / STEP * 4 * bands * BAND_CELLS);
+}
+
+// The cell of a row's elements 8 * piece and on.
+inline long cell_of_piece(uint row, uint piece, uint bands, int width) {
+    const uint group = row / BAND / bands, band = row / BAND - group * bands;
+    const uint quarter = piece / 32u * 4u + piece % 4u;
+    return bands_start(int(group), int(bands), width) + int((quarter * bands + band) * BAND_CELLS) +
+           band_cell(int(piece / 4u % 8u), int(row % BAND));
 }

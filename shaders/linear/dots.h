@@ -71,24 +71,42 @@ inline void add_block(thread Dots<Known, Rows> &dots, thread const Block<Codes, 
     }
 }
 
-// Adds the steps `step`, `step + stride` and so on. Fetching a step ahead was slower on an H100:
-// its registers cost more SIMD groups than it gained.
+// What a lane loads for one step.
 template <int Codes, long Known, int Rows>
-inline void add_dots(thread Dots<Known, Rows> &dots, const device uchar *tile,
-                     constant WeightLayout &given, int step, int stride,
-                     threadgroup const CodeTable &table, Place at) {
-    const WeightLayout layout = known_layout<Codes, Known>(given);
-    ROLLED for (; step * STEP < dots.width; step += stride) {
+struct StepLoads {
+    Block<Codes, 4, (Rows > 1 ? 8 : 16)> block;
+    Weighted inputs[Rows];
+
+    void fetch(thread const Dots<Known, Rows> &dots, const device uchar *tile, WeightLayout layout,
+               int step, Place at) thread {
         const uint first = uint(step * STEP) + 8u * at.lane;
-        Block<Codes, 4, (Rows > 1 ? 8 : 16)> block;
         block.fetch(tile, layout, min(int(first / BLOCK), last_block(dots.width)),
                     4 * int(at.lane % 4u));
-        Weighted inputs[Rows];
         UNROLL for (int r = 0; r < Rows; ++r) {
             inputs[r].fetch(dots.x[r], dots.norm, dots.normed, int(first), dots.width);
         }
         issue_fetches();
-        add_block(dots, block, layout, inputs, is_dense(Codes) ? dots.width - int(first) : 8,
-                  table);
+    }
+};
+
+// Adds the steps `step`, `step + stride` and so on. `ahead` is a constant, which has each step
+// fetched during the one before. That takes so many registers that it only pays where a core has
+// too few SIMD groups to hide the wait.
+template <int Codes, long Known, int Rows>
+inline void add_dots(thread Dots<Known, Rows> &dots, const device uchar *tile,
+                     constant WeightLayout &given, int step, int stride, bool ahead,
+                     threadgroup const CodeTable &table, Place at) {
+    const WeightLayout layout = known_layout<Codes, Known>(given);
+    StepLoads<Codes, Known, Rows> next;
+    if (ahead && step * STEP < dots.width)
+        next.fetch(dots, tile, layout, step, at);
+    ROLLED for (; step * STEP < dots.width; step += stride) {
+        if (!ahead)
+            next.fetch(dots, tile, layout, step, at);
+        const StepLoads<Codes, Known, Rows> loads = next;
+        if (ahead && (step + stride) * STEP < dots.width)
+            next.fetch(dots, tile, layout, step + stride, at);
+        const int count = is_dense(Codes) ? dots.width - step * STEP - 8 * int(at.lane) : 8;
+        add_block(dots, loads.block, layout, loads.inputs, count, table);
     }
 }

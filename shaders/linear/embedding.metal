@@ -39,6 +39,12 @@ KERNEL void embedding_rows(constant RowsParams &p, const device int *tokens,
                    (values, tile, p.table.layout, block, token % TILE_ROWS, table));
     }
     device float *to = y + at.group.x * p.y.stride[0] + block * BLOCK * p.y.stride[1];
+    if (p.y.aligned && p.width % BLOCK == 0) {
+        UNROLL for (int i = 0; i < BLOCK; i += 4) {
+            store4(to + i, float4(values[i], values[i + 1], values[i + 2], values[i + 3]));
+        }
+        return;
+    }
     UNROLL for (int i = 0; i < BLOCK; ++i) {
         if (block * BLOCK + i < p.width)
             to[i * p.y.stride[1]] = values[i];

@@ -5,47 +5,42 @@
 // The order of a sum's terms is free. So column k of a left factor is block k of a step, and each
 // of the two cells of a lane's fragment is a whole block of two rows, whose scales no other lane
 // needs.
-#include "fragments.h"
-#include "split_k.h"
-
-// A band is 8 rows of x. A threadgroup's bands lie as [steps][quarters of a block][bands][cells],
-// and a cell is eight elements.
-#define BAND_CELLS 64
-
-inline int band_cell(int block, int row) {
-    return (block & 1) * 32 + row * 4 + (block >> 1);
-}
-
-inline long bands_start(int group, int bands, int width) {
-    return long(group) * long((width + STEP - 1) / STEP * 4 * bands * BAND_CELLS);
-}
+#include "direct.h"
 
 struct BandMemory {
     float squares[MOST_SIMDS];
 };
 
 // The grid is [rows, padded to whole groups of the product; K in pieces of eight a thread].
+// `Floats` says that x and norm are float32, and that 8 divides K.
+template <bool Floats>
 KERNEL void make_bands(constant BandParams &p, const device uchar *x, const device uchar *norm,
                        const device int *sources, device uint4 *bands,
                        threadgroup BandMemory &memory, Place at) {
     const int row = int(at.group.x), piece = int(at.group.y * at.threads + at.index);
-    const int group = row / BAND / p.bands;
-    if (p.indexed && sources[group * p.bands * BAND] < 0)
+    if (p.indexed && sources[row - row % (p.bands * BAND)] < 0)
         return; // the group has no expert
     const int source = p.indexed ? sources[row] : row < p.rows ? row : -1;
     const int width = source < 0 ? 0 : p.width;
-    const Row from = row_of(x, p.x, p.gathers ? max(source, 0) : row);
-    const Row weight = row_of(norm, p.norm, 0);
+    const Row from = row_of<Floats>(x, p.x, p.gathers ? max(source, 0) : row);
+    const Row weight = row_of<Floats>(norm, p.norm, 0);
+    device uint4 *to = bands + cell_of_piece(row, piece, p.bands, p.width);
     Weighted own;
     own.fetch(from, weight, p.norm.present, 8 * piece, width);
 
     float values[8], squares = 0.0f, factor = 1.0f;
     if (p.norm.present && source >= 0) {
-        for (int first = 8 * int(at.index); first < width; first += 8 * int(at.threads)) {
-            Eight eight;
-            eight.fetch(true, from, first);
-            eight.widen(from.dtype, width - first, values);
-            UNROLL for (int i = 0; i < 8; ++i) squares = fma(values[i], values[i], squares);
+        const int apart = 8 * int(at.threads);
+        ROLLED for (int first = 8 * int(at.index); first < width; first += 3 * apart) {
+            Eight eights[3];
+            UNROLL for (int j = 0; j < 3; ++j) {
+                eights[j].fetch(first + j * apart < width, from, first + j * apart);
+            }
+            issue_fetches();
+            UNROLL for (int j = 0; j < 3; ++j) {
+                eights[j].widen(from.dtype, Floats ? 8 : width - first - j * apart, values);
+                UNROLL for (int i = 0; i < 8; ++i) squares = fma(values[i], values[i], squares);
+            }
         }
         squares = simd_sum(squares);
         if (at.lane == 0u)
@@ -54,16 +49,14 @@ KERNEL void make_bands(constant BandParams &p, const device uchar *x, const devi
         squares = simd_sum(at.lane < at.threads / 32u ? memory.squares[at.lane] : 0.0f);
         factor = norm_factor(squares, width, p.eps);
     }
-    own.widen(from, weight, p.norm.present, width - 8 * piece, squares, values);
+    own.widen(from, weight, p.norm.present, Floats ? 8 : width - 8 * piece, squares, values);
 
     uint4 pairs;
     UNROLL for (int i = 0; i < 4; ++i) {
         pairs[i] = rounded_pair(bf16(), values[2 * i] * factor, values[2 * i + 1] * factor);
     }
-    const int step = piece / 32, band = (4 * step + piece % 4) * p.bands + row / BAND % p.bands;
-    bands += bands_start(group, p.bands, p.width);
-    if (step * STEP < p.width)
-        bands[band * BAND_CELLS + band_cell(piece / 4 % 8, row % BAND)] = pairs;
+    if (piece / 32 * STEP < p.width)
+        *to = pairs;
 }
 
 // `Span` tiles by `Bands` bands. A factor's row m and the one eight below are rows 2m and 2m + 1.
@@ -177,35 +170,41 @@ inline void add_steps(thread Patch<Known, Span, Bands> &patch, Fragments fragmen
     }
 }
 
-template <int Set, long Known, bool Plain, int Span, int Bands>
+template <int Set, long Known, bool Plain, int Span, int Bands, int Finish>
 KERNEL void gemm(constant ProductParams &p, const device uint4 *bands, const device uchar *weight,
                  const device uchar *up, const device int *ids, const device uchar *bias,
                  const device uchar *gate_bias, const device uchar *up_bias,
                  const device uchar *residual, device uchar *y,
                  threadgroup SplitMemory<BAND * Span * TILE_ROWS> &memory, Place at) {
     constexpr int columns = Span * TILE_ROWS;
+    constexpr bool paired = Finish == DIRECT_GATED;
     const int expert = p.experts ? ids[at.group.x] : 0;
     if (expert < 0)
         return;
     fill_table<Set>(memory.table, at);
     Fragments fragments;
     fragments.start(memory.probe, at);
-    const SplitK split = split_of<Span>(p, at);
+    const SplitK split = split_of<(paired ? 1 : Span)>(p, at);
 
     constant WeightPart &part = p.parts[split.part];
     Patch<Known, Span, Bands> patch;
     patch.bands = bands + bands_start(int(at.group.x), Bands, p.width);
     UNROLL for (int t = 0; t < Span; ++t) {
-        patch.tiles[t] = tile_of(p.gated && split.part ? up : weight, part, expert,
-                                 min(split.tile + t, part.tiles - 1));
+        const bool of_up = paired ? t > 0 : p.gated && split.part;
+        patch.tiles[t] = tile_of(of_up ? up : weight, p.parts[paired ? t : split.part], expert,
+                                 min(split.tile + (paired ? 0 : t), part.tiles - 1));
         UNROLL for (int band = 0; band < Bands; ++band) patch.sums[t][band] = float4(0.0f);
     }
     WITH_CODES(Set, part.layout.codes, add_steps,
                (patch, fragments, part.layout, p.width, split.first_step, p.splits, memory.table));
 
+    const int first_row = int(at.group.x) * Bands * BAND;
+    if (Finish != THROUGH_MEMORY)
+        return store_directly<paired, Plain, Span, Bands>(p, patch.sums, fragments, split,
+                                                          first_row, (const device float *)residual,
+                                                          (device float *)y);
     const Epilogue to = {bias, gate_bias, up_bias, residual, y, expert};
     threadgroup float *own = (threadgroup float *)memory.sums + at.simd * (BAND * columns);
-    const int first_row = int(at.group.x) * Bands * BAND;
     Results<Plain, BAND, columns> next;
     next.fetch(p, to, split, first_row, at);
     ROLLED for (int band = 0; band < Bands && first_row + band * BAND < p.rows; ++band) {

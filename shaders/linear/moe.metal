@@ -23,8 +23,8 @@ inline void choose_experts(constant RouteParams &p, const device float *logits,
         keys[i] = 32 * i + lane < p.experts ? max(key_of_bits(keys[i]), 1u) : 0u;
     }
     uint last_key = UINT_MAX;
-    int last = -1, first = 0; // `first` is the expert of rank `lane`, which spares reading it back
-    float best = 0.0f;
+    int last = -1;
+    float best = 0.0f, held = 0.0f; // the logits of rank 0, and of rank `lane`
     ROLLED for (int rank = 0; rank < p.k; ++rank) {
         uint own_key = 0u;
         int own = INT_MAX;
@@ -42,19 +42,19 @@ inline void choose_experts(constant RouteParams &p, const device float *logits,
         last_key = simd_max(own_key);
         last = simd_min(own_key == last_key ? own : INT_MAX);
         best = rank == 0 ? key_score(last_key) : best;
-        first = lane == rank ? last : first;
+        held = lane == rank ? key_score(last_key) : held;
         if (lane == rank % 32)
             chosen[rank] = last;
     }
     float total = 0.0f;
     for (int i = lane; i < (p.normalize ? p.k : p.experts); i += 32)
-        total += exp(logits[!p.normalize ? i : i < 32 ? first : chosen[i]] - best);
+        total += exp((!p.normalize ? logits[i] : i < 32 ? held : logits[chosen[i]]) - best);
     total = simd_sum(total);
     for (int rank = lane; rank < p.k; rank += 32) {
-        const int e = rank < 32 ? first : chosen[rank];
-        const float scale =
-            p.scales.present ? load_any(scales, p.scales.dtype, e * p.scales.stride[0]) : 1.0f;
-        shares[rank] = exp(logits[e] - best) / total * scale;
+        float share = fast::divide(exp((rank < 32 ? held : logits[chosen[rank]]) - best), total);
+        if (p.scales.present)
+            share *= load_any(scales, p.scales.dtype, chosen[rank] * p.scales.stride[0]);
+        shares[rank] = share;
     }
 }
 
@@ -183,7 +183,7 @@ struct DownMemory {
 
 // The last product and the weighted sum at once, for a few rows. The grid is [rows, tiles], and the
 // SIMD groups take the row's experts in turn, the shared one last.
-template <int Set, long Known>
+template <int Set, long Known, bool Ahead>
 KERNEL void
 moe_down(constant MixParams &p, const device uchar *hidden, const device uchar *shared_hidden,
          const device uchar *weight, const device uchar *shared_weight, const device uchar *bias,
@@ -205,13 +205,14 @@ moe_down(constant MixParams &p, const device uchar *hidden, const device uchar *
         constant WeightPart &part = routed ? p.part : p.shared_part;
         const device uchar *from = tile_of(routed ? weight : shared_weight, part, expert, tile);
         Dots<Known, 1> dots;
-        dots.x[0] = dots.norm = routed ? row_of<Known>(hidden, p.hidden, row * p.k + i)
+        const device uchar *own = hidden + along(p.hidden, 1, i) * float_size(FLOAT32);
+        dots.x[0] = dots.norm = routed ? row_of<Known>(own, p.hidden, row)
                                        : row_of<Known>(shared_hidden, p.shared_hidden, row);
         dots.normed = false;
         dots.width = routed ? p.width : p.shared_width;
         dots.clear();
         WITH_CODES(Set, part.layout.codes, add_dots,
-                   (dots, from, part.layout, 0, 1, memory.table, at));
+                   (dots, from, part.layout, 0, 1, Ahead, memory.table, at));
         dots.reduce();
         if (p.bias.present && routed) {
             UNROLL for (int j = 0; j < 4; ++j) {

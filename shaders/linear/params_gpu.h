@@ -6,6 +6,10 @@
 // A SIMD group goes along K in steps of 8 blocks. The matrix units take rows of x in bands of 8.
 enum Stepping { STEP = 256, BAND = 8, MOST_SORTED_EXPERTS = 4096 };
 
+// How gemm's results reach y: by way of threadgroup memory, or as in direct.h. DIRECT_GATED has
+// `gated` 0, since a unit is then one tile of the gate and of `up`, in the same SIMD group.
+enum Finishing { THROUGH_MEMORY, DIRECT, DIRECT_GATED };
+
 // An Operand that is read eight elements at a time must be `aligned`, and readable up to a multiple
 // of eight. These are x, norm, vector and the hidden rows.
 
@@ -18,6 +22,7 @@ struct ProductParams {
     int32_t part_count;    // 1 if gated
     int32_t experts;       // if any, `ids` names that of each group of rows, or none of them
     int32_t repeats;       // this many groups of rows in turn read the same rows of x
+    int32_t y_bands;       // if any, y is the next product's `bands`, so many to a threadgroup
     float eps;
     Operand x, norm;           // [M, K] and [K]; with matrix units, `bands` stands for both
     Operand bias, residual, y; // [experts, N], [M, N] and [M, N]
@@ -49,7 +54,7 @@ struct SortParams {
 
 struct MixParams {
     Operand residual, y;           // [M, D]
-    Operand hidden, shared_hidden; // what the weights multiply, or for moe_mix, their products
+    Operand hidden, shared_hidden; // [M, k, F] and [M, S], or for moe_mix, their products
     Operand bias;                  // [experts, D]
     WeightPart part, shared_part;
     int32_t width, shared_width, experts, k;

@@ -44,6 +44,13 @@ inline SplitK split_of(constant ProductParams &p, Place at) {
     return split;
 }
 
+// Where two neighbouring results go, with `y_bands`.
+inline device uint *pair_in_bands(constant ProductParams &p, device uchar *y, uint row,
+                                  uint column) {
+    const long cell = cell_of_piece(row, column / 8u, p.y_bands, p.parts[0].rows);
+    return (device uint *)y + 4 * cell + column % 8u / 2u;
+}
+
 // The arrays that the epilogue reads and writes.
 struct Epilogue {
     const device uchar *bias, *gate_bias, *up_bias, *residual;
@@ -149,7 +156,13 @@ struct Results {
                     values[j] = gated(activation, gating.limit, values[j], ups[j]);
                 }
             }
-            write(to.y, p.y, first_row + row, values + bias + addends[i]);
+            if (WIDTH == 4 && p.y_bands) {
+                *(device uint2 *)pair_in_bands(p, to.y, first_row + row, column) =
+                    uint2(rounded_pair(bf16(), values.x, values.y),
+                          rounded_pair(bf16(), values.z, values.w));
+            } else {
+                write(to.y, p.y, first_row + row, values + bias + addends[i]);
+            }
         }
     }
 };

@@ -4,8 +4,8 @@
 // those rows. It fetches all of the block before it uses any, and so waits for memory only once.
 #pragma once
 
+#include "common/loads.h"
 #include "layout.h"
-#include "loads.h"
 
 // A kernel is built for a `Set` of Codes, one bit each. This calls `function<codes>(...)`.
 #define IF_CODES(one, set, codes, function, arguments)                                             \

@@ -1,38 +1,75 @@
 // RMS norm, with a threadgroup for each row.
-#include "common/common.h"
+#include "common/strided_floats.h"
 #include "params.h"
 
-enum NormSizes { MOST_SIMDS = 8 };
+enum NormSizes { HELD = 3, MOST_SIMDS = 16 };
 
 struct NormMemory {
     float squares[MOST_SIMDS];
 };
 
-// `Plain` says that there is one gain, and neither a residual nor a scale.
-template <typename T, bool Plain>
-KERNEL void rms_norm(constant NormParams &p, const device T *x, const device uchar *weight,
-                     const device uchar *residual, device T *y, threadgroup NormMemory &memory,
+// A thread's quads of one array's row. All of a thread's loads start before any is used, since a
+// token's norm takes as long as its chain of waits for memory.
+template <int Type>
+struct Quads {
+    uint4 bits[HELD];
+
+    void fetch(const device uchar *base, constant Operand &array, uint row, int first, int width,
+               Place at) thread {
+        StridedFloats run = strided_floats<Type>(base, array, row * array.stride[0], 1, 1);
+        run.step = Type == ANY_FLOAT ? run.step : float_size(Type);
+        UNROLL for (int j = 0; j < HELD; ++j, first += 4 * int(at.threads)) {
+            bits[j] = uint4(0u);
+            if (array.present && first < width)
+                bits[j] = fetch_quad<Type>(run, first, min(width - first, 4));
+        }
+    }
+};
+
+// With a `Type`, all the arrays have it, and their rows are aligned and of whole quads.
+template <int Type>
+KERNEL void rms_norm(constant NormParams &p, const device uchar *x, const device uchar *weight,
+                     const device uchar *residual, device uchar *y, threadgroup NormMemory &memory,
                      Place at) {
-    x += at.group.x * p.x.stride[0];
-    y += at.group.x * p.y.stride[0];
+    const uint row = at.group.x, gain_row = p.gains > 1 ? row % uint(p.gains) : 0u;
+    const int own = 4 * int(at.index), apart = 4 * int(at.threads), stride = HELD * apart;
+    Quads<Type> held, gains, addends;
+    gains.fetch(weight, p.weight, gain_row, own, p.width, at);
+    addends.fetch(residual, p.residual, row, own, p.width, at);
     float squares = 0.0f;
-    for (int i = int(at.index); i < p.width; i += int(at.threads))
-        squares = fma(to_float(x[i]), to_float(x[i]), squares);
+    // From the row's end, so that its first quads are still held when the sum is known.
+    ROLLED for (int first = (p.width - 1) / stride * stride + own; first >= 0; first -= stride) {
+        held.fetch(x, p.x, row, first, p.width, at);
+        issue_fetches();
+        UNROLL for (int i = 0; i < 4 * HELD; ++i) {
+            const float value = from_quad<Type>(held.bits[i / 4], p.x.dtype)[i % 4];
+            if (Type != ANY_FLOAT || first + i / 4 * apart + i % 4 < p.width)
+                squares = fma(value, value, squares);
+        }
+    }
     squares = simd_sum(squares);
     if (at.lane == 0)
         memory.squares[at.simd] = squares;
     threadgroup_barrier(mem_flags::mem_threadgroup);
     squares = simd_sum(at.lane < at.threads / 32 ? memory.squares[at.lane] : 0.0f);
 
-    const float factor = rsqrt(squares / float(p.width) + p.eps);
-    const long gains = Plain ? 0 : at.group.x % uint(p.gains) * p.weight.stride[0];
-    for (int i = int(at.index); i < p.width; i += int(at.threads)) {
-        float value = to_float(x[i]) * factor;
-        if (Plain || p.weight.present)
-            value *= load_any(weight, p.weight.dtype, gains + i * p.weight.stride[1]);
-        if (!Plain && p.residual.present)
-            value += load_any(residual, p.residual.dtype,
-                              at.group.x * p.residual.stride[0] + i * p.residual.stride[1]);
-        store(y + i, Plain ? value : value * p.scale);
+    const float factor = rsqrt(fast::divide(squares, float(p.width)) + p.eps);
+    ROLLED for (int first = own; first < p.width; first += stride) {
+        if (first != own) {
+            held.fetch(x, p.x, row, first, p.width, at);
+            gains.fetch(weight, p.weight, gain_row, first, p.width, at);
+            addends.fetch(residual, p.residual, row, first, p.width, at);
+        }
+        UNROLL for (int j = 0; j < HELD; ++j) {
+            const int column = first + j * apart, dtype = p.x.dtype;
+            float4 values = from_quad<Type>(held.bits[j], dtype) * factor;
+            if (p.weight.present)
+                values *= from_quad<Type>(gains.bits[j], p.weight.dtype);
+            if (p.residual.present)
+                values += from_quad<Type>(addends.bits[j], p.residual.dtype);
+            if (column < p.width)
+                store_quad<Type>(y, dtype, row * p.y.stride[0] + column, 1, values * p.scale,
+                                 p.width - column);
+        }
     }
 }

@@ -66,7 +66,7 @@ def _spoil(monkeypatch, name, when):
 
 
 @pytest.mark.usefixtures("tiny")
-@pytest.mark.parametrize("op", ["swiglu", "attention", "gdn_layer"])
+@pytest.mark.parametrize("op", ["mlp", "attention", "gdn_layer"])
 @pytest.mark.parametrize(("phase", "rows"), [("prefill", 150), ("decode", 1)])
 def test_the_demo_fails_on_a_wrong_op(monkeypatch, capsys, op, phase, rows):
     _spoil(monkeypatch, op, lambda shape: shape[1] == rows)
@@ -189,10 +189,10 @@ def test_the_doctor_compares_a_model_with_the_cpus(monkeypatch, capsys):
 
 @pytest.mark.usefixtures("one_case")
 def test_the_doctor_does_not_let_the_cpu_judge_itself(monkeypatch, capsys):
-    def swiglu(x, gate, up, true=ops.swiglu, **options):  # wrong in prefill and in decode alike
-        return true(x, up, gate, **options)
+    def mlp(x, gate, up, down, true=ops.mlp, **options):  # wrong in prefill and in decode alike
+        return true(x, up, gate, down, **options)
 
-    monkeypatch.setattr(ops, "swiglu", swiglu)
+    monkeypatch.setattr(ops, "mlp", mlp)
     assert main(["doctor"]) == 1
     assert re.search("FAILED tiny layers .* over the limit .* ok tiny model", _text(capsys))
 

@@ -8,7 +8,7 @@ from metalrt.models._checkpoints.settings import Settings
 from metalrt.models._checkpoints.weights import Weights
 from metalrt.models._context import Context
 from metalrt.models._layers.attention import in_turn
-from metalrt.models._layers.linear import Linear, on
+from metalrt.models._layers.linear import on
 from metalrt.models._layers.sizes import Sizes
 
 _NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -36,13 +36,18 @@ class MLP:
     ) -> None:
         self.norm, self.eps, self.activation = norm, sizes.eps, activation
         self.gate, self.up = (weights.matrix(sizes.hidden, **{x: width}) for x in names[:2])
-        self.down = Linear(weights.matrix(width, **{names[2]: sizes.hidden}))
+        self.down = weights.matrix(width, **{names[2]: sizes.hidden})
 
     def __call__(self, x: Buffer, ctx: Context, residual: Buffer | None = None) -> Buffer:
-        hidden = on(x, ops.swiglu)(
-            x, self.gate, self.up, activation=self.activation, norm=self.norm, eps=self.eps
+        mlp, matrices = on(x, ops.mlp), (self.gate, self.up, self.down)
+        return mlp(
+            x,
+            *matrices,
+            activation=self.activation,
+            residual=residual,
+            norm=self.norm,
+            eps=self.eps,
         )
-        return self.down(hidden, residual)
 
 
 class Experts:
@@ -77,7 +82,7 @@ class Experts:
             width = config.size("shared_expert_intermediate_size")
             mlp = MLP(sizes, weights / "shared_expert", width, None)
             gate = weights.array("shared_expert_gate.weight", 1, sizes.hidden).reshape(-1)
-            self.shared = mlp.gate, mlp.up, mlp.down.weight, gate
+            self.shared = mlp.gate, mlp.up, mlp.down, gate
 
     def __call__(self, x: Buffer, ctx: Context, residual: Buffer | None = None) -> Buffer:
         return on(x, ops.moe)(

@@ -109,7 +109,10 @@ def add_attention(p: Planner, params: AttentionParams) -> None:
     dim = params.dim if _is_usual(params, dtype) else slices  # as `Dim` of params.h
     step = dim != slices and batch.tokens == 1 and not batch.offsets
     tokens = 1 if params.blocks else batch.max_tokens  # that can share their keys
-    if dtype and variants.takes_tiles(p.target, dtype, params.pitch, tokens, params.group):
+    all_keys = batch.sequences * params.kv_heads * min(params.capacity, params.window)
+    if dtype and variants.takes_tiles(
+        p.target, dtype, params.pitch, tokens, params.group, all_keys
+    ):
         kernel = variants.tiles(p.target, dtype, params.pitch, tokens * params.group)
         params = _shared_out(p.target, params, kernel)
         plain = all(x.dtype == "float32" and x.aligned for x in (y, params.gate) if x)

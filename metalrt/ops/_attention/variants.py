@@ -9,6 +9,7 @@ from metalrt._plan.plan import Target
 from metalrt.ops._attention import kernels
 
 _TILE = 16
+_DISPATCH_WORK = 24_000  # products of a query and a key, for each core
 _NARROW = ("float16", "bfloat16")
 
 
@@ -50,11 +51,18 @@ def _tiling(target: Target, pitch: int, rows: int) -> _Tiling:
     return _Tiling(1, row_tiles=2) if pitch == 64 else _Tiling(1, row_tiles=2, stages=1, held=False)
 
 
-def takes_tiles(target: Target, dtype: str | None, pitch: int, tokens: int, group: int) -> bool:
-    """Whether `tokens` that share their keys, with `group` heads each, take the matrix kernel."""
+def takes_tiles(
+    target: Target, dtype: str | None, pitch: int, tokens: int, group: int, keys: int
+) -> bool:
+    """Whether `tokens` that share their keys, with `group` heads each, take the matrix kernel.
+
+    `keys` is the most that all sequences and KV heads can have together.
+    """
     few = tokens * group * ceil_div(pitch, kernels.SLICE) <= kernels.VECTOR_SIMDS
     # Where matrices run on the ordinary ALUs, padding a token's heads to a tile only adds work.
-    padded = tokens == 1 and group < 12 and not target.tensor_cores
+    # Elsewhere it must repay one more dispatch.
+    short = keys * group * pitch <= _DISPATCH_WORK * target.cores
+    padded = tokens == 1 and group < 12 and (short or not target.tensor_cores)
     return target.has_matrix and dtype in _NARROW and not few and not padded
 
 

@@ -80,6 +80,8 @@ def _add_layer_pass(
     # Stepping saves four dispatches, whose time shows most when the sequences do not fill the GPU.
     few = rule.batch.sequences * rule.value_heads < p.target.cores
     rule, any_long, any_short = _split(p, rule, method, factor, 72 if few else 40)
+    if any_long and is_uniform(rule.batch._replace(slots=None)):
+        any_short = False  # there is at most padding, whose outputs the last dispatch zeroes
 
     def outputs(name: str, wanted: bool) -> Layout | None:
         return scratch(name, given(layer.z).shape) if wanted and layer.outputs else None

@@ -75,6 +75,8 @@ def cases() -> Iterator[Case]:
             "experts", f"{rows} rows", (arguments[0], routing, *arguments[2:]), options, 2e-2
         )
     yield Case("swiglu", "GELU", (x[:1], gate, up), {"activation": "gelu_tanh"}, 2e-2)
+    wide = [weight("Q4_K", 256, 256) for _ in range(3)]
+    yield Case("mlp", "40 rows", (x, *wide), {"residual": x}, 2e-2)
     for count in (32, 256, 512):
         bias = rng.permutation(count).astype(np.float32)  # which keeps the logits apart
         terms = {"k": 4, "bias": bias, "scales": floats(count)}

@@ -8,7 +8,7 @@ from metalrt._plan.layout import Layout, ceil_div
 from metalrt._plan.planner import Planner
 from metalrt.ops._linear import gpu_schedule, kernels
 from metalrt.ops._linear.checks import near
-from metalrt.ops._linear.gpu_products import Experts, add_product, formats, padded
+from metalrt.ops._linear.gpu_products import Experts, add_feed_forward, add_product, formats, padded
 from metalrt.ops._linear.gpu_schedule import suits_bands
 from metalrt.ops._linear.layout import FeedForward, Input, Routing
 
@@ -29,11 +29,10 @@ def _sort(p: Planner, chosen: Layout, experts: int) -> tuple[Experts, Layout]:
     return Experts(ids, step, sources=sources, gathers=True), slots
 
 
-def hidden_rows(
-    p: Planner, source: Input, network: FeedForward, experts: Experts | None = None
+def _hidden_rows(
+    p: Planner, source: Input, network: FeedForward, rows: int, experts: Experts | None = None
 ) -> Layout:
     """The results of a network's gated product."""
-    rows = experts.ids.size * experts.rows if experts else source.x.shape[0]
     hidden = padded(p, (rows, network.gate.packing.rows))
     add_product(
         p, source, network.gate, hidden, up=network.up, gating=network.gating, experts=experts
@@ -41,24 +40,16 @@ def hidden_rows(
     return hidden
 
 
-def _down(
-    p: Planner, hidden: Layout, network: FeedForward, experts: Experts | None = None
-) -> Layout:
-    result = p.scratch((hidden.shape[0], network.down.packing.rows), "float32")
-    add_product(p, Input(hidden), network.down, result, bias=network.down_bias, experts=experts)
-    return result
-
-
 def experts(
     p: Planner,
     source: Input,
     routing: Routing,
     routed: FeedForward,
-    shared: tuple[FeedForward, Layout] | None,
+    shared: FeedForward | None,
     residual: Layout | None,
     y: Layout,
 ) -> None:
-    """Adds up each row's experts. `shared` is the shared one, and its `hidden_rows`."""
+    """Adds up each row's experts."""
     (rows, width), (chosen, shares, shared_shares) = y.shape, routing
     down, k = routed.down.packing, chosen.shape[1]
     (part,), count = down.parts, down.experts
@@ -69,23 +60,34 @@ def experts(
     parts = (*routed.gate.packing.parts, *routed.up.packing.parts, part)
     if rows > _FEW_ROWS and suits_bands(p.target, parts) and count <= kernels.MOST_SORTED_EXPERTS:
         groups, slots = _sort(p, chosen, count)
-        hidden = hidden_rows(p, source, routed, groups)
-        params = params._replace(hidden=_down(p, hidden, routed, groups._replace(gathers=False)))
+        results = p.scratch((groups.ids.size * groups.rows, width), "float32")
+        add_feed_forward(p, source, routed, results, experts=groups)
+        params = params._replace(hidden=results)
         if shared:
-            params = params._replace(shared_hidden=_down(p, shared[1], shared[0]))
+            results = p.scratch(y.shape, "float32")
+            add_feed_forward(p, source, shared, results)
+            params = params._replace(shared_hidden=results)
         grid = rows, ceil_div(width, _THREADS)
         return kernels.moe_mix(
             p, params, grid, _THREADS, slots=slots, shares=shares, shared_shares=shared_shares
         )
 
-    hidden = hidden_rows(p, source, routed, Experts(chosen, repeats=k))
+    downs, shared_hidden = [part, *(shared.down.packing.parts if shared else ())], None
+    # A shared expert of the others' size is one more pair, which saves a dispatch.
+    joins = shared is not None and shared.down.packing.width == down.width and not routed.down_bias
+    if shared and not joins:
+        shared_hidden = _hidden_rows(p, source, shared, rows)
+    pairs = Experts(chosen, repeats=k + joins, shared=shared if joins else None)
+    hidden = _hidden_rows(p, source, routed, rows * pairs.repeats, pairs)
+    hidden = hidden.split(0, rows, pairs.repeats)
     params = params._replace(hidden=hidden, width=down.width, bias=routed.down_bias)
-    downs = [part]
     if shared:
-        downs += shared[0].down.packing.parts
         params = params._replace(
-            shared_hidden=shared[1], shared_part=downs[1].struct(), shared_width=shared[1].shape[1]
+            shared_hidden=shared_hidden or hidden.narrow(1, k, 1),
+            shared_part=downs[1].struct(),
+            shared_width=shared.down.packing.width,
         )
+    simds = rows * part.tiles * kernels.MOE_SIMDS / p.target.cores
     codes, known = formats(downs, width * down.width)
     kernels.moe_down(
         p,
@@ -94,7 +96,8 @@ def experts(
         _WIDE_THREADS,
         Set=codes,
         Known=known,
+        Ahead=gpu_schedule.fetches_ahead(p.target, downs, simds),
         weight=routed.down.data,
-        shared_weight=shared[0].down.data if shared else None,
+        shared_weight=shared.down.data if shared else None,
         **routing._asdict(),
     )

@@ -19,7 +19,8 @@ _RESIDENT_IF_DENSE = 16  # such weights take more registers
 _RESIDENT_IF_LEAN = _RESIDENT | {24: 20}
 # The compiler gives groups of eight SIMD groups more registers.
 _RESIDENT_IF_LARGEST = {1: 24, 8: 16, 24: 16}
-_LONG = 256  # rows, beyond which a product takes a few long waves, so that the last one matters
+_RESIDENT_IF_AHEAD = 16
+_LONG = 256  # rows
 _SIMDS = kernels.MOST_SIMDS
 
 
@@ -29,6 +30,7 @@ class Schedule(NamedTuple):
     splits: int  # split-K: the SIMD groups that share a tile's steps along K
     threads: int
     early: bool = False  # gemv fetches the residual before the weights, which takes more registers
+    ahead: bool = False  # and each step during the one before, which takes many more
 
     @property
     def bands(self) -> int:
@@ -43,6 +45,12 @@ def suits_bands(target: Target, parts: Sequence[Part]) -> bool:
 def _lean(target: Target, parts: Sequence[Part]) -> bool:
     """Whether the weights take so few registers that more shapes of gemm fit beside them."""
     return target.tensor_cores and all(part.layout.codes == kernels.CODES_4 for part in parts)
+
+
+def _is_long(target: Target, rows: int, parts: Sequence[Part]) -> bool:
+    """Whether a product takes a few long waves, so that the last one matters."""
+    wide = sum(part.tiles for part in parts) >= 2 * target.cores
+    return _lean(target, parts) and rows > (64 if wide else _LONG)
 
 
 def _long_cost(rows: int, load: float, width: int, splits: int) -> float:
@@ -67,8 +75,10 @@ def group_rows(target: Target, rows: int, parts: Sequence[Part], width: int, ban
     # Only tensor cores are so fast that two rows repay a whole band.
     if small or not bands or rows <= (1 if target.tensor_cores else 2):
         return few
-    if _lean(target, parts) and rows > _LONG:
-        sizes = (104, 96, 88, 80, 64, 32)[rows >= 1024 :]  # 104 spills, which only few waves repay
+    if _is_long(target, rows, parts):
+        sizes = [96, 88, 80, 64, 32]
+        sizes += [104] * (rows < 1024)  # which spills, and only few waves repay that
+        sizes += [48] * (rows <= _LONG)
         loads = {n: ceil_div(rows, n) * tiles / target.cores for n in sizes}
         return min(loads, key=lambda n: min(_long_cost(n, loads[n], width, k) for k in (1, 2)))
     # Larger groups unpack less often, but must leave each core this many tiles to work on.
@@ -84,13 +94,19 @@ def expert_rows(pairs: int, experts: int) -> int:
     return 8 if mean <= 6 else 16 if mean < 24 else 32 if mean < 128 else 64
 
 
+def fetches_ahead(target: Target, parts: Sequence[Part], simds: float) -> bool:
+    """Whether a core with so many SIMD groups has the registers for that, and would else wait."""
+    roomy = target.many_registers and not any(part.layout.dense for part in parts)
+    return roomy and simds <= (_RESIDENT_IF_AHEAD if _lean(target, parts) else _SIMDS)
+
+
 def schedule(
     target: Target, rows: int, groups: int, parts: Sequence[Part], width: int, gated: bool
 ) -> Schedule:
     """For so many groups, of `rows` rows each."""
     load = groups * sum(part.tiles for part in parts) / target.cores  # in tiles for each core
     lean, steps = _lean(target, parts), ceil_div(width, kernels.STEP)
-    if lean and rows >= 64 and rows * groups > _LONG:
+    if rows > 32 and _is_long(target, rows * groups, parts):
         return Schedule(rows, 2, min(1, 2, key=lambda n: _long_cost(rows, load, width, n)), 128)
     if rows > 32:
         span = 2 if target.tensor_cores and load >= _RESIDENT_IF_MORE_ROWS else 1
@@ -111,4 +127,5 @@ def schedule(
         splits = more if more * load <= most and size <= _SIMDS and shorter else splits
     size = splits << gated
     early = lean and not room < load <= 32  # which one wave holds only without those registers
-    return Schedule(rows, span, splits, 32 * (size if size > 2 else 4), early and rows == 1)
+    ahead = rows == 1 and steps > splits and fetches_ahead(target, parts, load * splits)
+    return Schedule(rows, span, splits, 32 * (size if size > 2 else 4), early and rows == 1, ahead)

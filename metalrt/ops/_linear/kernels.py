@@ -20,6 +20,8 @@ CODES_F32: Final = 11
 CODES_FP4: Final = 8
 CODES_ODD: Final = 7
 CODES_TABLE: Final = 3
+DIRECT: Final = 1
+DIRECT_GATED: Final = 2
 FORMAT_FLOATS: Final = 0
 FORMAT_IQ3_S: Final = 6
 FORMAT_IQ4_XS: Final = 7
@@ -35,6 +37,7 @@ MOE_SIMDS: Final = 9
 MOST_SIMDS: Final = 8
 MOST_SORTED_EXPERTS: Final = 4096
 STEP: Final = 256
+THROUGH_MEMORY: Final = 0
 TILE_ROWS: Final = 16
 
 class WeightLayout(NamedTuple):
@@ -136,6 +139,7 @@ class ProductParams(NamedTuple):
     part_count: int = 0
     experts: int = 0
     repeats: int = 0
+    y_bands: int = 0
     eps: float = 0
     x: Layout | None = None
     norm: Layout | None = None
@@ -190,16 +194,17 @@ class MixParams(NamedTuple):
 def embedding_rows(*, weight: Layout | None) -> None: ...
 
 @shader(BandParams)
-def make_bands(*, sources: Layout | None, bands: Layout | None) -> None: ...
+def make_bands(*, Floats: bool, sources: Layout | None, bands: Layout | None) -> None: ...
 
 @shader(ProductParams)
 def gemm(*, Set: int | str, Known: int | str, Plain: bool, Span: int | str, Bands: int | str,
-        bands: Layout | None, weight: Layout | None, up: Layout | None,
+        Finish: int | str, bands: Layout | None, weight: Layout | None, up: Layout | None,
         ids: Layout | None) -> None: ...
 
 @shader(ProductParams)
 def gemv(*, Set: int | str, Known: int | str, Plain: bool, Rows: int | str, Early: bool,
-        weight: Layout | None, up: Layout | None, ids: Layout | None) -> None: ...
+        Ahead: bool, Shared: bool, weight: Layout | None, up: Layout | None, ids: Layout | None,
+        shared_gate: Layout | None, shared_up: Layout | None) -> None: ...
 
 @shader(RouteParams)
 def moe_route(*, Held: int | str, logits: Layout | None, chosen: Layout | None,
@@ -214,7 +219,7 @@ def moe_mix(*, slots: Layout | None, shares: Layout | None,
         shared_shares: Layout | None) -> None: ...
 
 @shader(MixParams)
-def moe_down(*, Set: int | str, Known: int | str, weight: Layout | None,
+def moe_down(*, Set: int | str, Known: int | str, Ahead: bool, weight: Layout | None,
         shared_weight: Layout | None, chosen: Layout | None, shares: Layout | None,
         shared_shares: Layout | None) -> None: ...
 

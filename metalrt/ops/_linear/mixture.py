@@ -22,7 +22,7 @@ from metalrt.ops._linear.layout import FeedForward, Input, Packing, Routing
 from metalrt.ops._linear.products import embedding
 from metalrt.ops._linear.routing import contiguous_routing, plan_input, plan_routing
 from metalrt.ops._linear.sources import Bytes
-from metalrt.ops._linear.weight import Weight, require_weight
+from metalrt.ops._linear.weight import Weight, require_weight, unpacked
 
 _MATRICES = "gate", "up", "down"
 
@@ -84,10 +84,12 @@ def _plan_experts(
     residual: Layout | None,
     y: Layout,
 ) -> None:
-    """Beside the shared expert, the CPU takes its vector and a GPU its hidden rows."""
+    """`shared` is the shared expert and its vector."""
     residual, y = residual and p.matrix(residual), p.matrix(y)
     if not p.target.is_cpu:
-        return gpu_moe.experts(p, source, routing, routed, shared, residual, y)
+        return gpu_moe.experts(
+            p, source, routing, routed, shared[0] if shared else None, residual, y
+        )
     matrices = routed[:3], shared[0][:3] if shared else ()
     parts = [[matrix.packing.parts[0].struct() for matrix in network] for network in matrices]
     params = kernels.ExpertsParams(
@@ -176,8 +178,6 @@ def _moe(
     shape = source.x.shape[0], k
     routing = Routing(p.scratch(shape, "int32"), p.scratch(shape, "float32"))
     if extra and not p.target.is_cpu:
-        # The shared expert waits for no routing, and so overlaps it.
-        extra = extra[0], gpu_moe.hidden_rows(p, source, extra[0])
         routing = routing._replace(shared_shares=p.scratch(shape[:1], "float32"))
     plan_routing(p, source, routes, routing, normalize, router_bias, vector=vector)
     _plan_experts(p, source, routing, network, extra, residual, y)
@@ -191,13 +191,6 @@ def _as_array(vector: Weight | Array) -> Array:
     if vector._vector is None:
         vector._vector = outside_capture(embedding, 0, vector)
     return vector._vector
-
-
-def _unpacked(prefix: str, *weights: Weight) -> tuple[list[object], tuple[Packing, ...]]:
-    """The data and the packings of a gate, an up and a down."""
-    for name, weight in zip(_MATRICES, weights, strict=True):
-        require_weight(prefix + name, weight)
-    return [weight._data for weight in weights], tuple(weight._packing for weight in weights)
 
 
 def experts(
@@ -222,7 +215,7 @@ def experts(
     and `down` is [E, K, F]. `biases` are those of the three, [E, F], [E, F] and [E, K]. The other
     options are `swiglu`'s. `out` may be `residual`, and may be x.
     """
-    data, packings = _unpacked("experts: ", gate, up, down)
+    data, packings = unpacked("experts: ", gate, up, down)
     data += spread("experts: biases", biases, *_MATRICES)
     rest = *spread("experts: routing", routing, "chosen", "weights"), *data, residual, norm
     return _experts.run((x, *rest), (packings, activation, limit, eps), out)
@@ -253,11 +246,11 @@ def moe(
     sigmoid(x · vector); `vector` is [K] or [1, K], an array or a Weight.
     """
     require_weight("moe: router", router)
-    data, packings = _unpacked("moe: ", gate, up, down)
+    data, packings = unpacked("moe: ", gate, up, down)
     data += spread("moe: biases", biases, *_MATRICES)
     extra = spread("moe: shared", shared, *_MATRICES, "vector")
     if shared is not None:
-        matrices, of_shared = _unpacked("moe: the shared ", *shared[:3])
+        matrices, of_shared = unpacked("moe: the shared ", *shared[:3])
         extra, packings = (*matrices, _as_array(shared[3])), packings + of_shared
     rest = router._data, router_bias, *data, *extra, residual, norm
     options = (router._packing, *packings), k, normalize, activation, limit, eps

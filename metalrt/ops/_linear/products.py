@@ -1,7 +1,7 @@
-"""embedding, linear and swiglu."""
+"""embedding, linear, swiglu and mlp."""
 
 from collections.abc import Sequence
-from typing import Annotated, overload
+from typing import Annotated, Literal, overload
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from metalrt._core.buffer import Buffer
 from metalrt._op import op
 from metalrt._plan.checks import refuse
 from metalrt._plan.declaration import Floats
+from metalrt._plan.layout import Layout
 from metalrt._plan.planner import Planner
 from metalrt._types import A, Array, Ints
 from metalrt.ops._linear import kernels
@@ -20,11 +21,12 @@ from metalrt.ops._linear.checks import (
     single,
     spread,
 )
-from metalrt.ops._linear.gpu_products import add_product, readable_input
-from metalrt.ops._linear.layout import Input, Packing
+from metalrt.ops._linear.gpu_products import add_feed_forward, add_product
+from metalrt.ops._linear.layout import FeedForward, Input, Packed, Packing
+from metalrt.ops._linear.routing import plan_input
 from metalrt.ops._linear.rows import look_up
 from metalrt.ops._linear.sources import Bytes
-from metalrt.ops._linear.weight import Weight, require_weight
+from metalrt.ops._linear.weight import Weight, require_weight, unpacked
 
 
 @overload
@@ -49,6 +51,30 @@ def embedding(tokens: Ints, table: Weight, *, out: Array | None = None) -> Array
     return look_up.run((tokens, table._data), (table._packing,), out)
 
 
+def _cpu_product(
+    p: Planner,
+    source: Input,
+    weight: Packed,
+    y: Layout,
+    *,
+    up: Packed | None = None,
+    gating: kernels.Gating | None = None,
+    bias: Layout | None = None,
+    residual: Layout | None = None,
+) -> None:
+    """The CPU's `add_product`."""
+    (x, norm, eps), packing = source, weight.packing
+    params = kernels.ProductsParams(
+        x, norm, bias, residual, y, rows=x.shape[0], width=packing.width, eps=eps
+    )
+    if up and gating:
+        params = params._replace(up=up.packing.parts[0].struct(), gating=gating)
+    for first in range(0, len(packing.parts), kernels.MAX_PARTS):
+        parts = tuple(part.struct() for part in packing.parts[first : first + kernels.MAX_PARTS])
+        some = params._replace(parts=parts + params.parts[len(parts) :], part_count=len(parts))
+        kernels.cpu_products(p, some, weight=weight.data, up=up and up.data)
+
+
 @op("linear", results=("y",))
 def _linear(
     p: Planner,
@@ -67,18 +93,9 @@ def _linear(
     p.match(residual, *x.shape[:-1], "N")
     (y,) = p.results(((*x.shape[:-1], packing.rows), x.dtype), over=("residual",))
 
-    x, y = p.dense_rows(p.matrix(x)), p.matrix(y)
-    residual = residual and p.matrix(residual)
-    if not p.target.is_cpu:
-        source = readable_input(p, Input(x, norm, eps))
-        return add_product(p, source, matrix, y, bias=bias, residual=residual)
-    params = kernels.ProductsParams(
-        x, norm, bias, residual, y, rows=x.shape[0], width=packing.width, eps=eps
-    )
-    for first in range(0, len(packing.parts), kernels.MAX_PARTS):
-        parts = tuple(part.struct() for part in packing.parts[first : first + kernels.MAX_PARTS])
-        some = params._replace(parts=parts + params.parts[len(parts) :], part_count=len(parts))
-        kernels.cpu_products(p, some, weight=weight, up=None)
+    source, residual = plan_input(p, x, norm, eps), residual and p.matrix(residual)
+    product = _cpu_product if p.target.is_cpu else add_product
+    product(p, source, matrix, p.matrix(y), bias=bias, residual=residual)
 
 
 def linear(
@@ -121,14 +138,9 @@ def _swiglu(
     gating = check_gating(p, activation, limit, (gate_bias, up_bias), "N")
     (y,) = p.results(((*x.shape[:-1], of_gate.rows), x.dtype))
 
-    x, y = p.dense_rows(p.matrix(x)), p.matrix(y)
-    if not p.target.is_cpu:
-        source = readable_input(p, Input(x, norm, eps))
-        return add_product(p, source, matrices[0], y, up=matrices[1], gating=gating)
-    params = kernels.ProductsParams(x, norm, y=y, rows=x.shape[0], width=of_gate.width, eps=eps)
-    parts = (of_gate.parts[0].struct(), *params.parts[1:])
-    params = params._replace(parts=parts, part_count=1, up=of_up.parts[0].struct(), gating=gating)
-    kernels.cpu_products(p, params, weight=gate, up=up)
+    source = plan_input(p, x, norm, eps)
+    product = _cpu_product if p.target.is_cpu else add_product
+    product(p, source, matrices[0], p.matrix(y), up=matrices[1], gating=gating)
 
 
 def swiglu(
@@ -152,3 +164,57 @@ def swiglu(
     require_weight("swiglu: up", up)
     rest = gate._data, up._data, *spread("swiglu: biases", biases, "gate", "up"), norm
     return _swiglu.run((x, *rest), (gate._packing, up._packing, activation, limit, eps), out)
+
+
+@op("mlp", results=("y",))
+def _mlp(
+    p: Planner,
+    x: Floats,
+    gate: Bytes,
+    up: Bytes,
+    down: Bytes,
+    residual: Floats | None,
+    norm: Floats | None,
+    *,
+    packings: tuple[Packing, ...],
+    activation: Literal["silu", "gelu_tanh"],
+    eps: float,
+) -> None:
+    check_input(p, x, norm, eps)
+    network = FeedForward(
+        single(p, gate, packings[0], "F", "K"),
+        single(p, up, packings[1], "F", "K"),
+        packed(p, down, packings[2], "N", "F"),
+        check_gating(p, activation, 0, (None, None)),
+    )
+    p.match(residual, *x.shape[:-1], "N")
+    (y,) = p.results(((*x.shape[:-1], packings[2].rows), x.dtype), over=("x", "residual"))
+
+    source, y = plan_input(p, x, norm, eps), p.matrix(y)
+    residual = residual and p.matrix(residual)
+    if not p.target.is_cpu:
+        return add_feed_forward(p, source, network, y, residual)
+    hidden = p.scratch((y.shape[0], packings[0].rows), "float32")
+    _cpu_product(p, source, network.gate, hidden, up=network.up, gating=network.gating)
+    _cpu_product(p, Input(hidden), network.down, y, residual=residual)
+
+
+def mlp(
+    x: A,
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    *,
+    activation: Literal["silu", "gelu_tanh"] = "silu",
+    residual: Array | None = None,
+    norm: Array | None = None,
+    eps: float = 1e-6,
+    out: A | None = None,
+) -> A:
+    """Returns linear(swiglu(x, gate, up), down) plus `residual`. `out` may be x or `residual`.
+
+    For several rows on a GPU, that takes one dispatch fewer than the two calls.
+    """
+    data, packings = unpacked("mlp: ", gate, up, down)
+    rest = *data, residual, norm
+    return _mlp.run((x, *rest), (packings, activation, eps), out)

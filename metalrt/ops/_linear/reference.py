@@ -65,6 +65,23 @@ def swiglu(
     return deliver(g * sigmoid(1.702 * g) * (u.clip(-limit, limit) + 1), out)
 
 
+def mlp(
+    x: ArrayLike,
+    gate: Matrix,
+    up: Matrix,
+    down: Matrix,
+    *,
+    activation: str = "silu",
+    residual: ArrayLike | None = None,
+    norm: ArrayLike | None = None,
+    eps: float = 1e-6,
+    out: Doubles | None = None,
+) -> Doubles:
+    """The twin of `metalrt.ops.mlp`."""
+    hidden = swiglu(x, gate, up, activation=activation, norm=norm, eps=eps)
+    return linear(hidden, down, residual=residual, out=out)
+
+
 def route(
     x: ArrayLike,
     router: Matrix,

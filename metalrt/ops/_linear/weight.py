@@ -192,3 +192,10 @@ def _fill(target: Buffer, source: Source) -> int:
         pack(first, count, staging.numpy())  # which waits for the last copy
         target[first * tile_bytes :][: count * tile_bytes].copy_from(staging[: count * tile_bytes])
     return packing.nbytes
+
+
+def unpacked(prefix: str, *weights: Weight) -> tuple[list[object], tuple[Packing, ...]]:
+    """The data and the packings of a gate, an up and a down."""
+    for name, weight in zip(("gate", "up", "down"), weights, strict=True):
+        require_weight(prefix + name, weight)
+    return [weight._data for weight in weights], tuple(weight._packing for weight in weights)

@@ -6,7 +6,8 @@ from typing import Final, NamedTuple
 from metalrt._plan.dispatches import cpu_kernel, shader
 from metalrt._plan.layout import Layout
 
-MOST_SIMDS: Final = 8
+HELD: Final = 3
+MOST_SIMDS: Final = 16
 
 class NormParams(NamedTuple):
     x: Layout | None = None
@@ -20,7 +21,7 @@ class NormParams(NamedTuple):
     scale: float = 0
 
 @shader(NormParams)
-def rms_norm(*, T: str, Plain: bool) -> None: ...
+def rms_norm(*, Type: int | str) -> None: ...
 
 @cpu_kernel(NormParams, "x", "weight", "residual", "y!")
 def cpu_rms_norm() -> None: ...

@@ -8,7 +8,6 @@ from metalrt._types import A, Array
 from metalrt.ops._norm import kernels
 
 _MAX_WIDTH = 2**30
-_SHORT_ROW = 256  # which one SIMD group takes
 
 
 @op("rms_norm", results=("y",))
@@ -36,9 +35,10 @@ def _rms_norm(
     if p.target.is_cpu:
         kernels.cpu_rms_norm(p, params)
     else:
-        threads = 32 if width <= _SHORT_ROW else 32 * kernels.MOST_SIMDS
-        plain = weight is not None and gains == 1 and residual is None and scale == 1
-        kernels.rms_norm(p, params, rows, threads, T=x.dtype, Plain=plain)
+        simds = next((n for n in (1, 8) if width <= 128 * n * kernels.HELD), kernels.MOST_SIMDS)
+        alike = all(a.aligned and a.dtype == x.dtype for a in (x, y, weight, residual) if a)
+        kind = x.dtype.upper() if alike and width % 4 == 0 else "ANY_FLOAT"
+        kernels.rms_norm(p, params, rows, 32 * simds, Type=kind)
 
 
 def rms_norm(

@@ -35,6 +35,7 @@ def force(monkeypatch, schedule):
     [
         Schedule(1, 1, 1, 128),
         Schedule(1, 1, 3, 192, early=True),
+        Schedule(1, 1, 2, 128, early=True, ahead=True),
         Schedule(4, 1, 2, 128),
         Schedule(24, 1, 3, 192),
         Schedule(32, 2, 1, 128),
@@ -54,6 +55,27 @@ def test_each_schedule(gpu, rng, monkeypatch, schedule):
     assert_close(y, reference.linear(x, joined, residual=residual), bound)
     y = ops.swiglu(gpu.array(x), gate, up, norm=gpu.array(norm), eps=eps)
     assert_close(y, reference.swiglu(x, gate, up, norm=norm, eps=eps), 2 * bound)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_results_stored_straight_from_the_fragments(gpu, rng, monkeypatch, activation):
+    """Without split-K, in a group that the rows do not fill, and a tile that the columns do not.
+
+    The second product has smaller groups than the first, which lays out its bands.
+    """
+    monkeypatch.setattr(
+        gpu_products,
+        "_schedule",
+        lambda p, rows, experts, weight, up=None, **_: Schedule(24 if up else 16, 2, 1, 128),
+    )
+    gate, up = (matrix(rng, "Q4_0", (256, 96), gpu)[0] for _ in range(2))
+    down = ops.Weight.join([matrix(rng, "Q4_0", (n, 256), gpu)[0] for n in (38, 14)])
+    x, residual = normal(rng, (29, 96)), normal(rng, (29, 52))
+    terms = {"activation": activation, "eps": next(_fresh_eps)}
+    y = ops.mlp(gpu.array(x), gate, up, down, residual=gpu.array(residual), **terms)
+    assert_close(y, reference.mlp(x, gate, up, down, residual=residual, **terms), 1e-2)
+    y = ops.swiglu(gpu.array(x), gate, up, **terms)
+    assert_close(y, reference.swiglu(x, gate, up, **terms), 1e-2)
 
 
 @pytest.mark.parametrize(
@@ -116,14 +138,14 @@ def test_a_normed_product_of_mixed_types_is_one_dispatch(target):
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
-def test_experts_take_five_dispatches_and_prefill_sorts_them(target):
+def test_experts_take_four_dispatches_and_prefill_sorts_them(target):
     def feed_forward(*experts):
         shapes = (512, 2048), (512, 2048), (2048, 512)
         return [planned(("Q4_K", (*experts, *shape))) for shape in shapes]
 
     weights = planned(("F32", (256, 2048))), *feed_forward(256)
     options = {"k": 8, "shared": (*feed_forward(), packed(2048, dtype="float32"))}
-    assert len(kernel_names(target, ops.moe, 1, *weights, **options)) == 5
+    assert len(kernel_names(target, ops.moe, 1, *weights, **options)) == 4
     assert "moe_sort" in kernel_names(target, ops.moe, 512, *weights, **options)
 
 
@@ -135,7 +157,7 @@ def test_any_number_of_rows_has_a_grid_that_covers_it(target, shape):
         x = packed(rows, shape[1], dtype="float32")
         last = plan_of(target, ops.swiglu, x, weight, weight).dispatches[-1]
         template = last.kernel.template
-        step = 8 * int(template[-1]) if last.kernel.name == "gemm" else int(template[-2])
+        step = 8 * int(template[4]) if last.kernel.name == "gemm" else int(template[3])
         assert (last.groups[0] - 1) * step < rows <= last.groups[0] * step
         assert last.kernel.threads <= 256
 

@@ -25,11 +25,12 @@ def test_float32_experts_of_odd_sizes(put, rng, rows, k, normalize):
     assert_close(y, reference.moe(*arguments, k=k, normalize=normalize), 1e-5)
 
 
-@pytest.mark.parametrize("rows", [1, 5, 70])
-def test_mixed_types_with_everything_fused(put, rng, rows):
+@pytest.mark.parametrize(("rows", "width"), [(1, 40), (5, 40), (70, 40), (1, 96), (5, 96)])
+def test_mixed_types_with_everything_fused(put, rng, rows, width):
+    """A shared expert as wide as the others is in their dispatch on a GPU."""
     weights = layer(put.dev, rng, 5, 256, 96, ("Q4_K", "Q6_K", "Q8_0"), router="MLX8/64/bfloat16")
     shared = (
-        *feed_forward(put.dev, rng, ("BF16", "Q8_0", "BF16"), 256, 40),
+        *feed_forward(put.dev, rng, ("BF16", "Q8_0", "BF16"), 256, width),
         normal(rng, 256, "float16", 0.1),
     )
     x = normal(rng, (1, rows, 256), scale=0.01)

@@ -121,6 +121,20 @@ def test_swiglu_of_two_types_after_a_norm(put, rng, rows):
     assert_close(y, reference.swiglu(x, gates, ups, norm=norm), 2e-2)
 
 
+@pytest.mark.parametrize("rows", [1, 19, 70])
+@pytest.mark.parametrize("hidden", [96, 512])
+def test_mlp_has_the_bits_of_its_two_products(put, rng, rows, hidden):
+    """With 512, whole steps, a GPU's first product lays its results out for the second."""
+    shapes = (hidden, 64), (hidden, 64), (64, hidden)
+    gate, up, down = (matrix(rng, "Q4_0", shape, put.dev)[0] for shape in shapes)
+    given, gain = normal(rng, (rows, 64)), normal(rng, 64)
+    x, norm = put(given), put(gain)
+    apart = np.array(ops.linear(ops.swiglu(x, gate, up, norm=norm), down, residual=x))
+    ops.mlp(x, gate, up, down, residual=x, norm=norm, out=x)
+    np.testing.assert_array_equal(x, apart)
+    assert_close(x, reference.mlp(given, gate, up, down, residual=given, norm=gain), 2e-2)
+
+
 @pytest.mark.parametrize("rows", REGIMES)
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "clamped_silu"])
 @pytest.mark.parametrize("format", ["F32", "Q4_0"])

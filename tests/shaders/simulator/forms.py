@@ -99,8 +99,9 @@ def _linear():
 
 
 def _norm():
-    for dtype, width in product(FLOATS, (64, 4096)):
-        yield _call(ops.rms_norm, packed(1, width, dtype=dtype), _floats(width))
+    for dtype, width in product(FLOATS, (64, 2048, 4096)):
+        for gain in _floats(width), packed(width, dtype=dtype):
+            yield _call(ops.rms_norm, packed(1, width, dtype=dtype), gain)
 
 
 def _speculation():

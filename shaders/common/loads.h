@@ -1,7 +1,7 @@
 // Loads and byte accesses that NVRTC needs spelt out. In Metal they are the plain ones.
 #pragma once
 
-#include "common/common.h"
+#include "common.h"
 
 // From 1 to 16 aligned bytes, padded with zeros. NVRTC would move a plain load down to its use, to
 // save registers, and then wait for each in turn. These stay before the next `issue_fetches`.
