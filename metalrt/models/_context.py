@@ -176,28 +176,23 @@ class Context:
     def recur(
         self, op: Callable[..., Buffer], inputs: Sequence[Buffer], states: Sequence[State]
     ) -> Buffer:
-        """Runs a recurrence, as `op(*inputs, *states, batch=..., outputs=...)`.
+        """Runs a recurrence, as `op(*inputs, *states, batch=..., outputs=..., out=...)`.
 
-        `inputs` and the result are [B, T, ...], and `op` gets each state as [slots, ...]. It may be
-        called more than once, on parts of the tokens or with `outputs=False`.
+        `inputs` are [B, T, ...], and the result is like the first. `op` gets each state as
+        [slots, ...]. It may be called more than once, on parts of the tokens or without outputs.
         """
         arrays = [self._arrays[state] for state in states]
         if self._commits is not None:
-            self._commits.append(lambda batch: op(*inputs, *arrays, batch=batch, outputs=False))
+            self._commits.append(lambda kept: op(*inputs, *arrays, batch=kept, outputs=False))
+        y = inputs[0].device.empty(inputs[0].shape, inputs[0].dtype, storage="local")
         if not self._segments:
-            return op(*inputs, *arrays, batch=self._batch, outputs=True)
-        parts = []
+            op(*inputs, *arrays, batch=self._batch, outputs=True, out=y)
         for tokens, batch, save in self._segments:
-            parts.append(op(*(x[:, tokens] for x in inputs), *arrays, batch=batch, outputs=True))
+            parts = (x[:, tokens] for x in inputs)
+            op(*parts, *arrays, batch=batch, outputs=True, out=y[:, tokens])
             if save:
                 for state in states:
                     save(state)
-        if len(parts) == 1:
-            return parts[0]
-        shape = (*inputs[0].shape[:2], *parts[0].shape[2:])
-        y = parts[0].device.empty(shape, parts[0].dtype, storage="local")
-        for segment, part in zip(self._segments, parts, strict=True):
-            y[:, segment.tokens].copy_from(part)
         return y
 
 

@@ -50,7 +50,7 @@ def test_batches_cache_hits_and_drafts_when_the_rings_have_wrapped(rng, monkeypa
     for sequence, ids in zip(sequences, (shared, shared + prompt(rng, 70), [5]), strict=True):
         sequence.start(ids, 12, stop=[])
     finish(decoder, *sequences)
-    assert [x.cached_tokens for x in sequences] == [128, 128, 0]
+    assert [x.cached_tokens for x in sequences] == [176, 176, 0]
     assert decoder.stats.accepted < decoder.stats.drafted
 
     network = model._network

@@ -145,7 +145,7 @@ def test_forks_of_one_prompt_compute_it_once(rng):
 def test_more_memory_caches_more_chats(rng):
     model, prompts = tiny(CPU), [prompt(rng, 250) for _ in range(3)]
     decoder = model.decoder(context=256, memory=4 * model.decoder(context=256).memory)
-    assert [feed(decoder, ids)[1] for ids in prompts * 2] == [0, 0, 0, 192, 192, 192]
+    assert [feed(decoder, ids)[1] for ids in prompts * 2] == [0, 0, 0, 224, 224, 224]
 
 
 def test_branches_from_one_prefix_do_not_supersede_each_other(rng):
@@ -153,7 +153,7 @@ def test_branches_from_one_prefix_do_not_supersede_each_other(rng):
     branches = [prefix + prompt(rng, 186) for _ in range(4)]
     for ids in [*(prompt(rng, 100) for _ in range(3)), prefix, *branches]:
         feed(decoder, ids)
-    assert [feed(decoder, ids)[1] for ids in branches] == [256] * 4
+    assert [feed(decoder, ids)[1] for ids in branches] == [304] * 4
 
 
 def test_a_snapshot_that_saves_much_outlasts_newer_ones_but_not_for_ever(rng):

@@ -135,7 +135,7 @@ def test_a_hit_has_the_bits_of_a_miss_on_the_cpu(rng):
         first.feed(ids[:100])
     with decoder.sequence() as second:
         np.testing.assert_array_equal(second.feed(ids), fresh(model).feed(ids))
-        assert second.cached_tokens == 64
+        assert second.cached_tokens == 80
 
 
 def test_a_table_that_is_cut_short_in_use_is_an_error(tmp_path):

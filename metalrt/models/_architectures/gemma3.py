@@ -57,8 +57,9 @@ class Gemma(layers.Transformer):
         return ops.multiply(x, self.width**0.5, out=x)
 
     def logits(self, x: Buffer, out: Buffer | None = None) -> Buffer:
-        y, cap = super().logits(x, out), self.cap
-        return ops.elementwise(y, "tanh", input_scale=1 / cap, scale=cap, out=y) if cap else y
+        if not (cap := self.cap):
+            return super().logits(x, out)
+        return ops.elementwise(super().logits(x), "tanh", input_scale=1 / cap, scale=cap, out=out)
 
 
 def layer_kinds(config: layers.Settings, count: int) -> Sequence[str]:

@@ -5,11 +5,12 @@ The larger models have experts, one of them shared, in place of the MLP.
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
-from metalrt import Batch, Buffer, ops
+from metalrt import Buffer, ops
 from metalrt.models import _layers as layers
 from metalrt.models._drafters.mtp import Predicting
 from metalrt.models._layers.attention import in_turn
@@ -70,25 +71,18 @@ class GatedDeltaNet:
         qkv = projected[..., : self.channels]
         z = projected[..., self.channels : -2 * heads].reshape(*rows, heads, -1)
         b, a = projected[..., -2 * heads : -heads], projected[..., -heads:]
-
-        def layer(*arrays: Buffer, batch: Batch, outputs: bool) -> Buffer:
-            qkv, z, a, b, conv, state = arrays
-            return layers.on(qkv, ops.gdn_layer)(
-                qkv,
-                z,
-                a,
-                b,
-                self.weights,
-                conv,
-                state,
-                head_map=self.head_map,
-                method="auto" if ctx.method == "auto" else "recurrent",
-                matrix_dtype=self.matrix_dtype,
-                batch=batch,
-                outputs=outputs,
-            )
-
-        return self.out(ctx.recur(layer, (qkv, z, a, b), self.caches).reshape(*rows, -1), residual)
+        op = partial(
+            layers.on(x, ops.gdn_layer),
+            head_map=self.head_map,
+            method="auto" if ctx.method == "auto" else "recurrent",
+            matrix_dtype=self.matrix_dtype,
+        )
+        y = ctx.recur(
+            lambda z, qkv, a, b, *states, **rest: op(qkv, z, a, b, self.weights, *states, **rest),
+            (z, qkv, a, b),
+            self.caches,
+        )
+        return self.out(y.reshape(*rows, -1), residual)
 
 
 def _by_key_head(

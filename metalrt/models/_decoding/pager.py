@@ -29,7 +29,8 @@ class Pager:
     def fork(self, parent: Request, child: Request) -> None:
         """They share every page, and whichever first writes to the last one copies it."""
         with changing(child):
-            self.copies.append(Copy(Move.FORK, parent.slot, child.slot))
+            if parent.computed:
+                self.copies.append(Copy(Move.FORK, parent.slot, child.slot))
             child.tokens, child.shown = list(parent.tokens), parent.shown
             child.pages = parent.pages[: self._pages_for(parent.computed)]
             self.pool.hold(child.pages)

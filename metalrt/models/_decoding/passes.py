@@ -16,7 +16,6 @@ from metalrt.models._drafters.protocol import DeviceDrafter
 from metalrt.models._network import Network
 
 _Method = Literal["auto", "chunked"]
-_Results = tuple[Buffer, Buffer | None]  # the residual stream, and any logits
 _REPLAYED = STEPPED + 1  # a feed, and a generated token that comes before it
 _PADDED_REPLAY = 80  # on a GPU, which takes these in less time than Python needs to queue them
 _HEADER = 4  # a slot, a position, whether it is fresh, and a length
@@ -38,8 +37,8 @@ class Passes:
     ) -> None:
         self.network, self.drafter, self.caches = network, drafter, caches
         self._inputs = self.empty(_HEADER + _PADDED_REPLAY, dtype="int32")
-        self._logits = self.empty(max(rows, _REPLAYED), network.vocabulary)
-        self._graphs: dict[tuple[int, int, _Method], tuple[Graph, _Results]] = {}
+        self._logits = self.empty(rows, network.vocabulary)
+        self._graphs: dict[tuple[int, _Method], tuple[Graph, Buffer]] = {}
         if source := network.host_input:  # all graphs read it from the start of one array
             shape = max(rows, _PADDED_REPLAY), source.width
             self._from_host = network.device.zeros(shape, storage="local")
@@ -107,20 +106,20 @@ class Passes:
         return self.logits(rows)
 
     def prefill(self, pieces: Sequence[Piece], method: _Method) -> None:
-        """Computes some pieces in one pass, and hands logits to the runs that read them."""
+        """Computes some pieces in one pass, and hands its results to the runs that read them."""
         for piece in pieces:
             run = piece.request.run
             if run.reader and run.wanted < piece.start:
-                run.reader(run.wanted, self.last_logits([piece.request.slot]))
+                run.reader(run.wanted, self.caches.hidden[piece.request.slot, None])
         pieces = [piece for piece in pieces if piece.stop > piece.start]
         if not pieces:
             return
         count, offset = sum(piece.stop - piece.start for piece in pieces), 0
         longest = _REPLAYED if self.network.device.kind == "cpu" else _PADDED_REPLAY
         if len(pieces) == 1 and count <= longest and not pieces[0].saves:
-            x, logits = self._replay(pieces[0], self._padded(count), method)
+            x = self._replay(pieces[0], self._padded(count), method)
         else:
-            x, logits = self._packed(pieces, self._padded(count), method), None
+            x = self._packed(pieces, self._padded(count), method)
         for request, start, stop, saves, _, _ in pieces:
             rows, offset = x[offset : offset + stop - start], offset + stop - start
             self.caches.hidden[request.slot].copy_from(rows[-1])
@@ -129,8 +128,7 @@ class Passes:
                 self.caches.copy(copy, states=False)
             if reader := request.run.reader:
                 for at in range(max(request.run.wanted, start), stop, _READ_ROWS):
-                    some = rows[at - start :][:_READ_ROWS]
-                    reader(at, self.logits(some) if logits is None else logits)
+                    reader(at, rows[at - start :][:_READ_ROWS])
 
     def _padded(self, count: int) -> int:
         """A new length costs milliseconds of planning, and a GPU works in tiles of rows anyway."""
@@ -139,30 +137,22 @@ class Passes:
         step = 8 if count <= 64 else 16 if count <= 256 else 64
         return -(-count // step) * step
 
-    def _replay(self, piece: Piece, size: int, method: _Method) -> _Results:
-        """A short pass as a graph. The shortest also give the logits that their run reads."""
-        run, inputs = piece.request.run, self._inputs
-        start, count = piece.start, piece.stop - piece.start
-        skipped = size
-        if run.reader and count <= _REPLAYED:
-            skipped = min(max(run.wanted - start, 0), count)
+    def _replay(self, piece: Piece, size: int, method: _Method) -> Buffer:
+        """As `_packed`, for a short pass, which runs as a graph."""
+        inputs, start, count = self._inputs, piece.start, piece.stop - piece.start
         parts = _parts([piece], size)
         words = [piece.request.slot, start, not start, count, *parts[0][2]]
         inputs[: len(words)].copy_from(np.array(words, np.int32))
-        if (key := (size, skipped, method)) not in self._graphs:
+        if (key := (size, method)) not in self._graphs:
             lengths = inputs[3:4] if size > _REPLAYED else None
             batch = Batch(slots=inputs[0:1], fresh=inputs[2:3], lengths=lengths)
             ctx = self.context(inputs[1:2], batch, method)
-
-            def run_pass() -> _Results:
-                x = self.forward(inputs[None, _HEADER : _HEADER + size], ctx)[0]
-                return x, self.logits(x[skipped:]) if skipped < size else None
-
-            self._graphs[key] = self.network.device._record(run_pass)
-        graph, results = self._graphs[key]
+            tokens = inputs[None, _HEADER : _HEADER + size]
+            self._graphs[key] = self.network.device._record(lambda: self.forward(tokens, ctx)[0])
+        graph, x = self._graphs[key]
         self.supply(parts)
         graph.replay()
-        return results
+        return x
 
     def _packed(self, pieces: Sequence[Piece], size: int, method: _Method) -> Buffer:
         """The residual stream [size, D] of the pieces' tokens in turn, and then of padding."""

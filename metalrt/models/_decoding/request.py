@@ -41,7 +41,7 @@ class Run:
         first, end: It generates the tokens from `first` on, and before `end`.
         top: How many of the best tokens' log-probabilities it wants, or None for none at all.
         generates: False for `feed` and `score`, which have a `reader` while they run. It is given
-            a position and rows of logits, for every position from `wanted` on.
+            a position and rows of the residual stream, for every position from `wanted` on.
         released: The caller wants no more. Only this is set when an iterator dies, since the
             garbage collector may end one in the middle of a step.
         snapshots: The positions in its prompt that deserve a snapshot, each with its rank.

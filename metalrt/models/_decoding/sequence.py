@@ -101,10 +101,10 @@ class Sequence:
         Raises:
             MetalRTError: The logits are not finite.
         """
-        new, network = self._checked_ids("feed", ids), self._network
+        new = self._checked_ids("feed", ids)
         rows = len(new) if all_logits else 1
         first = self._request.shown + len(new) - rows
-        reader = readers.Logits(network.device, first, rows, network.vocabulary)
+        reader = readers.Logits(self._network, first, rows)
 
         def result(_: Run) -> np.ndarray:
             logits = reader.result.numpy()
@@ -124,7 +124,7 @@ class Sequence:
         top = 0 if logprobs is None else count_of("score", "logprobs", logprobs, 0, MOST_TOP)
         unscored = int(not self._request.shown)
         first = self._request.shown - 1 + unscored
-        reader = readers.Scores(self._network.device, first, new[unscored:], top)
+        reader = readers.Scores(self._network, first, new[unscored:], top)
 
         def result(run: Run) -> np.ndarray:
             rows = reader.result.numpy()

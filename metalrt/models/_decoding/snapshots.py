@@ -46,7 +46,7 @@ def plan(pool: PagePool, request: Request, hit: Match, markers: Markers) -> dict
         if ends and len(tokens) - ends[-1] <= _REWRITTEN:
             wanted.append((ends[-1], 1, last))
         else:
-            wanted.append((len(tokens) - _REWRITTEN, size, last))
+            wanted.append((len(tokens) - _REWRITTEN, size // 4, last))
         if ends and not any(token in markers.turn_ends for token in tokens[:start]):
             wanted.append((ends[0], 1, Rank.SYSTEM))
     floored = ((min(end, len(tokens) - 1) // step * step, rank) for end, step, rank in wanted)

@@ -1,8 +1,9 @@
 """A depthwise causal convolution over the tokens, with its state."""
 
+from functools import partial
 from typing import Literal
 
-from metalrt import Batch, Buffer, ops
+from metalrt import Buffer, ops
 from metalrt.models._context import Context, State
 
 
@@ -13,10 +14,8 @@ class CausalConv:
         self.taps, self.activation = taps, activation
         self.caches = (State((taps.shape[0], taps.shape[1] - 1)),)
 
-    def _step(self, x: Buffer, state: Buffer, *, batch: Batch, outputs: bool) -> Buffer:
-        return ops.causal_conv1d(
-            x, self.taps, state, activation=self.activation, batch=batch, outputs=outputs
-        )
-
     def __call__(self, x: Buffer, ctx: Context) -> Buffer:
-        return ctx.recur(self._step, [x], self.caches)
+        conv = partial(ops.causal_conv1d, activation=self.activation)
+        return ctx.recur(
+            lambda x, state, **rest: conv(x, self.taps, state, **rest), [x], self.caches
+        )

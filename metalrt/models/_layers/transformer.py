@@ -14,6 +14,8 @@ from metalrt.models._layers.rope import context_length
 from metalrt.models._layers.sizes import Sizes
 from metalrt.models._network import HostInput
 
+_SKIPPED = 256  # tokens of each sequence, with which `_as_last` repays a GPU its extra dispatches
+
 
 class Sublayer(Protocol):
     """Half of a block, such as `Attention` or `MLP`."""
@@ -94,8 +96,8 @@ class Transformer:
     def forward(self, tokens: Buffer, ctx: Context) -> Buffer:
         """The residual stream before the final norm, for tokens [B, T]."""
         x = self.embed(tokens)
-        # A GPU would lose about as much to the extra dispatches as it saved.
-        skips = ctx._ends is not None and self.device.kind == "cpu"
+        least = 0 if self.device.kind == "cpu" else _SKIPPED
+        skips = ctx._ends is not None and tokens.size >= least * len(ctx._ends[0])
         for i, block in enumerate(self.blocks):
             x = _as_last(block, x, ctx) if skips and i == len(self.blocks) - 1 else block(x, ctx)
             if ctx.tap:
