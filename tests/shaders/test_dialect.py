@@ -56,6 +56,7 @@ def test_the_sweep_varies_every_template_argument():
             "delta_scan.Ahead",
         ),
         *("indexer_scores.KeyTiles", "indexer_scores.Threads", "gemm.Span", "gemv.Early"),
+        *("gemv.Ahead", "moe_down.Ahead"),
     }
 
 
