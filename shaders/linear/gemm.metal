@@ -60,7 +60,7 @@ KERNEL void make_bands(constant BandParams &p, const device uchar *x, const devi
 }
 
 // `Span` tiles by `Bands` bands. A factor's row m and the one eight below are rows 2m and 2m + 1.
-template <long Known, int Span, int Bands>
+template <long Known, int Span, int Bands, int Finish>
 struct Patch {
     const device uchar *tiles[Span];
     const device uint4 *bands;
@@ -123,12 +123,13 @@ struct RightFactors {
 };
 
 // Adds the steps `step`, `step + stride` and so on.
-template <int Codes, long Known, int Span, int Bands>
-inline void add_steps(thread Patch<Known, Span, Bands> &patch, Fragments fragments,
+template <int Codes, long Known, int Span, int Bands, int Finish>
+inline void add_steps(thread Patch<Known, Span, Bands, Finish> &patch, Fragments fragments,
                       constant WeightLayout &given, int width, int step, int stride,
                       threadgroup const CodeTable &table) {
     // In two forms, those registers are better spent on more SIMD groups.
-    constexpr bool spare = Codes == CODES_4 ? Bands == 4 && Span == 2 : Bands == 1;
+    constexpr bool spare =
+        Codes == CODES_4 ? Bands == 4 && Span == 2 && Finish == THROUGH_MEMORY : Bands == 1;
     constexpr bool ahead = Fragments::ROOMY != 0 && !spare;
     typedef RightFactors<Bands, ahead> Right;
     const WeightLayout layout = known_layout<Codes, Known>(given);
@@ -187,7 +188,7 @@ KERNEL void gemm(constant ProductParams &p, const device uint4 *bands, const dev
     const SplitK split = split_of<(paired ? 1 : Span)>(p, at);
 
     constant WeightPart &part = p.parts[split.part];
-    Patch<Known, Span, Bands> patch;
+    Patch<Known, Span, Bands, Finish> patch;
     patch.bands = bands + bands_start(int(at.group.x), Bands, p.width);
     UNROLL for (int t = 0; t < Span; ++t) {
         const bool of_up = paired ? t > 0 : p.gated && split.part;
