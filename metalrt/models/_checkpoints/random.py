@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from metalrt import _dtypes
-from metalrt.models._checkpoints.tensors import FLOATS, Shape, Tensor
+from metalrt.models._checkpoints.tensors import ALL, FLOATS, Shape, Tensor
 from metalrt.ops._linear.sources import GGUF_TYPES
 
 FORMATS = (*GGUF_TYPES, "MLX4", "MLX5", "MLX6", "MLX8")
@@ -113,4 +113,4 @@ class RandomTensors:
                 arrays.append(windows[start * step :: step][:rows].reshape(*shape[:-1], -1)[part])
             return arrays
 
-        return Tensor(shape, self.format, read)
+        return Tensor(shape, self.format, read, lambda chosen: read(ALL)[0][chosen])

@@ -37,7 +37,7 @@ class Tensor:
             in "MLX4".
         read: Gives a range of the first axis: the floats, or GGUF's bytes, or the codes, scales
             and any biases. In the last axis they may differ from `shape`. A vector comes whole.
-        gather: Gives scattered rows, far faster, of a matrix that is one array in a file.
+        gather: Gives scattered rows, far faster, of a matrix that is one array.
     """
 
     shape: Shape
