@@ -11,6 +11,7 @@ import pytest
 
 import metalrt
 from metalrt import models, ops
+from metalrt.models._layers import transformer
 from tests.metal import standin
 from tests.models import checkpoints
 from tests.models.decoding import (
@@ -333,3 +334,13 @@ def test_a_run_that_is_dropped_during_a_capture_leaves_no_trace(dev, rng):
         tokens.close(), sequence.close()
         del tokens, sequence
     assert "0 dispatches" in repr(graph)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe"])
+def test_the_last_block_skips_the_tokens_whose_logits_nobody_reads(dev, rng, monkeypatch, name):
+    """Their keys must still be there for the next token."""
+    monkeypatch.setattr(transformer, "_SKIPPED", 1)
+    model, ids = tiny(dev, name), prompt(rng, 91)
+    expected, sequence = fresh(model).feed(ids, all_logits=True), fresh(model)
+    assert_close(sequence.feed(ids[:-1]), expected[-2], 1e-4)
+    assert_close(sequence.feed(ids[-1:]), expected[-1], 1e-4)
